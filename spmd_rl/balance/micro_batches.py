@@ -1,0 +1,79 @@
+"""Cuts a rank's rows into micro-batches, with the same count on every rank."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+
+from spmd_rl.balance.bins import fewest_bins, spread_bins
+from spmd_rl.batch import DataProto
+
+_DOES_NOT_FIT = -1
+
+
+def ceildiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def get_reverse_idx(indices: Sequence[int]) -> list[int]:
+    """The inverse of a permutation."""
+    if sorted(indices) != list(range(len(indices))):
+        raise ValueError(f"indices must hold each of 0 to {len(indices) - 1} once")
+    return np.argsort(indices).tolist()
+
+
+def rearrange_micro_batches(
+    batch: TensorDict,
+    max_token_len: int,
+    dp_group: dist.ProcessGroup | None = None,
+    same_micro_num_in_dp: bool = True,
+    min_num_micro_batch: int | None = None,
+) -> tuple[list[TensorDict], list[list[int]]]:
+    """Returns micro-batches of at most `max_token_len` unmasked tokens, and the rows in each."""
+    if "attention_mask" not in batch:
+        raise ValueError("the batch needs an attention_mask, to count each row's tokens")
+    sizes = batch["attention_mask"].ne(0).sum(-1).cpu().numpy()
+    group = (dp_group or dist.group.WORLD) if same_micro_num_in_dp and dist.is_initialized() else None
+    indices = agreed_bins(sizes, max_token_len, group, min_num_micro_batch or 0)
+    return [batch[torch.tensor(rows, dtype=torch.long)] for rows in indices], indices
+
+
+def prepare_dynamic_batch(data: DataProto, max_token_len: int) -> tuple[list[DataProto], list[list[int]]]:
+    _, indices = rearrange_micro_batches(data.batch, max_token_len)
+    return [data[rows] for rows in indices], indices
+
+
+def restore_dynamic_batch(tensor: torch.Tensor, indices: Sequence[Sequence[int]]) -> torch.Tensor:
+    """Puts the micro-batches' concatenated results back in the batch's order."""
+    order = get_reverse_idx([row for rows in indices for row in rows])
+    if len(order) != len(tensor):
+        raise ValueError(f"{len(tensor)} rows, but {len(order)} indices")
+    return tensor[torch.tensor(order, dtype=torch.long)]
+
+
+def agreed_bins(
+    sizes: np.ndarray, cap: int, group: dist.ProcessGroup | None, at_least: int = 0
+) -> list[list[int]]:
+    """As many bins as the neediest rank of `group` wants. If any rank cannot fit an item, all raise."""
+    if cap < 1:
+        raise ValueError(f"the token budget must be at least 1, not {cap}")
+    try:
+        bins = fewest_bins(sizes, cap)
+    except ValueError:
+        _gather_counts(_DOES_NOT_FIT, group)
+        raise
+    counts = _gather_counts(max(len(bins), at_least), group)
+    if _DOES_NOT_FIT in counts:
+        raise ValueError(f"rank {counts.index(_DOES_NOT_FIT)} has a sequence longer than the budget of {cap}")
+    return spread_bins(sizes, cap, bins, max(counts))
+
+
+def _gather_counts(count: int, group: dist.ProcessGroup | None) -> list[int]:
+    if group is None:
+        return [count]
+    own = torch.tensor([count], device="cuda" if dist.get_backend(group) == "nccl" else "cpu")
+    counts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(counts, own, group=group)
+    return torch.cat(counts).tolist()

@@ -1,0 +1,92 @@
+"""The command line. torch is imported only inside a command, so that help and config errors are quick."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from spmd_rl.console import say_here
+from spmd_rl.errors import UsageError
+
+app = typer.Typer(
+    help="RL post-training for language models. Run a command alone, or once per GPU under torchrun.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CONFIG.yaml ...] [key=value ...]", help="Later ones win.", show_default=False),
+]
+
+
+@app.command()
+def train(settings: Settings = None) -> None:
+    """Train model.path on data.train_files. The same command again goes on from the last checkpoint."""
+    _launch("train", settings or [])
+
+
+@app.command()
+def check(settings: Settings = None) -> None:
+    """Check a `train` command, fetch its model and print its plan. Needs no GPU."""
+    _launch("check", settings or [])
+
+
+@app.command()
+def generate(settings: Settings = None) -> None:
+    """Sample responses to data.path into data.output_path."""
+    _launch("generate", settings or [])
+
+
+@app.command("eval")
+def evaluate(settings: Settings = None) -> None:
+    """Score the responses in data.path, sampling them first if it has none, and print figures as JSON."""
+    _launch("eval", settings or [])
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint, or a run folder for its newest one.")],
+    output_dir: str,
+    dtype: Annotated[str, typer.Option(help="auto (as sampled), bfloat16, float16 or float32.")] = "auto",
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the model's code.")
+    ] = False,
+) -> None:
+    """Turn a checkpoint into a Hugging Face model folder. Needs no GPU."""
+    from spmd_rl.jobs.export import export as run
+
+    with _usage_errors():
+        run(checkpoint, output_dir, dtype, trust_remote_code)
+
+
+def _launch(command: str, settings: list[str]) -> None:
+    from spmd_rl.parallel.environment import prepare_environment
+    from spmd_rl.parallel.status import status
+
+    # Until the supervisor takes over: a warning is remembered, and Ctrl-C needs no traceback.
+    signal.signal(signal.SIGUSR1, lambda *_: status.stop_requested.set())
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    prepare_environment()
+    if "RANK" not in os.environ:  # under torchrun, the ranks must first meet to agree on who prints
+        from spmd_rl.config.load import load_config
+
+        with _usage_errors():
+            load_config(settings, command)
+    from spmd_rl.jobs.launch import launch
+
+    launch(command, settings)
+
+
+@contextmanager
+def _usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        say_here(f"error: {error}")
+        raise typer.Exit(2) from None

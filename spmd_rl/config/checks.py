@@ -1,0 +1,116 @@
+"""Refuses values out of range and combinations that make no sense. Needs no model and no data."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from spmd_rl.config.schema import Config, RolloutConfig, leaves
+from spmd_rl.errors import UsageError
+from spmd_rl.storage import is_url
+
+OUTPUT_SUFFIXES = (".parquet", ".jsonl")
+
+
+def check_config(config: Config, command: str) -> None:
+    problems = [
+        f"{name} {problem}, not {item!r}"
+        for name, definition, value in leaves(config)
+        for item in (value if isinstance(value, list) else [value])
+        if item is not None and (problem := _broken_rule(item, definition.metadata))
+    ]
+    if not problems:
+        problems += _shared_problems(config)
+        problems += (
+            _offline_problems(config, command) if command in ("generate", "eval") else _train_problems(config)
+        )
+    if problems:
+        raise UsageError("\n".join(problems))
+
+
+def _broken_rule(value: Any, rules: Mapping[str, Any]) -> str | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "must be a finite number"
+    if value == "":
+        return "must not be empty"
+    if "choices" in rules and value not in rules["choices"]:
+        return f"must be one of {', '.join(rules['choices'])}"
+    if "least" in rules and value < rules["least"]:
+        return f"must be at least {rules['least']}"
+    if "above" in rules and value <= rules["above"]:
+        return f"must be above {rules['above']}"
+    if "most" in rules and value > rules["most"]:
+        return f"must be at most {rules['most']}"
+    return None
+
+
+def _shared_problems(config: Config) -> Iterator[str]:
+    template, function = config.data.prompt_template, config.reward.custom_reward_function
+    if template is not None and "{prompt}" not in template:
+        yield "data.prompt_template must contain {prompt}, where the prompt goes"
+    if config.rollout.ignore_eos and config.rollout.stop_token_ids:
+        yield "rollout.ignore_eos turns off every stop token, so rollout.stop_token_ids would do nothing"
+    if not function.path and (function.reward_kwargs or function.name != "compute_score"):
+        yield "reward.custom_reward_function has a name or reward_kwargs, but no path"
+    if not config.data.transform.path and config.data.transform.name != "transform":
+        yield "data.transform has a name, but no path"
+
+
+def _train_problems(config: Config) -> Iterator[str]:
+    if not config.model.path:
+        yield "model.path is required: a Hugging Face model's folder or name"
+    if not config.data.train_files:
+        yield "data.train_files is required: the prompts to train on"
+    yield from _train_sampling_problems(config.rollout)
+    yield from _update_problems(config)
+    yield from _run_problems(config)
+
+
+def _train_sampling_problems(rollout: RolloutConfig) -> Iterator[str]:
+    if rollout.temperature == 0:
+        yield "rollout.temperature must be above 0 in train: greedy samples are all alike, and teach nothing"
+    if rollout.val_kwargs.temperature == 0 and rollout.val_kwargs.n > 1:
+        yield "rollout.val_kwargs.n above 1 needs rollout.val_kwargs.temperature above 0"
+    for name, neutral in (("presence_penalty", 0), ("frequency_penalty", 0), ("repetition_penalty", 1)):
+        if getattr(rollout, name) != neutral:
+            yield f"rollout.{name} is refused in train: the sampler's log-probs would not be the policy's"
+
+
+def _update_problems(config: Config) -> Iterator[str]:
+    actor, optim, batch = config.actor, config.actor.optim, config.data.train_batch_size
+    if batch % (actor.ppo_mini_batch_size or batch):
+        yield f"actor.ppo_mini_batch_size ({actor.ppo_mini_batch_size}) must divide data.train_batch_size ({batch})"
+    if len(optim.betas) != 2 or max(optim.betas) >= 1:
+        yield f"actor.optim.betas must be two numbers below 1, not {optim.betas}"
+    if optim.lr_warmup_steps and optim.lr_warmup_steps_ratio:
+        yield "set only one of actor.optim.lr_warmup_steps and actor.optim.lr_warmup_steps_ratio"
+
+
+def _run_problems(config: Config) -> Iterator[str]:
+    trainer = config.trainer
+    if trainer.save_best and not config.data.val_files:
+        yield "trainer.save_best needs data.val_files"
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        yield "trainer.resume_mode=resume_path needs trainer.resume_from_path"
+    if trainer.resume_mode == "disable" and trainer.resume_from_path:
+        yield "trainer.resume_mode=disable contradicts trainer.resume_from_path"
+    for name in ("default_local_dir", "resume_from_path", "rollout_data_dir", "validation_data_dir"):
+        if is_url(getattr(trainer, name) or ""):
+            yield f"trainer.{name} must be a folder that every rank has mounted, not a URL"
+    if trainer.rollout_data_dir and trainer.rollout_data_dir == trainer.validation_data_dir:
+        yield "trainer.rollout_data_dir and trainer.validation_data_dir must differ: both get {step}.jsonl"
+
+
+def _offline_problems(config: Config, command: str) -> Iterator[str]:
+    data, rollout = config.data, config.rollout
+    if not data.path:
+        yield "data.path is required: the prompt files"
+    if command == "generate" and not config.model.path:
+        yield "model.path is required: a Hugging Face model's folder or name"
+    if command == "generate" and not data.output_path:
+        yield "data.output_path is required: a .parquet or .jsonl file"
+    if data.output_path and not data.output_path.lower().endswith(OUTPUT_SUFFIXES):
+        yield f"data.output_path must end in .parquet or .jsonl, not {data.output_path!r}"
+    if rollout.temperature == 0 and rollout.n > 1:
+        yield f"rollout.temperature=0 with rollout.n={rollout.n} would give the same response each time"
+    if (rollout.load_format or "").startswith("dummy"):
+        yield f"rollout.load_format={rollout.load_format} would sample from random weights in {command}"

@@ -1,0 +1,231 @@
+"""Every config key, with its default, its limits and its line in the manual."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from typing import Any
+
+
+def key(default: Any, doc: str, **rules: Any) -> Any:
+    """Rules: `choices`, `least`, `above`, `most`; and `free` for a key that does not change results."""
+    return field(default_factory=lambda: copy.deepcopy(default), metadata={"doc": doc, **rules})
+
+
+def section(kind: type) -> Any:
+    return field(default_factory=kind)
+
+
+def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
+    """(dotted name, definition, value) for each key under a section."""
+    for definition in fields(node):
+        value = getattr(node, definition.name)
+        if is_dataclass(value):
+            yield from leaves(value, f"{prefix}{definition.name}.")
+        else:
+            yield prefix + definition.name, definition, value
+
+
+@dataclass
+class ModelConfig:
+    path: str | None = key(None, "A Hugging Face model: a folder, a hub name or an fsspec URL.", free=True)
+    trust_remote_code: bool = key(False, "Run Python code that comes with the model.", free=True)
+    enable_gradient_checkpointing: bool = key(
+        False, "Recompute layers in backward to save memory.", free=True
+    )
+    custom_chat_template: str | None = key(None, "A Jinja template that replaces the tokenizer's.")
+    override_config: dict[str, Any] = key({}, "Changes to the model's config.json, for trainer and engine.")
+
+
+@dataclass
+class TransformConfig:
+    path: str | None = key(None, "A Python file with a function that is applied to each row.", free=True)
+    name: str = key("transform", "That function: it takes a row, and returns a row or None to drop it.")
+
+
+@dataclass
+class DataConfig:
+    train_files: list[str] = key([], "Prompt files for `train`: paths, globs, folders or URLs.", free=True)
+    val_files: list[str] = key([], "Prompt files for validation.", free=True)
+    path: list[str] = key([], "Prompt files for `generate` and `eval`.", free=True)
+    output_path: str | None = key(None, "The .parquet or .jsonl that `generate` or `eval` writes.", free=True)
+    overwrite: bool = key(False, "Let `generate` or `eval` replace another job's output.", free=True)
+    output_fields: list[str] = key(
+        [], "More output columns.", choices=("token_counts", "finish_reasons", "token_ids", "log_probs")
+    )
+    prompt_key: str = key("prompt", "The prompt's column; the default also finds `question` and others.")
+    answer_key: str = key("answer", "The ground truth's column; the default prefers verl's `reward_model`.")
+    prompt_template: str | None = key(None, "Text around a plain prompt, which replaces `{prompt}` in it.")
+    transform: TransformConfig = section(TransformConfig)
+    apply_chat_template_kwargs: dict[str, Any] = key({}, "Passed to the chat template.")
+    train_batch_size: int = key(32, "Prompts per step, over all ranks.", least=1)
+    batch_size: int | None = key(
+        None, "Rows in flight per rank outside training; by default enough to fill the engine.", least=1, free=True
+    )  # fmt: skip
+    max_prompt_length: int = key(512, "Most tokens in a prompt, after the chat template.", least=1)
+    max_response_length: int = key(512, "Most tokens in a response.", least=1)
+    filter_overlong_prompts: bool = key(False, "Drop and count longer prompts.")
+    truncation: str = key(
+        "error", "Which part of a longer prompt to cut.", choices=("error", "left", "right", "middle")
+    )
+    shuffle: bool = key(True, "Visit training rows in a new seeded order each epoch.")
+
+
+@dataclass
+class ValidationConfig:
+    n: int = key(1, "Samples per validation prompt.", least=1, free=True)
+    temperature: float = key(0.0, "Validation temperature; 0 is greedy.", least=0, free=True)
+    top_p: float = key(1.0, "Validation top-p.", above=0, most=1, free=True)
+    top_k: int = key(-1, "Validation top-k; -1 or 0 is off.", least=-1, free=True)
+    max_response_length: int | None = key(None, "Replaces `data.max_response_length`.", least=1, free=True)
+
+
+@dataclass
+class RolloutConfig:
+    name: str = key(
+        "auto", "The engine; `auto` is SGLang on a GPU.", choices=("auto", "sglang", "hf"), free=True
+    )
+    n: int = key(8, "Samples per prompt; 1 by default in `generate` and `eval`.", least=1)
+    temperature: float = key(1.0, "Sampling temperature; 0 is greedy, and refused in `train`.", least=0)
+    top_p: float = key(1.0, "Sample from the likeliest tokens with this much mass.", above=0, most=1)
+    top_k: int = key(-1, "Sample from this many likeliest tokens; -1 or 0 is off.", least=-1)
+    presence_penalty: float = key(0.0, "Subtracted for a token already sampled.", least=-2, most=2)
+    frequency_penalty: float = key(0.0, "Subtracted each time a token was sampled.", least=-2, most=2)
+    repetition_penalty: float = key(1.0, "Scales down a token already sampled.", above=0, most=2)
+    ignore_eos: bool = key(False, "Sample past end-of-sequence tokens.")
+    stop: list[str] = key([], "Strings that end a response, and stay in it.")
+    stop_token_ids: list[int] = key([], "Tokens that end a response, besides the model's own.", least=0)
+    skip_special_tokens: bool = key(True, "Leave special tokens out of a response's text.")
+    dtype: str = key(
+        "auto",
+        "The engine's precision; `auto` is bfloat16 on a GPU and float32 on a CPU.",
+        choices=("auto", "bfloat16", "float16", "float32"),
+    )
+    max_model_len: int | None = key(
+        None, "Most tokens in prompt plus response; at most the model's.", least=2
+    )
+    max_num_seqs: int | None = key(
+        None, "Most sequences that an engine decodes at once: 1024 (SGLang), 32 (hf).", least=1, free=True
+    )
+    max_num_batched_tokens: int | None = key(None, "SGLang: most tokens in a prefill.", least=1, free=True)
+    gpu_memory_utilization: float = key(
+        0.8, "SGLang: its largest share of the memory that the trainer leaves.", above=0, most=1, free=True
+    )
+    enforce_eager: bool = key(False, "SGLang: use no CUDA graphs.", free=True)
+    free_cache_engine: bool = key(True, "Free the engine's memory during the update.", free=True)
+    load_format: str | None = key(None, "SGLang: its load format; by default `dummy` in `train`.", free=True)
+    update_weights_bucket_megabytes: int = key(512, "Size of one weight transfer.", least=1, free=True)
+    engine_kwargs: dict[str, Any] = key({}, "SGLang: arguments passed to `sglang.Engine`.", free=True)
+    max_logprob_gap: float = key(0.2, "Stop when `rollout/logprob_gap` is larger.", above=0, free=True)
+    val_kwargs: ValidationConfig = section(ValidationConfig)
+
+
+@dataclass
+class OptimConfig:
+    lr: float = key(1e-6, "AdamW's peak learning rate.", least=0)
+    weight_decay: float = key(0.01, "AdamW's weight decay.", least=0)
+    betas: list[float] = key([0.9, 0.999], "AdamW's two betas.", least=0, most=1)
+    lr_warmup_steps: int = key(0, "Steps of linear warm-up.", least=0)
+    lr_warmup_steps_ratio: float = key(0.0, "Warm-up as a share of all steps.", least=0, most=1)
+    lr_scheduler_type: str = key("constant", "After warm-up.", choices=("constant", "cosine", "linear"))
+    min_lr_ratio: float = key(0.0, "Where a decay ends, as a share of `lr`.", least=0, most=1)
+
+
+@dataclass
+class ActorConfig:
+    optim: OptimConfig = section(OptimConfig)
+    grad_clip: float = key(1.0, "Largest gradient norm.", above=0)
+    ppo_mini_batch_size: int | None = key(None, "Prompts per update; by default the whole batch.", least=1)
+    ppo_epochs: int = key(1, "Passes over each batch.", least=1)
+    ppo_max_token_len_per_gpu: int | None = key(
+        None, "Most tokens in a micro-batch: 16384 (GPU), 2048 (CPU), or one whole sequence.", least=2, free=True
+    )  # fmt: skip
+    loss_agg_mode: str = key(
+        "token-mean",
+        "How token losses add up over an update.",
+        choices=("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"),
+    )
+    clip_ratio_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", least=0, most=1)
+    clip_ratio_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", least=0)
+    clip_ratio_c: float = key(3.0, "Bounds the ratio where the advantage is negative.", above=1)
+    entropy_coeff: float = key(0.0, "Weight of the entropy bonus.")
+    use_kl_loss: bool = key(False, "Add a KL term against the starting model.")
+    kl_loss_coef: float = key(0.001, "Weight of the KL term.", least=0)
+    kl_loss_type: str = key(
+        "low_var_kl", "The KL estimator.", choices=("k1", "kl", "abs", "k2", "mse", "k3", "low_var_kl")
+    )
+    share_prefix: bool = key(True, "Compute a prompt once for the samples that share it.", free=True)
+    use_torch_compile: bool = key(True, "Compile the layers and the head, on a GPU.", free=True)
+    max_skipped_updates: int = key(3, "Stop at this many non-finite gradients in a row.", least=1, free=True)
+
+
+@dataclass
+class AlgorithmConfig:
+    adv_estimator: str = key("grpo", "How rewards become advantages.", choices=("grpo",))
+    norm_adv_by_std_in_grpo: bool = key(True, "Divide by the group's standard deviation.")
+
+
+@dataclass
+class RewardFunctionConfig:
+    path: str | None = key(None, "A Python file with a reward function; else the built-in grader.", free=True)
+    name: str = key("compute_score", "That function's name.")
+    reward_kwargs: dict[str, Any] = key({}, "More keyword arguments for it.")
+
+
+@dataclass
+class RewardConfig:
+    custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
+    timeout: float = key(30.0, "Seconds that one sample's reward may take.", above=0, free=True)
+    num_workers: int | None = key(None, "Reward processes per rank: its cores, up to 8.", least=1, free=True)
+    max_concurrency: int = key(64, "Calls at once per rank, for an async function.", least=1, free=True)
+
+
+@dataclass
+class TrainerConfig:
+    project_name: str = key("spmd_rl", "Part of the default run folder.", free=True)
+    experiment_name: str = key("default", "Part of the default run folder.", free=True)
+    default_local_dir: str | None = key(
+        None, "The run folder; by default checkpoints/{project_name}/{experiment_name}.", free=True
+    )
+    total_epochs: int = key(1, "Passes over the training rows.", least=1, free=True)
+    total_training_steps: int | None = key(
+        None, "Steps to take; replaces `total_epochs`.", least=1, free=True
+    )
+    seed: int = key(0, "Seeds the data order and sampling.", least=0)
+    val_before_train: bool = key(True, "Validate before the first step.", free=True)
+    test_freq: int = key(-1, "Steps between validations; the last step always has one.", least=-1, free=True)
+    save_freq: int | None = key(
+        None, "Steps between checkpoints; by default one each 30 minutes; -1 only on a stop.", least=-1, free=True
+    )  # fmt: skip
+    max_actor_ckpt_to_keep: int = key(2, "Checkpoints to keep.", least=1, free=True)
+    snapshot_freq: int = key(
+        -1, "Steps between weights-only snapshots, all of them kept.", least=-1, free=True
+    )
+    save_best: bool = key(False, "Keep the model with the best validation reward in best/.", free=True)
+    resume_mode: str = key(
+        "auto",
+        "`force` resumes despite changes; `disable` sets an earlier run aside and starts anew.",
+        choices=("auto", "force", "disable", "resume_path"),
+        free=True,
+    )
+    resume_from_path: str | None = key(None, "A checkpoint to start from.", free=True)
+    rollout_data_dir: str | None = key(None, "A folder for all training samples.", free=True)
+    validation_data_dir: str | None = key(None, "A folder for all validation samples.", free=True)
+    stall_timeout: float = key(1800.0, "Seconds without progress before a rank is stuck.", least=1, free=True)
+
+
+@dataclass
+class Config:
+    model: ModelConfig = section(ModelConfig)
+    data: DataConfig = section(DataConfig)
+    rollout: RolloutConfig = section(RolloutConfig)
+    actor: ActorConfig = section(ActorConfig)
+    algorithm: AlgorithmConfig = section(AlgorithmConfig)
+    reward: RewardConfig = section(RewardConfig)
+    trainer: TrainerConfig = section(TrainerConfig)
+
+
+ALIASES = {
+    "rollout.prompt_length": "data.max_prompt_length",
+    "rollout.response_length": "data.max_response_length",
+    "data.n_samples": "rollout.n",
+}

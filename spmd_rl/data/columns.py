@@ -1,0 +1,94 @@
+"""Finds a row's fields, whatever the letter case or spacing of its column names."""
+
+import ast
+import json
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from spmd_rl.config.schema import DataConfig
+from spmd_rl.data.limits import TOO_DEEP, RowError, check_depth
+
+MISSING: Any = object()
+_MEDIA_COLUMN = re.compile(
+    r"(image|img|video|audio)s?(_?\d+|_(url|path|file)s?)?|pixel_values|multi_modal_data"
+)
+
+
+@lru_cache(maxsize=4096)
+def normal_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def prompt_keys(config: DataConfig) -> tuple[str, ...]:
+    if config.prompt_key != "prompt":
+        return (config.prompt_key,)
+    return "prompt", "question", "problem", "messages", "conversations"
+
+
+def answer_keys(config: DataConfig) -> tuple[str, ...]:
+    if config.answer_key != "answer":
+        return (config.answer_key,)
+    return "reward_model.ground_truth", "answer", "ground_truth"
+
+
+def expected_names(config: DataConfig) -> frozenset[str]:
+    keys = (*prompt_keys(config), *answer_keys(config), "responses", "reward_model", "data_source")
+    return frozenset(map(normal_name, keys))
+
+
+def first_present(row: dict[str, Any], keys: Iterable[str]) -> tuple[str, Any]:
+    """(key, value) for the first key that has a value; else None if a column is there, else MISSING."""
+    fallback = "", MISSING
+    for key in keys:
+        value = lookup(row, key)
+        if value is not MISSING and value is not None:
+            return key, value
+        if value is None and fallback[1] is MISSING:
+            fallback = key, None
+    return fallback
+
+
+def lookup(row: dict[str, Any], key: str) -> Any:
+    """A dot reaches into a struct, unless a column has that very name."""
+    if key in row:
+        return row[key]
+    wanted = normal_name(key)
+    matches = [name for name in row if normal_name(str(name)) == wanted]
+    if len(matches) > 1:
+        raise RowError(f"the columns {matches} could each be {key!r}; rename one")
+    if matches:
+        return row[matches[0]]
+    outer, dot, inner = key.partition(".")
+    if dot and isinstance(struct := structured(lookup(row, outer), outer), dict):
+        return lookup(struct, inner)
+    return MISSING
+
+
+def structured(value: Any, key: str) -> Any:
+    """A list or struct that a spreadsheet holds as text, in JSON or as Python prints it. Never evaluated."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        try:
+            parsed = json.loads(value, strict=False)
+        except ValueError:
+            parsed = ast.literal_eval(value.strip())
+    except (RecursionError, MemoryError):
+        raise RowError(f"field {key}: {TOO_DEEP}") from None
+    except (ValueError, SyntaxError, TypeError):
+        raise RowError(f"field {key} starts like JSON, but is not valid JSON: {value[:80]!r}") from None
+    check_depth([parsed])
+    return parsed
+
+
+def refuse_media(row: dict[str, Any]) -> None:
+    for name, value in row.items():
+        if value not in (None, "", [], "[]") and _is_media_name(str(name)):
+            raise RowError(f"column {name!r} holds images, video or audio, and only text is supported")
+
+
+@lru_cache(maxsize=4096)
+def _is_media_name(name: str) -> bool:
+    return _MEDIA_COLUMN.fullmatch(normal_name(name)) is not None

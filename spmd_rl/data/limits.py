@@ -1,0 +1,26 @@
+"""Limits on a row, far above real use, so that a wrong or hostile file is refused quickly."""
+
+from typing import Any
+
+MAX_ROW_BYTES = 32 << 20
+MAX_DEPTH = 64
+TOO_LARGE = f"a row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB"
+TOO_DEEP = f"a row is nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+class RowError(Exception):
+    """A fault in one row. Whoever knows the file and the row's number adds them."""
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(inner, dict | list | tuple)
+        ]
+        if not level:
+            return
+    raise RowError(TOO_DEEP)

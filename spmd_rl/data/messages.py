@@ -1,0 +1,58 @@
+"""Brings a prompt, however it was stored, into one form: a list of {"role", "content"} messages."""
+
+import re
+from typing import Any
+
+from spmd_rl.data.columns import structured
+from spmd_rl.data.limits import RowError
+from spmd_rl.records import Message
+
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+_STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+
+
+def to_messages(prompt: Any, key: str, template: str | None) -> list[Message]:
+    """`template` goes around a plain prompt only."""
+    if isinstance(prompt, str) and _STORED_MESSAGES.match(prompt):
+        prompt = structured(prompt, key)
+    if not prompt or (isinstance(prompt, str) and not prompt.strip()):
+        raise RowError(f"field {key} is empty")
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": template.replace("{prompt}", prompt) if template else prompt}]
+    if not isinstance(prompt, list):
+        raise RowError(f"field {key} must be text or a list of chat messages, not {type(prompt).__name__}")
+    return [_message(message, f"{key}[{number}]") for number, message in enumerate(prompt)]
+
+
+def _message(stored: Any, key: str) -> Message:
+    if not isinstance(stored, dict):
+        raise RowError(f"field {key} must be a message with a role and content, not {stored!r:.80}")
+    fields = {str(name).strip().lower(): value for name, value in _without_nulls(stored).items()}
+    role = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
+    role = _SHAREGPT_ROLES.get(role, role)
+    if role not in _ROLES:
+        raise RowError(f"field {key} has the role {role!r}; it must be system, user, assistant or tool")
+    content = fields.pop("content") if "content" in fields else fields.pop("value", None)
+    if content is None and "tool_calls" not in fields:
+        raise RowError(f"field {key} has no content")
+    return {"role": role, "content": _text(content or "", f"{key}.content"), **fields}
+
+
+def _text(content: Any, key: str) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        return "".join(_text(part, key) for part in content)
+    if not isinstance(content, dict):
+        raise RowError(f"field {key} must be text, not {type(content).__name__}")
+    if content.get("type", "text") not in ("text", "input_text") or "text" not in content:
+        raise RowError(f"field {key} has a part of type {content.get('type')!r}, and only text is supported")
+    return _text(content["text"], key)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every struct the keys of all others, as nulls, which a chat template would print."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value

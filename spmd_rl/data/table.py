@@ -1,0 +1,98 @@
+"""The rows of some files, as they were stored, with where each came from."""
+
+import bisect
+import hashlib
+import pickle
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from spmd_rl.config.schema import DataConfig
+from spmd_rl.data.columns import expected_names
+from spmd_rl.data.csv_rows import csv_rows
+from spmd_rl.data.files import DataFile, find_files
+from spmd_rl.data.json_rows import json_rows
+from spmd_rl.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_LARGE, RowError, check_depth
+from spmd_rl.errors import UsageError
+from spmd_rl.parallel.status import status
+
+
+class Table:
+    """Rows are kept pickled: a fraction of the memory of Python objects, and each reader gets its own copy."""
+
+    def __init__(self, patterns: Sequence[str], key: str, config: DataConfig) -> None:
+        self.key, self.files = key, find_files(patterns, key)
+        self.schemas: list[pa.Schema] = []  # of the Parquet files
+        self._rows: list[bytes] = []
+        self._lines = array("Q")
+        self._file_starts: list[int] = []
+        self._digest = hashlib.sha256()
+        for file in self.files:
+            self._file_starts.append(len(self._rows))
+            try:
+                self._read(file, expected_names(config))
+            except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+                raise UsageError(f"{key}: cannot read {file.name} as {file.format}: {error}") from error
+        if not self._rows:
+            raise UsageError(f"{key}: no rows in {', '.join(file.name for file in self.files)}")
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return pickle.loads(self._rows[row])
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(pickle.loads, self._rows)
+
+    def fingerprint(self) -> str:
+        """Of the rows, so a file may be moved or compressed."""
+        return f"{len(self)} rows, {self._digest.hexdigest()[:16]}"
+
+    def locate(self, row: int) -> str:
+        """Rows count from 0 in each file, as in pandas; lines from 1, as in an editor."""
+        index = bisect.bisect_right(self._file_starts, row) - 1
+        line = f" (line {self._lines[row]})" if self._lines[row] else ""
+        return f"{self.files[index].name}, row {row - self._file_starts[index]}{line}"
+
+    def _read(self, file: DataFile, expected: frozenset[str]) -> None:
+        if file.format == "parquet":
+            rows = self._parquet_rows(file)
+        else:
+            rows = csv_rows(file, expected) if file.format in ("csv", "tsv") else json_rows(file)
+        for line, row in rows:
+            self._lines.append(line)
+            try:
+                self._add(row)
+            except RowError as error:
+                raise UsageError(f"{self.locate(len(self._rows))}: {error}") from None
+
+    def _add(self, row: Any) -> None:
+        if not isinstance(row, dict):
+            raise RowError(f"a row must be an object with named fields, not {type(row).__name__}")
+        if all(value is None or value == "" for value in row.values()):
+            self._lines.pop()
+            return
+        try:
+            spelled = ascii(row)
+        except RecursionError:
+            spelled = "[" * (MAX_DEPTH + 1)
+        if spelled.count("[") + spelled.count("{") > MAX_DEPTH:
+            check_depth(row)
+        self._rows.append(pickled := pickle.dumps(row))
+        if len(pickled) > MAX_ROW_BYTES:
+            self._rows.pop()
+            raise RowError(TOO_LARGE)
+        self._digest.update(spelled.encode())
+        status.progress()
+
+    def _parquet_rows(self, file: DataFile) -> Iterator[tuple[int, Any]]:
+        with file.open() as raw:
+            parquet = pq.ParquetFile(raw, pre_buffer=False)
+            self.schemas.append(parquet.schema_arrow)
+            for batch in parquet.iter_batches(batch_size=256, use_threads=False):
+                yield from ((0, row) for row in batch.to_pylist(maps_as_pydicts="strict"))

@@ -1,0 +1,161 @@
+"""The policy update: losses over micro-batches, optimizer steps over mini-batches and epochs."""
+
+import math
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+
+from spmd_rl.algorithms.losses import clipped_policy_loss, kl_estimate
+from spmd_rl.balance.distribute import MiniBatch
+from spmd_rl.config.schema import Config
+from spmd_rl.console import warn
+from spmd_rl.engine.flops import peak_flops, training_flops
+from spmd_rl.engine.micro_batch import MicroBatch, to_device
+from spmd_rl.engine.optimizer import Optimizer
+from spmd_rl.engine.sharded_model import ShardedModel
+from spmd_rl.errors import RunError
+from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.parallel.status import status
+from spmd_rl.pretrained.source import ModelSource
+
+# Summed over tokens, then divided by their count. The other sums are weighted as in the loss.
+_PER_TOKEN = ("actor/entropy", "actor/pg_clipfrac", "actor/ppo_kl", "rollout/logprob_gap")
+
+
+class Actor:
+    def __init__(self, config: Config, source: ModelSource, ranks: Ranks) -> None:
+        self._config, self._settings, self._ranks = config, config.actor, ranks
+        compile_layers = config.actor.use_torch_compile and ranks.device.type == "cuda"
+        self.policy = ShardedModel(source, ranks, config.rollout.temperature)
+        self.policy.speed_up(compile_layers, config.model.enable_gradient_checkpointing)
+        if self.policy.packing_obstacle:
+            warn(f"this model trains one sequence at a time, which is slow: {self.policy.packing_obstacle}")
+        self._reference = None
+        if config.actor.use_kl_loss:
+            self._reference = ShardedModel(source, ranks, config.rollout.temperature, trainable=False)
+            self._reference.speed_up(compile_layers, recompute=False)
+        self.optimizer = Optimizer(self.policy.parameters, config.actor.optim, ranks)
+        self._skipped_in_a_row = 0
+
+    def update(self, mini_batches: list[MiniBatch], lr: float) -> dict[str, float]:
+        """Trains on one rollout. Metrics are means over its optimizer steps, and the same on all ranks."""
+        steps = [self._prepare(mini_batch) for mini_batch in mini_batches]
+        micro_batches = [micro for step in steps for micro in step]
+        self._add_frozen_log_probs(steps)
+        schedule = steps * self._settings.ppo_epochs
+        with status.phase("update_actor"):
+            start = time.perf_counter()
+            results = [self._step(step, lr, weights_are_samplers=n == 0) for n, step in enumerate(schedule)]
+            if self._ranks.device.type == "cuda":
+                torch.cuda.synchronize()
+            seconds = time.perf_counter() - start
+        metrics = {name: _mean([result[name] for result in results if name in result]) for name in results[0]}
+        metrics["actor/skipped_updates"] = sum(not math.isfinite(r["actor/grad_norm"]) for r in results)
+        metrics["perf/rank_imbalance"] = _mean([mini_batch.imbalance for mini_batch in mini_batches])
+        return metrics | {"actor/lr": lr} | self._usage(micro_batches, seconds)
+
+    def tensor_state(self) -> dict[str, Any]:
+        """The live tensors by name, to save from or load into."""
+        return {"model": self.policy.tensors, "optimizer": self.optimizer.moments}
+
+    def counters(self) -> dict[str, int]:
+        return {"updates": self.optimizer.updates, "skipped_in_a_row": self._skipped_in_a_row}
+
+    def restore_counters(self, counters: dict[str, int]) -> None:
+        self.optimizer.updates, self._skipped_in_a_row = counters["updates"], counters["skipped_in_a_row"]
+
+    def _prepare(self, step: MiniBatch) -> list[MicroBatch]:
+        mode, max_length = self._settings.loss_agg_mode, self._config.data.max_response_length
+        return [to_device(rows, step, mode, max_length, self._ranks.device) for rows in step.micro_batches]
+
+    @torch.no_grad()
+    def _add_frozen_log_probs(self, steps: list[list[MicroBatch]]) -> None:
+        """The first mini-batch needs no old log-probs: its own first forward gives them."""
+        if len(steps) > 1:
+            with status.phase("old_log_prob"):
+                for micro in (micro for step in steps[1:] for micro in step):
+                    micro.old_log_probs = micro.counted(self.policy.log_probs(micro.row)[0])
+                    status.progress()
+                self.policy.release_gathered()
+        if self._reference:
+            with status.phase("ref"):
+                for micro in (micro for step in steps for micro in step):
+                    micro.reference_log_probs = micro.counted(self._reference.log_probs(micro.row)[0])
+                    status.progress()
+                self._reference.release_gathered()
+
+    def _step(
+        self, micro_batches: list[MicroBatch], lr: float, weights_are_samplers: bool
+    ) -> dict[str, float]:
+        metrics = self._reduce([self._forward_backward(micro) for micro in micro_batches])
+        if weights_are_samplers:
+            self._check_gap(metrics["rollout/logprob_gap"])
+        else:
+            del metrics["rollout/logprob_gap"]
+        norm = self.optimizer.step(lr, self._settings.grad_clip)
+        self._check_norm(norm)
+        return metrics | {"actor/grad_norm": norm}
+
+    def _forward_backward(self, micro: MicroBatch) -> dict[str, torch.Tensor]:
+        settings = self._settings
+        log_probs, entropy = map(micro.counted, self.policy.log_probs(micro.row, settings.entropy_coeff != 0))
+        if micro.old_log_probs is None:
+            micro.old_log_probs = log_probs.detach()
+        clips = settings.clip_ratio_low, settings.clip_ratio_high, settings.clip_ratio_c
+        losses, clipped = clipped_policy_loss(log_probs, micro.old_log_probs, micro.advantages, *clips)
+        terms = {"actor/pg_loss": losses * micro.weights}
+        if settings.entropy_coeff:
+            losses = losses - settings.entropy_coeff * entropy
+        if micro.reference_log_probs is not None:
+            kl = kl_estimate(log_probs, micro.reference_log_probs, settings.kl_loss_type)
+            losses = losses + settings.kl_loss_coef * kl
+            terms["actor/kl_loss"] = kl * micro.weights
+        # FSDP averages gradients over ranks, and the weights already divide by the whole step's count.
+        ((losses * micro.weights).sum() * self._ranks.size).backward()
+        status.progress()
+        terms["actor/entropy"], terms["actor/pg_clipfrac"] = entropy, clipped
+        terms["actor/ppo_kl"] = micro.old_log_probs - log_probs
+        terms["rollout/logprob_gap"] = (log_probs - micro.sampler_log_probs).abs()
+        terms["tokens"] = torch.ones_like(log_probs)
+        return {name: values.detach().double().sum() for name, values in terms.items()}
+
+    def _reduce(self, sums: list[dict[str, torch.Tensor]]) -> dict[str, float]:
+        totals: Counter[str] = Counter()
+        for part in self._ranks.gather({name: float(sum(each[name] for each in sums)) for name in sums[0]}):
+            totals.update(part)
+        tokens = max(1, totals.pop("tokens"))
+        return {name: total / tokens if name in _PER_TOKEN else total for name, total in totals.items()}
+
+    def _check_gap(self, gap: float) -> None:
+        if gap > self._config.rollout.max_logprob_gap:
+            raise RunError(
+                f"the trainer's log-probs differ from the sampler's by {gap:.3g} on average (healthy: about 0.02 "
+                "in bfloat16), so no step was taken. Usually the engine has the wrong weights, runs the model "
+                "differently, or samples with other settings (see rollout.engine_kwargs). "
+                f"rollout.max_logprob_gap ({self._config.rollout.max_logprob_gap}) sets this limit"
+            )
+
+    def _check_norm(self, norm: float) -> None:
+        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row >= self._settings.max_skipped_updates:
+            raise RunError(
+                f"{self._skipped_in_a_row} gradients in a row were not finite (actor.max_skipped_updates). "
+                "Look for extreme rewards, or lower actor.optim.lr"
+            )
+        if self._skipped_in_a_row:
+            warn("the gradient is not finite, so all ranks skip this update")
+
+    def _usage(self, micro_batches: list[MicroBatch], seconds: float) -> dict[str, float]:
+        rows = [micro.row for micro in micro_batches if len(micro.weights)]
+        tokens, flops = sum(len(row.token_ids) for row in rows), training_flops(self.policy.model, rows)
+        tokens, flops = map(sum, zip(*self._ranks.gather((tokens, flops)), strict=True))
+        usage: dict[str, float] = {"perf/computed_tokens": tokens, "perf/micro_batches": len(micro_batches)}
+        if peak := peak_flops(self._ranks.device):
+            usage["perf/mfu/actor"] = flops * self._settings.ppo_epochs / (seconds * peak * self._ranks.size)
+        return usage
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)

@@ -1,0 +1,74 @@
+"""AdamW on each rank's own shards, with gradient clipping and the learning-rate schedule."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
+
+from spmd_rl.config.schema import OptimConfig
+from spmd_rl.parallel.ranks import Ranks
+
+
+def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
+    """For a step counted from 1. It depends on nothing else, so a resumed run needs no schedule state."""
+    warmup = config.lr_warmup_steps or int(config.lr_warmup_steps_ratio * total_steps)
+    if step <= warmup:
+        return config.lr * step / warmup
+    done = (step - 1 - warmup) / max(1, total_steps - warmup)
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.lr * (1 - (1 - config.min_lr_ratio) * (1 - left[config.lr_scheduler_type]))
+
+
+class Optimizer:
+    """Holds the moments by parameter name, and allocates them now, so that the engine is sized around them."""
+
+    def __init__(self, parameters: Mapping[str, DTensor], config: OptimConfig, ranks: Ranks) -> None:
+        self._parameters, self._config, self._ranks = parameters, config, ranks
+        self.moments: dict[str, dict[str, Any]] = {
+            kind: {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
+            for kind in ("exp_avg", "exp_avg_sq")
+        }
+        self.updates = 0
+
+    @torch.no_grad()
+    def step(self, lr: float, max_norm: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, no rank steps."""
+        grads = {
+            name: grad
+            for name, parameter in self._parameters.items()
+            if isinstance(parameter.grad, DTensor) and (grad := parameter.grad.to_local()).numel()
+        }
+        squares = (
+            torch.stack(torch._foreach_norm(list(grads.values()))).double().square().sum() if grads else 0
+        )
+        norm = math.sqrt(sum(self._ranks.gather(float(squares))))
+        if math.isfinite(norm):
+            if grads:
+                self._apply(grads, lr, min(1.0, max_norm / (norm + 1e-6)))
+            self.updates += 1
+        for parameter in self._parameters.values():
+            parameter.grad = None
+        return norm
+
+    def _apply(self, grads: dict[str, torch.Tensor], lr: float, scale: float) -> None:
+        if scale < 1:
+            torch._foreach_mul_(list(grads.values()), scale)
+        weights, first, second = (
+            [tensors[name].to_local() for name in grads]
+            for tensors in (self._parameters, *self.moments.values())
+        )
+        counts = torch.full([len(grads)], float(self.updates), device=self._ranks.device)
+        adamw(
+            *(weights, list(grads.values()), first, second, [], list(counts.unbind())),
+            fused=True,
+            amsgrad=False,
+            beta1=self._config.betas[0],
+            beta2=self._config.betas[1],
+            lr=lr,
+            weight_decay=self._config.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )

@@ -1,0 +1,127 @@
+"""A transformers causal LM under FSDP2 that maps packed rows to log-probs."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from spmd_rl.engine.head import LogProbHead
+from spmd_rl.engine.packing import PackedRow
+from spmd_rl.engine.probe import check_head, packing_obstacle
+from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.parallel.status import status
+from spmd_rl.pretrained.instantiate import as_on_disk, compute_dtype, load_model, saved_tensors
+from spmd_rl.pretrained.source import ModelSource
+
+
+class _Root(nn.Module):
+    """FSDP gathers embeddings and head around this module's forward, so any use of the model goes through it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+class ShardedModel:
+    """Stays in eval mode: dropout would make the trainer's log-probs differ from the sampler's."""
+
+    def __init__(self, source: ModelSource, ranks: Ranks, temperature: float, trainable: bool = True) -> None:
+        self.ranks, self.dtype = ranks, compute_dtype(ranks.device)
+        # A narrow stored dtype also narrows some constant buffers, which only float32 compute would notice.
+        self.model = load_model(source, torch.float32 if self.dtype == torch.float32 else None)
+        self.model.requires_grad_(trainable)
+        self._layers, self._root = _find_layers(self.model), _Root(self.model)
+        self._shard(torch.float32 if trainable else self.dtype, keep_gathered=trainable and ranks.size == 1)
+        # Taken now: while a forward runs, the modules hold gathered copies under the same names.
+        self.tensors = saved_tensors(self.model)
+        self.parameters: dict[str, Any] = dict(self.model.named_parameters())
+        self._head = LogProbHead(source.text_config, temperature)
+        self.packing_obstacle = self._probe()
+
+    def speed_up(self, compile_layers: bool, recompute: bool) -> None:
+        if compile_layers:
+            # Sizes that happen to be equal at first would be assumed equal, and compiled again later.
+            torch.fx.experimental._config.use_duck_shape = False
+            self._head.compile()
+        for layer in self._layers:
+            if compile_layers and not self.packing_obstacle:
+                layer.forward = torch.compile(layer.forward, dynamic=True)
+            if recompute:
+                layer.forward = partial(_recomputed, layer.forward)
+
+    def log_probs(self, row: PackedRow, entropy_grad: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        """Log-probs and entropies of the row's targets, at the sampling temperature."""
+
+        def work() -> tuple[torch.Tensor, torch.Tensor]:
+            hidden = self._decode(row, packed=not self.packing_obstacle).index_select(0, row.predictors)
+            return self._head(hidden, self.model.get_output_embeddings(), row.targets, entropy_grad)
+
+        return self._root(work)
+
+    def release_gathered(self) -> None:
+        """Call after forwards that no backward follows, or the next would use weights gathered earlier."""
+        for module in self._root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whole tensors in the compute dtype, a layer at a time. All ranks must consume this together."""
+        return as_on_disk(
+            self.model, self.tensors, lambda names: {name: self._gather(name) for name in names}
+        )
+
+    def _gather(self, name: str) -> torch.Tensor:
+        status.progress()
+        tensor = self.tensors[name].detach()
+        if not isinstance(tensor, DTensor):
+            return tensor
+        if self.ranks.size == 1:
+            return tensor.to_local().to(self.dtype)
+        shard: Any = tensor.to(self.dtype)
+        return shard.full_tensor()
+
+    def _shard(self, dtype: torch.dtype, keep_gathered: bool) -> None:
+        """Widens one layer at a time, so that no rank holds the whole model."""
+        mesh = DeviceMesh.from_group(self.ranks.compute, self.ranks.device.type)
+        precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in (*self._layers, self._root):
+            for parameter in module.parameters():
+                if not isinstance(parameter, DTensor):
+                    parameter.data = parameter.data.to(self.ranks.device).to(dtype)
+            reshard = module is not self._root and not keep_gathered
+            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
+            status.progress()
+
+    def _decode(self, row: PackedRow, packed: bool) -> torch.Tensor:
+        inputs = {"position_ids": row.positions[None], "packed_layout": row.layout} if packed else {}
+        return self.model.base_model(input_ids=row.token_ids[None], use_cache=False, **inputs)[0][0]
+
+    @torch.no_grad()
+    def _probe(self) -> str | None:
+        device, native = self.ranks.device, self.model.config._attn_implementation
+        self._root(lambda: check_head(self.model, self._head, device))
+        found = packing_obstacle(self.model, lambda *args: self._root(lambda: self._decode(*args)), device)
+        self.release_gathered()
+        obstacle = next(filter(None, self.ranks.gather(found)), None)
+        if obstacle:
+            self.model.set_attn_implementation(native)
+        return obstacle
+
+
+def _find_layers(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, nn.ModuleList):
+        return list(module)
+    return [layer for child in module.children() for layer in _find_layers(child)]
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,85 @@
+"""Loads and checks what all jobs start from: length limits, sampling settings and prompts."""
+
+from dataclasses import replace
+
+from spmd_rl.config.schema import Config
+from spmd_rl.console import warn
+from spmd_rl.data.encoding import RowReader, Tokeniser
+from spmd_rl.data.prompts import PromptSet
+from spmd_rl.data.table import Table
+from spmd_rl.errors import UsageError
+from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.reward.scorer import describe_grader
+from spmd_rl.rollout.episode import Recipe
+from spmd_rl.rollout.protocol import Sampling
+from spmd_rl.rollout.token_choice import derive_seed
+
+
+def sampling_recipe(config: Config, source: ModelSource, log_probs: bool) -> Recipe:
+    rollout = config.rollout
+    if outside := [token for token in rollout.stop_token_ids if token >= source.text_config.vocab_size]:
+        raise UsageError(f"rollout.stop_token_ids: the model's vocabulary has no {outside}")
+    sampling = Sampling(
+        temperature=rollout.temperature,
+        top_p=rollout.top_p,
+        top_k=rollout.top_k,
+        presence_penalty=rollout.presence_penalty,
+        frequency_penalty=rollout.frequency_penalty,
+        repetition_penalty=rollout.repetition_penalty,
+        stop_token_ids=frozenset()
+        if rollout.ignore_eos
+        else source.eos_token_ids.union(rollout.stop_token_ids),
+        stop=tuple(rollout.stop),
+        log_probs=log_probs,
+    )
+    response = config.data.max_response_length
+    return Recipe(rollout.n, sampling, response, _total_limit(config, source, response), config.trainer.seed)
+
+
+def validation_recipe(config: Config, source: ModelSource, training: Recipe) -> Recipe:
+    own = config.rollout.val_kwargs
+    sampling = replace(training.sampling, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
+    response = own.max_response_length or training.max_response_length
+    seed = derive_seed(training.seed, "validation")
+    return Recipe(
+        own.n, replace(sampling, log_probs=False), response, _total_limit(config, source, response), seed
+    )
+
+
+def load_prompts(
+    table: Table, config: Config, source: ModelSource | None, ranks: Ranks, is_graded: bool
+) -> PromptSet:
+    """Without a model the rows hold responses, and need no prompt."""
+    needs_truth = is_graded and not config.reward.custom_reward_function.path
+    reader = RowReader(config.data, needs_prompt=source is not None, needs_truth=needs_truth)
+    tokeniser = None
+    if source:
+        limit = min(config.data.max_prompt_length, _total_limit(config, source, 1) - 1)
+        tokeniser = Tokeniser(source.tokenizer, config.data, limit)
+    prompts = PromptSet(table, reader, tokeniser, ranks)
+    if needs_truth and (empty := prompts.empty_truths):
+        if len(empty) == len(prompts):
+            raise UsageError(f"{table.key}: every ground truth is empty. Set data.answer_key")
+        listed = "; ".join(map(table.locate, empty[:10])) + "; ..." * (len(empty) > 10)
+        warn(f"{len(empty)} rows have an empty ground truth, and can never score: {listed}")
+    return prompts
+
+
+def describe_prompts(prompts: PromptSet, config: Config, is_graded: bool) -> list[str]:
+    longest = f", the longest prompt {prompts.longest} tokens" * bool(prompts.longest)
+    notes = f" ({prompts.describe_notes()})" * bool(prompts.notes)
+    lines = [f"{prompts.table.key}: {len(prompts)} rows{longest}{notes}"]
+    if is_graded:
+        grader = describe_grader(config.reward)
+        lines += [
+            f"  {name}: {count} rows, scored by {grader}" for name, count in prompts.sources.most_common(30)
+        ]
+    return lines
+
+
+def _total_limit(config: Config, source: ModelSource, response_length: int) -> int:
+    asked, context = config.rollout.max_model_len, source.context_length
+    if asked and context and asked > context:
+        raise UsageError(f"rollout.max_model_len is {asked}, but the model has only {context} positions")
+    return min(filter(None, (config.data.max_prompt_length + response_length, asked, context)))

@@ -1,0 +1,130 @@
+"""What happens between training steps: samples, snapshots, validation, metrics and checkpoints."""
+
+import math
+import time
+from functools import partial
+from pathlib import Path
+
+from spmd_rl.console import say
+from spmd_rl.engine.actor import Actor
+from spmd_rl.jobs.train_plan import TrainPlan
+from spmd_rl.jobs.validation import OVERALL, validate
+from spmd_rl.parallel.status import status
+from spmd_rl.records import Group
+from spmd_rl.run.export import NOTE, export_model, save_metadata
+from spmd_rl.run.metrics import MetricsLog
+from spmd_rl.run.resume import Start
+from spmd_rl.run.samples import write_samples
+from spmd_rl.run.saver import CheckpointSaver
+from spmd_rl.storage import read_json
+
+_DEFAULT_SAVE_SECONDS = 1800
+_GROUPS_IN_RUN_FOLDER = 2
+
+
+class Recorder:
+    """Knows how far the run has got: `step` updates are done, and `draws` prompts are used."""
+
+    def __init__(self, plan: TrainPlan, actor: Actor, start: Start) -> None:
+        self._plan, self._actor, self._ranks, self._trainer = plan, actor, plan.ranks, plan.config.trainer
+        self._log = MetricsLog(plan.folder.metrics)
+        describe = partial(
+            save_metadata, source=plan.source, model=actor.policy.model, dtype=actor.policy.dtype
+        )
+        keep = self._trainer.max_actor_ckpt_to_keep
+        self._saver = CheckpointSaver(plan.folder.checkpoints, keep, plan.ranks, describe)
+        self.step, self.draws = start.step, 0
+        if start.checkpoint:
+            with status.phase("load_checkpoint"):
+                start.checkpoint.load_into(actor.tensor_state(), plan.ranks.control)
+            actor.restore_counters(start.checkpoint.state["actor"])
+            self.draws = start.checkpoint.state["draws"]
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def begin(self) -> None:
+        """Validates before training, or where a stop cut the last step's validation short."""
+        rows = self._ranks.on_first(lambda: self._log.read()[-1:])
+        if self._is_validation_due() and not any(OVERALL in row for row in rows):
+            metrics = self._validate()
+            self._ranks.on_first(lambda: self._log.amend(self.step, metrics))
+        status.take_timings()
+
+    def end_step(self, groups: list[Group], metrics: dict[str, float]) -> None:
+        self._write_samples(groups)
+        self.step += 1
+        self.draws += self._plan.config.data.train_batch_size
+        if _is_multiple(self.step, self._trainer.snapshot_freq):
+            self._export(self._plan.folder.snapshots / f"step_{self.step}")
+        try:
+            if self._is_validation_due():
+                metrics = metrics | self._validate()
+            if self._is_save_due():
+                self._stage_checkpoint()
+        finally:  # the step is done, even if a stop ends its validation
+            if self._ranks.rank == 0:
+                self._log.append(self.step, status.take_timings() | metrics)
+        self._ranks.barrier()
+        self._saver.write_staged()
+
+    def finish(self) -> None:
+        with status.phase("save_checkpoint"):
+            self._saver.wait()
+        self._export(self._plan.folder.model)
+        say(f"finished after step {self.step}; the model is in {self._plan.folder.model}")
+
+    def save_and_stop(self) -> None:
+        if self.step > self._saved_step:
+            self._stage_checkpoint()
+            self._saver.write_staged()
+        with status.phase("save_checkpoint"):
+            self._saver.wait()
+        say(
+            f"stopped after step {self.step}{', which is saved' * (self.step > 0)}; run the same command to go on"
+        )
+
+    def _is_validation_due(self) -> bool:
+        if self.step == 0:
+            return bool(self._plan.val_prompts and self._trainer.val_before_train)
+        is_last = self.step >= self._plan.total_steps
+        return bool(self._plan.val_prompts) and (is_last or _is_multiple(self.step, self._trainer.test_freq))
+
+    def _is_save_due(self) -> bool:
+        every, is_last = self._trainer.save_freq, self.step == self._plan.total_steps
+        if every is None:
+            return is_last or self._ranks.on_first(
+                lambda: time.monotonic() - self._saved_at > _DEFAULT_SAVE_SECONDS
+            )
+        return every > 0 and (is_last or _is_multiple(self.step, every))
+
+    def _validate(self) -> dict[str, float]:
+        metrics, best = validate(self._plan, self.step), self._plan.folder.best
+        if self._trainer.save_best:
+            so_far = self._ranks.on_first(lambda: (read_json(best / NOTE) or {}).get("reward", -math.inf))
+            if metrics[OVERALL] > so_far:
+                self._export(best, reward=metrics[OVERALL])
+        return metrics
+
+    def _stage_checkpoint(self) -> None:
+        state = {"step": self.step, "draws": self.draws, "actor": self._actor.counters()}
+        with status.phase("save_checkpoint"):
+            self._saver.stage(self._actor.tensor_state(), state | {"identity": self._plan.identity})
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def _export(self, folder: Path, **note: float) -> None:
+        policy, source, note = self._actor.policy, self._plan.source, {"step": self.step, **note}
+        with status.phase("export"):
+            export_model(
+                folder, policy.named_weights(), source, policy.model, policy.dtype, note, self._ranks
+            )
+
+    def _write_samples(self, groups: list[Group]) -> None:
+        name, decode = f"{self.step + 1}.jsonl", self._plan.source.decode
+        with status.phase("write_samples"):
+            first = [group for group in groups if group.draw < self.draws + _GROUPS_IN_RUN_FOLDER]
+            write_samples(self._plan.folder.samples / name, first, decode, self._ranks)
+            if folder := self._trainer.rollout_data_dir:
+                write_samples(Path(folder).expanduser() / name, groups, decode, self._ranks)
+
+
+def _is_multiple(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

@@ -1,0 +1,119 @@
+"""`spmd_rl train`."""
+
+import time
+
+import torch
+
+from spmd_rl.balance.distribute import Balancer
+from spmd_rl.balance.workload import Workload
+from spmd_rl.config.load import dump_config
+from spmd_rl.config.schema import Config
+from spmd_rl.console import say
+from spmd_rl.engine.actor import Actor
+from spmd_rl.engine.optimizer import learning_rate
+from spmd_rl.errors import Stopped
+from spmd_rl.jobs.collector import Collector
+from spmd_rl.jobs.experience import add_advantages, to_batch
+from spmd_rl.jobs.recorder import Recorder
+from spmd_rl.jobs.train_plan import TrainPlan
+from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.parallel.status import status
+from spmd_rl.rollout.episode import EpisodeFunction, single_turn
+from spmd_rl.rollout.handover import Handover
+from spmd_rl.run.claim import claim_folder
+from spmd_rl.run.progress import progress
+from spmd_rl.run.resume import NEW_FOLDER, Start, prepare_folder
+from spmd_rl.storage import atomic_file
+
+
+def train(config: Config, ranks: Ranks, episode: EpisodeFunction = single_turn) -> None:
+    plan = TrainPlan(config, ranks)
+    with claim_folder(plan.folder.path, ranks, NEW_FOLDER):
+        start = plan.find_start()
+        if start.is_finished:
+            say(f"this run has finished already; its model is in {plan.folder.model}")
+            return
+        say(plan.describe(start))
+        ranks.on_first(lambda: _open_folder(plan, start))
+        Trainer(plan, start, episode).fit()
+
+
+class Trainer:
+    def __init__(self, plan: TrainPlan, start: Start, episode: EpisodeFunction) -> None:
+        config, ranks = self.config, self.ranks = plan.config, plan.ranks
+        self.plan, self.collector = plan, Collector(plan)
+        with status.phase("load_model"):
+            self.actor = Actor(config, plan.source, ranks)
+        self.recorder = Recorder(plan, self.actor, start)
+        workload, is_unpacked = (
+            Workload.of_model(plan.source.text_config),
+            bool(self.actor.policy.packing_obstacle),
+        )
+        self.balancer = Balancer(ranks, workload, plan.budget, config.actor.share_prefix, is_unpacked)
+        self.handover = _start_engine(plan, start, episode)
+
+    def fit(self) -> None:
+        recorder, total = self.recorder, self.plan.total_steps
+        self.handover.sync(self.actor.policy.named_weights(), version=recorder.step)
+        status.can_stop_cleanly, status.stop_file = True, self.plan.folder.stop_file
+        try:
+            recorder.begin()
+            with progress("step", recorder.step, total, is_shown=self.ranks.rank == 0) as report:
+                while recorder.step < total:
+                    metrics = self.step(recorder.step + 1, recorder.draws)
+                    report(recorder.step, _headline(metrics, self.ranks.size))
+        except Stopped:
+            recorder.save_and_stop()
+            raise
+        recorder.finish()
+
+    def step(self, step: int, first_draw: int) -> dict[str, float]:
+        began = time.perf_counter()
+        groups, metrics = self.collector.collect(first_draw, weight_version=step - 1)
+        self.handover.sleep()
+        batch = add_advantages(to_batch(groups, first_draw, self.config), self.config)
+        mini_batches = self.balancer.distribute(batch)
+        lr = learning_rate(self.config.actor.optim, step, self.plan.total_steps)
+        metrics |= self.actor.update(mini_batches, lr)
+        self.handover.sync(self.actor.policy.named_weights(), version=step)
+        metrics |= _performance(self.plan, metrics, time.perf_counter() - began)
+        self.recorder.end_step(groups, metrics)
+        return metrics
+
+
+def _open_folder(plan: TrainPlan, start: Start) -> None:
+    prepare_folder(plan.folder, start, plan.identity)
+    with atomic_file(plan.folder.config) as file:
+        file.write(dump_config(plan.config).encode())
+
+
+def _start_engine(plan: TrainPlan, start: Start, episode: EpisodeFunction) -> Handover:
+    loads = [(plan.config.data.train_batch_size, plan.recipe)]
+    if plan.val_prompts:
+        loads.append((len(plan.val_prompts), plan.val_recipe))
+    torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free
+    engine = plan.sampler.start_engine(
+        plan.engine_name, plan.source, loads, episode, start.step, from_disk=False
+    )
+    plan.ranks.barrier()
+    return Handover(engine, plan.sampler.loop, plan.config.rollout)
+
+
+def _performance(plan: TrainPlan, metrics: dict[str, float], seconds: float) -> dict[str, float]:
+    samples = plan.config.data.train_batch_size * plan.recipe.n
+    tokens = round(samples * (metrics["prompt_length/mean"] + metrics["response_length/mean"]))
+    figures = {"timing_s/step": seconds, "perf/total_num_tokens": tokens}
+    figures["perf/throughput"] = tokens / seconds / plan.ranks.size
+    if plan.ranks.device.type == "cuda":
+        figures["perf/max_memory_allocated_gb"] = (
+            max(plan.ranks.gather(torch.cuda.max_memory_allocated())) / 2**30
+        )
+        torch.cuda.reset_peak_memory_stats()
+    return figures
+
+
+def _headline(metrics: dict[str, float], ranks: int) -> str:
+    return (
+        f"reward {metrics['critic/score/mean']:.3f}  length {metrics['response_length/mean']:.0f}  "
+        f"{metrics['perf/throughput'] * ranks:,.0f} tokens/s"
+    )

@@ -1,0 +1,37 @@
+"""The event loop on which engines, episodes and reward calls run, on a thread of its own."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from multiprocessing import resource_tracker
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class BackgroundLoop:
+    """Off the main thread, SGLang installs no signal handlers, and rollout goes on while the trainer works."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._loop = asyncio.new_event_loop()
+        resource_tracker.ensure_running()  # starting it later would undo the thread's signal mask
+        threading.Thread(target=self._serve, args=[device], name="rollout", daemon=True).start()
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return self.submit(coroutine).result()
+
+    def _serve(self, device: torch.device) -> None:
+        # Processes started from this thread inherit the mask. So the engine outlives a signal
+        # that torchrun sends to the rank's whole process group, and the rank can still save.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1})
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        asyncio.set_event_loop(self._loop)
+        self._loop.run_forever()

@@ -1,0 +1,118 @@
+"""Finds a model's files on this machine, downloading them once where needed."""
+
+import fnmatch
+import hashlib
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import fsspec
+import huggingface_hub
+from filelock import FileLock
+
+from spmd_rl.errors import UsageError
+from spmd_rl.storage import cache_dir, is_url, local_path, publish
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+
+
+def model_folder(path: str, with_weights: bool) -> Path:
+    """Without weights this is quick, so that config and data can be checked before a long download."""
+    local = local_path(path)
+    if is_url(path) and not path.startswith("hf://"):
+        folder = _from_url(path, with_weights)
+    elif local.is_dir():
+        folder = local.absolute()
+    elif local.exists() or path.startswith(("/", ".", "~", "file://", "local://")):
+        raise UsageError(f"model.path: {path} is not a folder")
+    else:
+        folder = _from_hub(path, with_weights)
+    if not (folder / "config.json").exists():
+        hint = ". Turn a checkpoint into one with `spmd_rl export`" if (folder / ".metadata").exists() else ""
+        raise UsageError(f"model.path: {path} has no config.json, so it is no Hugging Face model{hint}")
+    if with_weights and not _has_weights(folder):
+        wanted = [file.name for file in weight_files(folder) if not file.exists()] or _WEIGHT_NAMES[:1]
+        raise UsageError(f"model.path: {path} lacks its weights: {', '.join(wanted)}")
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in _WEIGHT_NAMES:
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            return [
+                folder / shard for shard in sorted(set(json.loads(index.read_text())["weight_map"].values()))
+            ]
+    return []
+
+
+def _has_weights(folder: Path) -> bool:
+    files = weight_files(folder)
+    return bool(files) and all(file.exists() for file in files)
+
+
+def _from_hub(path: str, with_weights: bool) -> Path:
+    """The cached copy comes first: it needs no network, and keeps a requeued job on the same revision."""
+    name, _, revision = path.removeprefix("hf://").rstrip("/").partition("@")
+
+    def download(patterns: list[str]) -> Path:
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+        return Path(folder)
+
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision or None)
+        if isinstance(cached, str) and _is_complete(Path(cached).parent, with_weights):
+            return Path(cached).parent
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        folder = download(_SMALL_FILES + ["model*.safetensors"] * with_weights)
+        return download(["pytorch_model*.bin"]) if with_weights and not _has_weights(folder) else folder
+    except Exception as error:
+        cause = "HF_HUB_OFFLINE is set" if huggingface_hub.constants.HF_HUB_OFFLINE else _first_line(error)
+        raise UsageError(
+            f"model.path: {path} is not a folder or in the cache, and could not be downloaded ({cause}). "
+            "Where compute nodes are offline, run `spmd_rl check` on the login node first"
+        ) from error
+
+
+def _is_complete(folder: Path, with_weights: bool) -> bool:
+    has_tokenizer = any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    )
+    return has_tokenizer and (not with_weights or _has_weights(folder))
+
+
+def _from_url(url: str, with_weights: bool) -> Path:
+    try:
+        system, root = fsspec.core.url_to_fs(url)
+        files = {
+            Path(info["name"]).name: info for info in system.ls(root, detail=True) if info["type"] == "file"
+        }
+        # A model that changes at the source gets a new folder here.
+        stamps = sorted((name, str(system.ukey(info["name"]))) for name, info in files.items())
+        folder = cache_dir() / "models" / hashlib.sha256(repr((url, stamps)).encode()).hexdigest()[:16]
+        folder.mkdir(parents=True, exist_ok=True)
+        weights = "*.safetensors" if fnmatch.filter(files, "*.safetensors") else "pytorch_model*.bin"
+        with FileLock(folder / ".lock"):
+            for pattern in _SMALL_FILES + [weights] * with_weights:
+                for name in fnmatch.filter(files, pattern):
+                    _download(system, files[name]["name"], folder / name)
+        return folder
+    except (OSError, ValueError, ImportError) as error:
+        raise UsageError(f"model.path: cannot read {url}: {_first_line(error)}") from error
+
+
+def _download(system: fsspec.AbstractFileSystem, source: str, target: Path) -> None:
+    if not target.exists():
+        draft = target.with_name(f".{target.name}.tmp")
+        with system.open(source, "rb") as remote, draft.open("wb") as file:
+            shutil.copyfileobj(remote, file, 1 << 24)
+        publish(draft, target)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"

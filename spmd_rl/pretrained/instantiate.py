@@ -1,0 +1,92 @@
+"""Builds transformers models, and names their tensors as a checkpoint on disk does."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from math import prod
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from spmd_rl.errors import UsageError
+from spmd_rl.pretrained.fetch import weight_files
+from spmd_rl.pretrained.source import ModelSource
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def native_attention(config: Any) -> str | None:
+    """transformers' default drops an attention soft cap without a word; its eager attention keeps it."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def load_model(source: ModelSource, dtype: torch.dtype | None = None) -> Any:
+    """On the host. In its stored dtype (None) it is a map of the files, which all ranks of a node share."""
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source.folder,
+            config=copy.deepcopy(source.config),
+            dtype=dtype or _stored_dtype(source),
+            attn_implementation=native_attention(source.config),
+            trust_remote_code=source.trust_remote_code,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except SafetensorError as error:
+        raise UsageError(f"model.path: the weights of {source.name} are damaged: {error}") from error
+    # transformers would fill these with random numbers.
+    if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
+        raise UsageError(f"model.path: {source.name} has no weights of the right shape for {some_of(absent)}")
+    return model.eval()
+
+
+def skeleton(config: Any, trust_remote_code: bool) -> Any:
+    """The model's structure, without memory for its weights."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+
+
+def saved_tensors(model: Any) -> dict[str, torch.Tensor]:
+    """Parameters and persistent buffers, a tied pair under its first name only."""
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
+def as_on_disk(
+    model: Any, names: Iterable[str], fetch: Callable[[list[str]], dict[str, torch.Tensor]]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Fetches a layer at a time, and undoes what transformers fuses or renames in memory, such as experts."""
+    for _, layer in groupby(names, key=_layer_of):
+        yield from revert_weight_conversion(model, fetch(list(layer))).items()
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _layer_of(name: str) -> list[str]:
+    parts = name.split(".")
+    return parts[: next((i + 1 for i, part in enumerate(parts) if part.isdigit()), -1)]
+
+
+def _stored_dtype(source: ModelSource) -> torch.dtype | str:
+    """From the files: config.json may name a narrower type than they hold."""
+    file = weight_files(source.folder)[0]
+    if file.suffix != ".safetensors":
+        return "auto"
+    elements: Counter[str] = Counter()
+    with safe_open(file, "pt") as tensors:
+        for name in tensors.keys():  # noqa: SIM118
+            part = tensors.get_slice(name)
+            elements[part.get_dtype()] += prod(part.get_shape())
+    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(elements.most_common(1)[0][0], torch.float32)

@@ -1,0 +1,142 @@
+"""ModelSource: a model's config, tokenizer and stop tokens, with the user's overrides applied."""
+
+import copy
+import difflib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import transformers
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from spmd_rl.config.schema import ModelConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.parallel.status import status
+from spmd_rl.pretrained.fetch import model_folder, weight_files
+from spmd_rl.storage import fingerprint, read_json
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+class ModelSource:
+    def __init__(self, settings: ModelConfig) -> None:
+        assert settings.path
+        self.name, self.trust_remote_code = settings.path, settings.trust_remote_code
+        self.folder = model_folder(self.name, with_weights=False)
+        try:
+            stored = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=self.trust_remote_code
+            )
+        except Exception as error:
+            hint = " Set model.trust_remote_code=true if you trust it." * ("trust_remote_code" in str(error))
+            raise UsageError(
+                f"model.path: cannot load {self.name}: {str(error).splitlines()[0]}{hint}"
+            ) from error
+        self.config = _overridden(stored, settings.override_config)
+        before = stored.to_dict()
+        self.config_changes = {k: v for k, v in self.config.to_dict().items() if before.get(k) != v}
+        self.config_changes.pop("_name_or_path", None)
+        if settings.custom_chat_template:
+            self.tokenizer.chat_template = settings.custom_chat_template
+        self._known_tokens = max(self.tokenizer.get_vocab().values(), default=0) + 1
+        self._check()
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def context_length(self) -> int | None:
+        """None for a model without a limit on positions."""
+        positions = getattr(self.text_config, "max_position_embeddings", None)
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        if positions and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+            original = rope.get("original_max_position_embeddings", positions)
+            return max(positions, int(original * (rope.get("factor") or 1)))
+        return positions
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        """config.json, generation_config.json and the tokenizer often disagree; any of theirs ends a turn."""
+        generation = read_json(self.folder / "generation_config.json") or {}
+        named = (getattr(self.text_config, "eos_token_id", None), generation.get("eos_token_id"))
+        lists = [ids if isinstance(ids, list) else [ids] for ids in (*named, self.tokenizer.eos_token_id)]
+        return frozenset(token for ids in lists for token in ids if token is not None)
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        """A model with a padded vocabulary can sample ids that have no text."""
+        known = [token for token in token_ids if token < self._known_tokens]
+        return self.tokenizer.decode(
+            known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+
+    def fetch_weights(self) -> None:
+        with (
+            status.waiting()
+        ):  # a download may take longer than the stall timeout, and has timeouts of its own
+            self.folder = model_folder(self.name, with_weights=True)
+
+    def fingerprint(self) -> str:
+        names = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+        present = [self.folder / name for name in names if (self.folder / name).exists()]
+        return fingerprint(*present, *weight_files(self.folder))
+
+    def save_metadata(self, folder: Path, config: Any) -> None:
+        """Everything of a Hugging Face folder but its weights."""
+        config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        # Copied as it is: transformers refuses to save some generation configs that it loads.
+        generation = read_json(self.folder / "generation_config.json")
+        generation = generation or GenerationConfig.from_model_config(config).to_diff_dict()
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+        for code in self.folder.glob("*.py") if self.trust_remote_code else ():
+            (folder / code.name).write_bytes(code.read_bytes())
+
+    def _check(self) -> None:
+        is_remote = "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {})
+        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_remote:
+            raise UsageError(
+                f"model.path: {self.name} is a {self.config.model_type}, not a causal language model"
+            )
+        if not self.tokenizer.encode("a b", add_special_tokens=False):
+            raise UsageError(f"model.path: {self.name} has no tokenizer files")
+        try:
+            self.tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+        except jinja2.TemplateSyntaxError as error:
+            raise UsageError(f"model.custom_chat_template, line {error.lineno}: {error.message}") from error
+        except Exception:  # no template, or one that wants other messages: the rows will tell
+            pass
+
+
+def _overridden(config: Any, overrides: dict[str, Any]) -> Any:
+    """Builds the config anew, so that values which transformers derives from others follow."""
+    if not overrides:
+        return config
+    values = copy.deepcopy(config.to_dict())
+    if "layer_types" not in overrides and {"num_hidden_layers", "use_sliding_window"} & set(overrides):
+        values.pop("layer_types", None)
+    for name, value in overrides.items():
+        name = config.attribute_map.get(name, name)
+        if name in ("rope_theta", "rope_scaling") and "rope_parameters" in values:  # their older names
+            name, value = "rope_parameters", value if name == "rope_scaling" else {name: value}
+        if name not in values and not hasattr(config, name):
+            nearest = difflib.get_close_matches(name, values, n=1, cutoff=0)[0]
+            raise UsageError(
+                f"model.override_config.{name}: the model has no such setting. Did you mean {nearest}?"
+            )
+        values[name] = _merged(values.get(name), value)
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:
+        raise UsageError(f"model.override_config: {error}") from error
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    renamed = {"rope_type": new["type"]} if "type" in new and "rope_type" in old else {}
+    return old | renamed | {name: _merged(old.get(name), value) for name, value in new.items()}

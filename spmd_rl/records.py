@@ -1,0 +1,49 @@
+"""What passes from data to rollout to reward, one prompt at a time."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+
+
+@dataclass
+class Prompt:
+    row: int
+    messages: list[Message]
+    token_ids: list[int]
+    data_source: str
+    ground_truth: Any
+    extra_info: dict[str, Any]
+
+
+@dataclass
+class Score:
+    """A reward, or why there is none: `failure` is "timeout", "error" or "invalid"."""
+
+    value: float | None = None
+    answer: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+    detail: str = ""
+
+
+@dataclass
+class Sample:
+    """One response. The four lists grow together, one entry per token."""
+
+    token_ids: list[int] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    weight_versions: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    text: str = ""
+    score: Score = field(default_factory=Score)
+
+
+@dataclass
+class Group:
+    """One draw of one row, and its samples."""
+
+    draw: int
+    prompt: Prompt
+    samples: list[Sample]

@@ -1,0 +1,42 @@
+"""The built-in grader: 1 if the final answer equals the ground truth, else 0."""
+
+import logging
+import re
+from typing import Any
+
+import math_verify
+
+from spmd_rl.reward.answers import as_number, expected_answer, final_answer
+
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+
+def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> dict[str, Any]:
+    """A list of ground truths accepts any of them. An empty one accepts nothing."""
+    answer = final_answer(solution_str)
+    truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
+    expected = [expected_answer(str(truth)) for truth in truths if truth is not None]
+    is_right = answer is not None and any(truth and _equal(truth, answer) for truth in expected)
+    return {"score": float(is_right), "pred": answer}
+
+
+def _equal(truth: str, answer: str) -> bool:
+    numbers = as_number(truth), as_number(answer)
+    if None not in numbers:
+        return numbers[0] == numbers[1]
+    if _bare(truth) == _bare(answer):
+        return True
+    if re.fullmatch(r"[^\W\d]{3,}[\w ]*", truth):  # as a product of letters, a word would equal its anagrams
+        return truth.casefold() == _bare(answer, keep_spaces=True).casefold()
+    return math_verify.verify(_parse(truth), _parse(answer))
+
+
+def _bare(answer: str, keep_spaces: bool = False) -> str:
+    text = re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", answer).strip("$ ")
+    return text if keep_spaces else re.sub(r"\s", "", text)
+
+
+def _parse(answer: str) -> list[Any]:
+    """Only as LaTeX: math-verify's other reader hands text to sympy's eval."""
+    config = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+    return math_verify.parse(f"\\boxed{{{answer.strip('$')}}}", config, extraction_mode="first_match")

@@ -1,0 +1,157 @@
+"""Scores samples in worker processes, and replaces any that overruns its time or dies."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from typing import Any
+
+from spmd_rl.config.schema import RewardConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.parallel.environment import cores_per_rank
+from spmd_rl.records import Prompt, Sample, Score
+from spmd_rl.reward.worker import frame, receive, timed_out
+
+_MOST_DEFAULT_WORKERS = 8
+_GRACE_SECONDS = 1  # lets an async call report its own timeout
+
+
+class _WorkerLost(Exception):
+    pass
+
+
+class _Worker:
+    """A process that starts on first use, and again after it is lost."""
+
+    def __init__(self, config: RewardConfig) -> None:
+        self._config = config
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starting = asyncio.Lock()
+        self._pending: dict[int, asyncio.Future[Score]] = {}
+        self._numbers = itertools.count()
+        self.is_async = False
+
+    async def start(self) -> None:
+        async with self._starting:
+            if self._process is None:
+                await self._spawn()
+
+    async def call(self, arguments: dict[str, Any]) -> Score:
+        """Raises TimeoutError or _WorkerLost, and in both cases the process is gone."""
+        await self.start()
+        number = next(self._numbers)
+        self._pending[number] = result = asyncio.get_running_loop().create_future()
+        self._writer.write(frame((number, arguments)))
+        try:
+            async with asyncio.timeout(self._config.timeout + _GRACE_SECONDS * self.is_async):
+                return await result
+        except TimeoutError:
+            self.kill()
+            raise
+        finally:
+            self._pending.pop(number, None)
+
+    def kill(self) -> None:
+        if (process := self._process) is None:
+            return
+        self._process = None
+        self._listener.cancel()
+        self._writer.close()
+        _kill_group(process)
+        for result in self._pending.values():
+            if not result.done():
+                result.set_exception(
+                    _WorkerLost(f"the reward process died (exit status {process.returncode})")
+                )
+
+    async def _spawn(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "spmd_rl.reward.worker", str(theirs.fileno())],
+                stdin=subprocess.PIPE,  # never written: its closing tells the worker that we are gone
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        reader, self._writer = await asyncio.open_connection(sock=ours)
+        self._writer.write(frame(self._config))
+        try:
+            greeting = await receive(reader)
+        except (EOFError, ConnectionError):
+            greeting = UsageError("reward.custom_reward_function: the process died while importing it")
+        if isinstance(greeting, UsageError):
+            _kill_group(process)
+            raise greeting
+        self._process, self.is_async = process, greeting
+        self._listener = asyncio.create_task(self._listen(reader))
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                number, score = await receive(reader)
+                if (result := self._pending.get(number)) and not result.done():
+                    result.set_result(score)
+        self.kill()
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+
+
+class Scorer:
+    """A plain function gets a process to itself for each call. An async one shares a process."""
+
+    def __init__(self, config: RewardConfig) -> None:
+        self._config = config
+        count = config.num_workers or min(cores_per_rank(), _MOST_DEFAULT_WORKERS)
+        self._workers = [_Worker(config) for _ in range(count)]
+        self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
+        self._shared: _Worker | None = None
+        self._shared_slots = asyncio.Semaphore(config.max_concurrency)
+
+    async def start(self) -> None:
+        """Raises UsageError if the function cannot be loaded or called."""
+        await self._workers[0].start()
+        if self._workers[0].is_async:
+            self._shared, self._workers[0] = self._workers[0], _Worker(self._config)
+        else:
+            await asyncio.gather(*(worker.start() for worker in self._workers))
+        for worker in self._workers:
+            self._idle.put_nowait(worker)
+
+    async def score(self, prompt: Prompt, sample: Sample) -> Score:
+        messages = [*prompt.messages, {"role": "assistant", "content": sample.text}]
+        arguments = {
+            "data_source": prompt.data_source,
+            "solution_str": sample.text,
+            "ground_truth": prompt.ground_truth,
+            "extra_info": prompt.extra_info | {"finish_reason": sample.finish_reason, "messages": messages},
+        }
+        if self._shared:
+            # When a shared process hangs or dies, nobody knows which call did it. Each tries again alone.
+            async with self._shared_slots:
+                with contextlib.suppress(TimeoutError, _WorkerLost):
+                    return await self._shared.call(arguments)
+        return await self._score_alone(arguments)
+
+    async def _score_alone(self, arguments: dict[str, Any]) -> Score:
+        worker = await self._idle.get()
+        try:
+            return await worker.call(arguments)
+        except TimeoutError:
+            return timed_out(self._config.timeout)
+        except _WorkerLost as error:
+            return Score(failure="error", detail=str(error))
+        finally:
+            self._idle.put_nowait(worker)
+
+
+def describe_grader(config: RewardConfig) -> str:
+    custom = config.custom_reward_function
+    return f"{custom.name} in {custom.path}" if custom.path else "the built-in grader"

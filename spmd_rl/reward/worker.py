@@ -1,0 +1,149 @@
+"""The program that a reward process runs. It must stay light: no torch."""
+
+import asyncio
+import contextlib
+import inspect
+import math
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from spmd_rl.config.schema import RewardConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.records import Score
+from spmd_rl.reward.answers import final_answer
+from spmd_rl.usercode import load_function
+
+_KEY = "reward.custom_reward_function"
+
+
+def frame(message: Any) -> bytes:
+    data = pickle.dumps(message)
+    return len(data).to_bytes(8) + data
+
+
+async def receive(reader: asyncio.StreamReader) -> Any:
+    return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(8))))
+
+
+class _Caller:
+    def __init__(self, config: RewardConfig) -> None:
+        self._timeout, self._extra = config.timeout, config.custom_reward_function.reward_kwargs
+        self._function = _load(config)
+        self.is_async = inspect.iscoroutinefunction(self._function)
+
+    def call(self, arguments: dict[str, Any]) -> Score:
+        try:
+            result = self._function(**arguments, **self._extra)
+            return _as_score(asyncio.run(result) if inspect.iscoroutine(result) else result, arguments)
+        except (Exception, SystemExit):
+            return Score(failure="error", detail=traceback.format_exc())
+
+    async def call_async(self, arguments: dict[str, Any]) -> Score:
+        try:
+            async with asyncio.timeout(self._timeout) as limit:
+                return _as_score(await self._function(**arguments, **self._extra), arguments)
+        except Exception:
+            if limit.expired():
+                return timed_out(self._timeout)
+            return Score(failure="error", detail=traceback.format_exc())
+
+
+def timed_out(seconds: float) -> Score:
+    return Score(failure="timeout", detail=f"no result within reward.timeout ({seconds:g} s)")
+
+
+def _load(config: RewardConfig) -> Callable[..., Any]:
+    custom = config.custom_reward_function
+    if not custom.path:
+        from spmd_rl.reward.grader import compute_score
+
+        return compute_score
+    function = load_function(custom.path, custom.name, _KEY)
+    try:
+        given = dict.fromkeys(("data_source", "solution_str", "ground_truth", "extra_info"))
+        inspect.signature(function).bind(**given, **custom.reward_kwargs)
+    except TypeError as error:
+        wanted = ", ".join([*given, *custom.reward_kwargs])
+        raise UsageError(
+            f"{_KEY}: {custom.name} is called with the keywords {wanted}, but: {error}"
+        ) from error
+    return function
+
+
+def _as_score(result: Any, arguments: dict[str, Any]) -> Score:
+    entries = result if isinstance(result, Mapping) else {"score": result}
+    metrics = {str(name): number for name, value in entries.items() if (number := _finite(value)) is not None}
+    if "score" not in metrics:
+        return Score(
+            failure="invalid", detail=f"returned {result!r:.200}, not a finite number or a dict with `score`"
+        )
+    metrics.pop("pred", None)
+    answer = entries["pred"] if "pred" in entries else final_answer(arguments["solution_str"])
+    return Score(metrics.pop("score"), None if answer is None else str(answer), metrics)
+
+
+def _finite(value: Any) -> float | None:
+    with contextlib.suppress(Exception):
+        # The bound is float32's, in which rewards are trained on.
+        if not isinstance(value, str | bytes) and math.fabs(value) < 3e38:
+            return float(value)
+    return None
+
+
+def _guard_process_group(channel: socket.socket) -> None:
+    """Forks a guard that kills this process and all it starts once the rank is gone, however it went."""
+    if os.fork() == 0:
+        channel.close()
+        os.read(0, 1)  # returns when the rank's end of the pipe closes
+        os.killpg(0, signal.SIGKILL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+
+def _serve_in_turn(caller: _Caller, channel: socket.socket) -> None:
+    while size := channel.recv(8, socket.MSG_WAITALL):
+        number, arguments = pickle.loads(channel.recv(int.from_bytes(size), socket.MSG_WAITALL))
+        channel.sendall(frame((number, caller.call(arguments))))
+
+
+async def _serve_concurrently(caller: _Caller, channel: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=channel)
+
+    async def answer(number: int, arguments: dict[str, Any]) -> None:
+        writer.write(frame((number, await caller.call_async(arguments))))
+
+    async with asyncio.TaskGroup() as calls:
+        with contextlib.suppress(EOFError):
+            while True:
+                calls.create_task(answer(*await receive(reader)))
+
+
+def main() -> None:
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)
+    _guard_process_group(channel)
+    # A scheduler may signal every process of a job; only the rank decides when this one ends.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    size = int.from_bytes(channel.recv(8, socket.MSG_WAITALL))
+    try:
+        caller = _Caller(pickle.loads(channel.recv(size, socket.MSG_WAITALL)))
+    except UsageError as error:
+        channel.sendall(frame(error))
+        return
+    channel.sendall(frame(caller.is_async))
+    with contextlib.suppress(ConnectionError):
+        if caller.is_async:
+            asyncio.run(_serve_concurrently(caller, channel))
+        else:
+            _serve_in_turn(caller, channel)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Chooses an engine and starts it."""
+
+from importlib import metadata
+
+import torch
+
+from spmd_rl.config.schema import RolloutConfig
+from spmd_rl.console import warn
+from spmd_rl.errors import UsageError
+from spmd_rl.pretrained.instantiate import compute_dtype
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.rollout.hf import HFEngine
+from spmd_rl.rollout.protocol import Engine, EngineLimits
+
+SGLANG_VERSIONS = ("0.5.17",)
+_MAX_SEQUENCES = {"sglang": 1024, "hf": 32}
+_INSTALL = "Install it from the project's folder with `pip install '.[sglang]'`"
+
+
+def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = False) -> str:
+    """A dry run may be on a login node, which need not have SGLang."""
+    if config.name == "hf" or (config.name == "auto" and device.type != "cuda"):
+        return "hf"
+    if not (problem := _sglang_problem()):
+        _check_sglang(config)
+        return "sglang"
+    if config.name == "auto":
+        warn(f"{problem}, so the hf engine samples, MANY TIMES SLOWER. {_INSTALL}, or set rollout.name=hf")
+        return "hf"
+    if not dry_run:
+        raise UsageError(f"rollout.name=sglang, but {problem}. {_INSTALL}, or set rollout.name=hf")
+    warn(f"rollout.name=sglang, but {problem} here. {_INSTALL}")
+    return "sglang"
+
+
+def max_sequences(config: RolloutConfig, name: str) -> int:
+    return config.max_num_seqs or _MAX_SEQUENCES[name]
+
+
+async def start_engine(
+    name: str,
+    config: RolloutConfig,
+    source: ModelSource,
+    device: torch.device,
+    limits: EngineLimits,
+    seed: int,
+    from_disk: bool,
+) -> Engine:
+    """Without `from_disk` the engine has no weights until its first sync."""
+    dtype = compute_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
+    if name == "hf":
+        return HFEngine(source, device, dtype, limits.sequences, from_disk)
+    from spmd_rl.rollout.sglang.arguments import engine_arguments
+    from spmd_rl.rollout.sglang.engine import SGLangEngine
+
+    engine = SGLangEngine(
+        engine_arguments(config, source, device, dtype, limits, seed, from_disk), device, from_disk
+    )
+    await engine.freeze_heaps()
+    return engine
+
+
+def _sglang_problem() -> str | None:
+    try:
+        found = metadata.version("sglang")
+    except metadata.PackageNotFoundError:
+        return f"SGLang is not installed (supported: {', '.join(SGLANG_VERSIONS)})"
+    if found not in SGLANG_VERSIONS:
+        return f"SGLang {found} is installed (supported: {', '.join(SGLANG_VERSIONS)})"
+    return None
+
+
+def _check_sglang(config: RolloutConfig) -> None:
+    if config.engine_kwargs:
+        from spmd_rl.rollout.sglang.engine import check_engine_kwargs
+
+        check_engine_kwargs(list(config.engine_kwargs))

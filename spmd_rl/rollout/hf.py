@@ -1,0 +1,174 @@
+"""The embedded engine: a plain batched KV-cache sampler on transformers, for where SGLang cannot run."""
+
+import asyncio
+import copy
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from spmd_rl.errors import RunError
+from spmd_rl.parallel.status import status
+from spmd_rl.pretrained.instantiate import load_model, native_attention, skeleton, some_of
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.rollout.protocol import NO_WEIGHTS, Completion, Request
+from spmd_rl.rollout.token_choice import choose_token
+
+_QUIET_SECONDS = 0.02
+
+
+@dataclass
+class _Sequence:
+    request: Request
+    result: asyncio.Future[Completion]
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+
+
+class HFEngine:
+    def __init__(
+        self, source: ModelSource, device: torch.device, dtype: torch.dtype, batch_size: int, from_disk: bool
+    ) -> None:
+        self._source, self._device, self._dtype, self._batch_size = source, device, dtype, batch_size
+        self._skeleton = skeleton(source.config, source.trust_remote_code)
+        self._model: Any = load_model(source, dtype).to(device) if from_disk else None
+        self._version = 0
+        self._incoming: dict[str, torch.Tensor] = {}
+        self._waiting: deque[_Sequence] = deque()
+        self._running: list[_Sequence] = []
+        self._server: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="rollout-hf")
+
+    async def generate(self, request: Request) -> Completion:
+        if self._model is None:
+            raise RunError(NO_WEIGHTS)
+        self._waiting.append(sequence := _Sequence(request, asyncio.get_running_loop().create_future()))
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        return await sequence.result
+
+    async def abort(self) -> None:
+        for sequence in (*self._running, *self._waiting):
+            sequence.finish_reason = sequence.finish_reason or "abort"
+        if self._server:
+            await self._server
+
+    async def sleep(self) -> None:
+        self._model = None
+
+    async def begin_sync(self) -> None:
+        self._model, self._incoming = None, {}
+
+    async def load_weights(self, bucket: list[tuple[str, torch.Tensor]]) -> None:
+        for name, tensor in bucket:
+            self._incoming[name] = tensor.to(
+                "cpu", self._dtype if tensor.is_floating_point() else None, copy=True
+            )
+
+    async def finish_sync(self, version: int) -> None:
+        """Builds the model anew, which leaves the mapping from checkpoint names to transformers."""
+        weights, self._incoming = self._incoming, {}
+        model, report = type(self._skeleton).from_pretrained(
+            None,
+            config=copy.deepcopy(self._skeleton.config),
+            state_dict=weights,
+            dtype=self._dtype,
+            attn_implementation=native_attention(self._source.config),
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:
+            raise RunError(f"the weight sync did not reach {some_of(sorted(report['missing_keys']))}")
+        if report["unexpected_keys"]:
+            raise RunError(
+                f"the engine does not know the tensors {some_of(sorted(report['unexpected_keys']))}"
+            )
+        self._model, self._version = model.to(self._device).eval(), version
+
+    async def _serve(self) -> None:
+        while self._waiting:
+            await self._let_requests_arrive()
+            count = min(len(self._waiting), self._batch_size)
+            self._running = [self._waiting.popleft() for _ in range(count)]
+            steps = _decode(self._model, self._running, self._source.decode, self._device)
+            try:
+                while await asyncio.get_running_loop().run_in_executor(self._thread, next, steps, False):
+                    self._hand_back()
+                self._hand_back()
+            except Exception as error:
+                for sequence in self._running:
+                    if not sequence.result.done():
+                        sequence.result.set_exception(error)
+
+    async def _let_requests_arrive(self) -> None:
+        """Nothing joins a running batch, so wait until the burst of requests is over."""
+        seen = 0
+        while seen < len(self._waiting) < self._batch_size:
+            seen = len(self._waiting)
+            await asyncio.sleep(_QUIET_SECONDS)
+
+    def _hand_back(self) -> None:
+        status.progress()
+        for sequence in self._running:
+            if sequence.finish_reason and not sequence.result.done():
+                log_probs = sequence.log_probs if sequence.request.sampling.log_probs else []
+                sequence.result.set_result(
+                    Completion(sequence.token_ids, log_probs, sequence.finish_reason, self._version)
+                )
+
+
+@torch.no_grad()
+def _decode(
+    model: Any, batch: list[_Sequence], decode: Callable[..., str], device: torch.device
+) -> Iterator[bool]:
+    """Yields after each token. Equal prompts are prefilled once, and finished rows leave the cache."""
+    if not (batch := [sequence for sequence in batch if not sequence.finish_reason]):
+        return
+    prompts = list(dict.fromkeys(tuple(sequence.request.prompt_ids) for sequence in batch))
+    width = max(map(len, prompts))
+    ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    mask = torch.tensor(
+        [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device
+    )
+    rows = [prompts.index(tuple(sequence.request.prompt_ids)) for sequence in batch]
+    cache = None
+    while True:
+        logits, cache = _forward(model, ids, mask, cache)
+        for sequence, row in zip(batch, rows, strict=True):
+            _extend(sequence, logits[row], decode)
+        yield True
+        if not (alive := [(s, row) for s, row in zip(batch, rows, strict=True) if not s.finish_reason]):
+            return
+        batch, rows = [sequence for sequence, _ in alive], [row for _, row in alive]
+        if rows != list(range(len(mask))):
+            cache.reorder_cache(torch.tensor(rows, device=device))
+        mask = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
+        ids = torch.tensor([sequence.token_ids[-1:] for sequence in batch], device=device)
+        rows = list(range(len(batch)))
+
+
+def _forward(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+    accepted = inspect.signature(model.forward).parameters
+    cache_name = next(name for name in ("cache", "cache_params", "past_key_values") if name in accepted)
+    optional = {"position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
+    inputs = {name: value for name, value in optional.items() if name in accepted} | {cache_name: cache}
+    output = model(input_ids=ids, attention_mask=mask, use_cache=True, **inputs)
+    return output.logits[:, -1], getattr(output, cache_name)
+
+
+def _extend(sequence: _Sequence, logits: torch.Tensor, decode: Callable[..., str]) -> None:
+    request, sampling = sequence.request, sequence.request.sampling
+    token, log_prob = choose_token(logits, request, sequence.token_ids)
+    sequence.token_ids.append(token)
+    sequence.log_probs.append(log_prob)
+    # A token is at least a byte, so this many tokens hold any stop string that the last one completes.
+    tail = max((len(stop.encode()) for stop in sampling.stop), default=0)
+    text = decode(sequence.token_ids[-tail - 1 :]) if tail else ""
+    if token in sampling.stop_token_ids or any(stop in text for stop in sampling.stop):
+        sequence.finish_reason = "stop"
+    elif len(sequence.token_ids) >= request.max_tokens:
+        sequence.finish_reason = "length"

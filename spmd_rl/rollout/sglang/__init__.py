@@ -1,0 +1,1 @@
+"""The adapter for SGLang's offline engine. Nothing else in the package imports SGLang."""

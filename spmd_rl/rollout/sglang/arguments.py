@@ -1,0 +1,87 @@
+"""The arguments and environment that SGLang starts with."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from spmd_rl.config.schema import RolloutConfig
+from spmd_rl.parallel.rendezvous import ranks_per_gpu
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.rollout.protocol import EngineLimits
+
+LOADER = "spmd_rl.rollout.sglang.loader.handle_message"
+# SGLang keeps the last few positions of its context, and a page of its cache, to itself.
+_SPARE_POSITIONS, _SPARE_CACHE = 8, 256
+
+
+def engine_arguments(
+    config: RolloutConfig,
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    limits: EngineLimits,
+    seed: int,
+    from_disk: bool,
+) -> dict[str, Any]:
+    context = limits.tokens_per_sequence + _SPARE_POSITIONS
+    arguments = {
+        "model_path": str(source.folder),
+        "trust_remote_code": source.trust_remote_code,
+        "json_model_override_args": json.dumps(source.config_changes),
+        "load_format": config.load_format or ("auto" if from_disk else "dummy"),
+        "custom_weight_loader": [LOADER],
+        "device": device.type,
+        "dtype": str(dtype).removeprefix("torch."),
+        "random_seed": seed % 2**31,
+        "skip_tokenizer_init": not config.stop,  # only stop strings need text
+        "context_length": context,
+        "max_running_requests": limits.sequences,
+        "max_total_tokens": limits.sequences * context + _SPARE_CACHE,
+        "mem_fraction_static": config.gpu_memory_utilization / ranks_per_gpu(),
+        "disable_cuda_graph": config.enforce_eager,
+        "sleep_on_idle": True,  # or it spins a core while the trainer works
+    }
+    if config.max_num_batched_tokens:
+        arguments |= dict.fromkeys(
+            ("chunked_prefill_size", "max_prefill_tokens"), config.max_num_batched_tokens
+        )
+    if device.type == "cuda":
+        arguments["base_gpu_id"] = device.index
+        arguments["enable_memory_saver"] = config.free_cache_engine and not from_disk
+        if not any("cuda_graph" in name and "prefill" not in name for name in config.engine_kwargs):
+            arguments["cuda_graph_bs_decode"] = _graph_sizes(limits.sequences)
+    return arguments | config.engine_kwargs
+
+
+@contextmanager
+def engine_environment(scratch: Path) -> Iterator[None]:
+    """Set while SGLang starts its processes, which inherit it."""
+    defaults = {
+        # A file, where a port chosen now could be taken by another engine before it is bound.
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch / 'rendezvous'}",
+        "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the spare positions, which stay unused
+        "SGLANG_FORCE_STREAM_INTERVAL": str(2**30),  # nobody reads partial output
+    }
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    agent_store = os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # with it, SGLang waits for torchrun
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+        if agent_store is not None:
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = agent_store
+
+
+def _graph_sizes(sequences: int) -> list[int]:
+    """Up to the real batch, in steps of a quarter: SGLang's own list stops early, and takes long to capture."""
+    sizes = {1, 2, 4, 8, 12} | {
+        base * quarters for base in (2**n for n in range(2, 12)) for quarters in (4, 5, 6, 7)
+    }
+    return [*sorted(size for size in sizes if size < sequences), sequences]

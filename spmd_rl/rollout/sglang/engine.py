@@ -1,0 +1,145 @@
+"""The Engine protocol on `sglang.Engine`, which the rank owns. There is no HTTP server."""
+
+import dataclasses
+import difflib
+import gc
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import sglang
+import torch
+from sglang.srt.managers import io_struct
+from sglang.srt.server_args import ServerArgs
+from sglang.srt.utils import MultiprocessingSerializer
+
+from spmd_rl.errors import RunError, UsageError
+from spmd_rl.rollout.protocol import NO_WEIGHTS, Completion, Request
+from spmd_rl.rollout.sglang import loader
+from spmd_rl.rollout.sglang.arguments import LOADER, engine_environment
+
+
+def check_engine_kwargs(names: list[str]) -> None:
+    known = [definition.name for definition in dataclasses.fields(ServerArgs)]
+    for name in set(names) - set(known):
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        raise UsageError(
+            f"rollout.engine_kwargs.{name}: SGLang has no such argument. Did you mean {nearest}?"
+        )
+
+
+class SGLangEngine:
+    """Build it inside the running event loop, which SGLang then takes as its own."""
+
+    def __init__(self, arguments: dict[str, Any], device: torch.device, from_disk: bool) -> None:
+        self._device = device
+        self._scratch = tempfile.TemporaryDirectory(prefix="spmd_rl-sglang-")
+        with engine_environment(Path(self._scratch.name)):
+            self._engine = sglang.Engine(**arguments)
+        self._manager = self._engine.tokenizer_manager
+        self._version: int | None = 0 if from_disk else None
+        self._asleep: set[str] = set()
+
+    async def freeze_heaps(self) -> None:
+        """Rollout is bound by the host, and a collection that walks all of torch and SGLang stalls it."""
+        gc.collect()
+        await self._manager.freeze_gc()
+
+    async def generate(self, request: Request) -> Completion:
+        if (version := self._version) is None:
+            raise RunError(NO_WEIGHTS)
+        output = await self._engine.async_generate(
+            input_ids=request.prompt_ids,
+            sampling_params=_sampling_params(request),
+            return_logprob=request.sampling.log_probs,
+        )
+        token_ids, details = list(output["output_ids"]), output["meta_info"]
+        log_probs = [entry[0] for entry in details.get("output_token_logprobs") or ()]
+        return Completion(token_ids, log_probs, _finish_reason(request, token_ids, details), version)
+
+    async def abort(self) -> None:
+        self._manager.abort_request(abort_all=True)
+
+    async def sleep(self) -> None:
+        await self._flush_cache()
+        self._version = None
+        if awake := sorted({"kv_cache", "weights"} - self._asleep):
+            await self._manager.release_memory_occupation(
+                io_struct.ReleaseMemoryOccupationReqInput(tags=awake)
+            )
+            self._asleep.update(awake)
+
+    async def begin_sync(self) -> None:
+        self._version = None
+        if "kv_cache" not in self._asleep:
+            await self._flush_cache()
+        await self._wake("weights")
+        await self._send(loader.control_message("begin", self._device))
+
+    async def load_weights(self, bucket: list[tuple[str, torch.Tensor]]) -> None:
+        await self._send(loader.bucket_message(bucket, self._device))
+
+    async def finish_sync(self, version: int) -> None:
+        await self._send(message := loader.control_message("finish", self._device))
+        if problems := loader.read_report(message[1]):
+            raise RunError(problems)
+        if self._device.type == "cuda":  # the KV cache needs the room that the buckets took
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
+        await self._wake("kv_cache")
+        self._version = version
+
+    async def _wake(self, part: str) -> None:
+        if part in self._asleep:
+            await self._manager.resume_memory_occupation(
+                io_struct.ResumeMemoryOccupationReqInput(tags=[part])
+            )
+            self._asleep.remove(part)
+
+    async def _flush_cache(self) -> None:
+        """Also waits until the scheduler is idle: releasing memory a moment too early kills it."""
+        if not (await self._manager.flush_cache(timeout_s=60)).success:
+            raise RunError(
+                "SGLang could not flush its prefix cache, whose entries would outlive their weights"
+            )
+
+    async def _send(self, message: loader.Message) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()  # another process is about to read the buffer
+        request = io_struct.UpdateWeightsFromTensorReqInput(
+            serialized_named_tensors=[MultiprocessingSerializer.serialize([message])],
+            load_format=LOADER,
+            flush_cache=False,
+        )
+        success, reason = await self._manager.update_weights_from_tensor(request)
+        if not success:
+            raise RunError(f"SGLang refused a weight update: {reason}")
+
+
+def _sampling_params(request: Request) -> dict[str, Any]:
+    sampling = request.sampling
+    return {
+        "max_new_tokens": request.max_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "stop_token_ids": list(sampling.stop_token_ids),
+        "ignore_eos": not sampling.stop_token_ids,
+        "stop": list(sampling.stop) or None,
+    }
+
+
+def _finish_reason(request: Request, token_ids: list[int], details: dict[str, Any]) -> str:
+    reason = details["finish_reason"]
+    if reason.get("matched") == "NaN happened":
+        raise RunError("SGLang's logits are not finite")
+    if reason["type"] == "length" and len(token_ids) < request.max_tokens:
+        raise RunError(
+            f"SGLang cut a response at {len(token_ids)} of {request.max_tokens} tokens, since its KV cache is too "
+            "small for one sequence: raise rollout.gpu_memory_utilization, or lower data.max_response_length"
+        )
+    # SGLang calls it "length" when the stop token is also the last one allowed.
+    return "stop" if token_ids and token_ids[-1] in request.sampling.stop_token_ids else reason["type"]

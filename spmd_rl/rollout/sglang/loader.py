@@ -1,0 +1,105 @@
+"""Weight syncs as SGLang's scheduler process sees them, through its `custom_weight_loader` hook.
+
+SGLang skips names that it does not know, and reports success. So every sync starts by filling the
+parameters with NaN and ends by looking for any that is left, and notes each tensor that nothing read.
+A message is a JSON header and a byte buffer shared with the rank; the last one's buffer takes the report.
+"""
+
+import json
+import re
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+_ALIGNMENT = 16
+_OTHER_MODALITIES = re.compile(r"visual|vision|audio|multi_modal")  # never run on text, and not trained
+_problems: list[str] = []
+
+Message = tuple[str, torch.Tensor]
+
+
+def control_message(action: str, device: torch.device) -> Message:
+    return json.dumps({"action": action}), torch.zeros(4096, dtype=torch.uint8, device=device)
+
+
+def bucket_message(bucket: list[tuple[str, torch.Tensor]], device: torch.device) -> Message:
+    entries, size = [], 0
+    for name, tensor in bucket:
+        entries.append(
+            (name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), size, tensor.nbytes)
+        )
+        size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+    buffer = torch.empty(size, dtype=torch.uint8, device=device)
+    for (_, tensor), entry in zip(bucket, entries, strict=True):
+        _view(buffer, *entry[1:]).copy_(tensor)
+    return json.dumps({"action": "load", "entries": entries}), buffer
+
+
+def read_report(buffer: torch.Tensor) -> str:
+    """What went wrong in the sync; empty if nothing did."""
+    report = buffer.cpu().numpy().tobytes().rstrip(b"\0").decode(errors="replace")
+    return "" if report == "ok" else report or "SGLang did not run the check of the weight sync"
+
+
+@torch.no_grad()
+def handle_message(model: Any, messages: list[Message]) -> None:
+    [(header, buffer)] = messages
+    request = json.loads(header)
+    if request["action"] == "begin":
+        _problems.clear()
+        for parameter in _text_parameters(model).values():
+            parameter.fill_(torch.nan)
+    elif request["action"] == "load":
+        _load(model, [(name, _view(buffer, *place)) for name, *place in request["entries"]])
+    else:
+        report = ("; ".join(_problems + _unreached(model)) or "ok").encode()[: len(buffer)]
+        buffer[: len(report)] = torch.tensor(list(report), dtype=torch.uint8)
+    if buffer.is_cuda:
+        torch.cuda.synchronize()  # the rank frees or reads the buffer as soon as we return
+
+
+class _Watched(torch.Tensor):
+    """Notes whether anything looked at it, and is a plain tensor from then on."""
+
+    was_read = False
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def unwrap(tensor: _Watched) -> torch.Tensor:
+            tensor.was_read = True
+            return tensor.as_subclass(torch.Tensor)
+
+        with torch._C.DisableTorchFunctionSubclass():
+            args, kwargs = tree_map_only(cls, unwrap, (args, kwargs or {}))
+            return func(*args, **kwargs)
+
+
+def _load(model: Any, tensors: list[tuple[str, torch.Tensor]]) -> None:
+    watched = [(name, tensor.as_subclass(_Watched)) for name, tensor in tensors]
+    try:
+        model.load_weights(watched)
+    except Exception as error:  # raising would kill the scheduler
+        _problems.append(f"SGLang could not load the weights: {type(error).__name__}: {error}")
+        return
+    if unread := [name for name, tensor in watched if not tensor.was_read]:
+        _problems.append(f"the engine does not know {len(unread)} tensors: {', '.join(unread[:4])}")
+
+
+def _unreached(model: Any) -> list[str]:
+    parameters = _text_parameters(model)
+    peaks = torch.stack([parameter.max().float() for parameter in parameters.values()])  # NaN wins a max
+    names = [name for name, is_nan in zip(parameters, peaks.isnan().tolist(), strict=True) if is_nan]
+    return [f"the weight sync did not reach {len(names)} tensors: {', '.join(names[:4])}"] if names else []
+
+
+def _text_parameters(model: Any) -> dict[str, torch.Tensor]:
+    return {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point() and parameter.numel() and not _OTHER_MODALITIES.search(name)
+    }
+
+
+def _view(buffer: torch.Tensor, dtype: str, shape: list[int], offset: int, size: int) -> torch.Tensor:
+    return buffer[offset : offset + size].view(getattr(torch, dtype)).view(shape)

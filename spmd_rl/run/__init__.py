@@ -1,0 +1,1 @@
+"""What jobs keep on disk and show on screen: checkpoints, metrics, samples, exports, journals, progress."""

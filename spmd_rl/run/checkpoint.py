@@ -1,0 +1,88 @@
+"""A checkpoint on disk: torch's distributed checkpoint, and a manifest that vouches for its files."""
+
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from spmd_rl.errors import UsageError
+from spmd_rl.storage import read_json
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+METADATA_FOLDER = "huggingface"
+
+
+class DamagedCheckpoint(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`state` holds all but tensors: step, draws, the actor's counters and the job's identity."""
+
+    folder: Path
+    state: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        try:
+            manifest = read_json(folder / MANIFEST)
+        except ValueError:
+            raise DamagedCheckpoint(f"{MANIFEST} is cut short") from None
+        if manifest is None:
+            raise DamagedCheckpoint(f"{MANIFEST} is missing")
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{folder} has format {manifest['format_version']}, which needs a newer spmd_rl")
+        for name, size in manifest["files"].items():
+            if not (folder / name).exists():
+                raise DamagedCheckpoint(f"{name} is missing")
+            if (found := (folder / name).stat().st_size) != size:
+                raise DamagedCheckpoint(f"{name} has {found} bytes, not {size}")
+        return cls(folder, manifest["state"])
+
+    @classmethod
+    def named_by_user(cls, path: str, key: str) -> "Checkpoint":
+        """A checkpoint's folder, or a run folder for its newest one."""
+        folder = Path(path).expanduser()
+        if not folder.is_dir():
+            raise UsageError(f"{key}: {path} is not a folder")
+        folder = [folder, *list_checkpoints(folder), *list_checkpoints(folder / "checkpoints")][-1]
+        try:
+            return cls.open(folder.resolve())
+        except DamagedCheckpoint as damage:
+            raise UsageError(f"{key}: {folder} is no whole checkpoint: {damage}") from None
+
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+    @torch.no_grad()
+    def load_into(self, tensors: dict[str, Any], group: dist.ProcessGroup | None) -> None:
+        """Fills the given tensors, however they are sharded. Without a group this process reads alone."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(tensors, checkpoint_id=self.folder, process_group=group, no_dist=group is None)
+
+
+def manifest_for(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
+    files = {
+        str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
+    }
+    return {"format_version": FORMAT_VERSION, "state": state, "files": files}
+
+
+def list_checkpoints(parent: Path) -> list[Path]:
+    """Oldest first. One that is still being written has another name."""
+    return sorted(
+        (path for path in parent.glob("step_*") if re.fullmatch(r"step_\d+", path.name)), key=step_of
+    )
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step_"))

@@ -1,0 +1,88 @@
+"""Writes a Hugging Face model folder from a stream of tensors."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.parallel.status import status
+from spmd_rl.pretrained.instantiate import NamedTensors
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.storage import publish
+
+NOTE = "spmd_rl.json"  # says which step of a run the folder holds
+SHARD_BYTES = 2 << 30
+
+
+def save_metadata(folder: Path, source: ModelSource, model: Any, dtype: torch.dtype) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], dtype
+    source.save_metadata(folder, config)
+
+
+def export_model(
+    folder: Path,
+    weights: NamedTensors,
+    source: ModelSource,
+    model: Any,
+    dtype: torch.dtype,
+    note: dict[str, Any],
+    ranks: Ranks | None = None,
+) -> None:
+    """Ranks take turns to write a shard, and none holds more than one. The folder appears whole."""
+    draft = folder.with_name(f".{folder.name}.tmp")
+    rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
+    barrier = ranks.barrier if ranks else lambda: None
+    if rank == 0:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+    barrier()
+    shards, total_bytes = _write_shards(draft, weights, rank, size)
+    barrier()
+    if rank == 0:
+        _name_shards(draft, shards, total_bytes)
+        save_metadata(draft, source, model, dtype)
+        (draft / NOTE).write_text(json.dumps(note))
+        publish(draft, folder)
+    barrier()
+
+
+def _write_shards(folder: Path, weights: NamedTensors, rank: int, size: int) -> tuple[list[list[str]], int]:
+    shards: list[list[str]] = [[]]
+    held: dict[str, torch.Tensor] = {}
+    used = total = 0
+
+    def flush() -> None:
+        if held:
+            save_file(held, folder / str(len(shards) - 1), metadata={"format": "pt"})
+            held.clear()
+            status.progress()
+
+    for name, tensor in weights:
+        if used and used + tensor.nbytes > SHARD_BYTES:
+            flush()
+            shards.append([])
+            used = 0
+        shards[-1].append(name)
+        used, total = used + tensor.nbytes, total + tensor.nbytes
+        if (len(shards) - 1) % size == rank:
+            held[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    flush()
+    return shards, total
+
+
+def _name_shards(folder: Path, shards: list[list[str]], total_bytes: int) -> None:
+    if len(shards) == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    files = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
+    for number, file in enumerate(files):
+        (folder / str(number)).rename(folder / file)
+    weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

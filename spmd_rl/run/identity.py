@@ -1,0 +1,40 @@
+"""What makes one job the same as another, so that their work is never mixed."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from spmd_rl.config.schema import Config, leaves
+from spmd_rl.storage import fingerprint
+
+Identity = dict[str, Any]
+
+
+def identity_of(config: Config, prefixes: tuple[str, ...], contents: Mapping[str, Any]) -> Identity:
+    """The keys under `prefixes` that change results, and the content of the user's code that those name."""
+    settings = {
+        name: value
+        for name, definition, value in leaves(config)
+        if name.startswith(prefixes) and not definition.metadata.get("free")
+    }
+    code = {
+        "data.transform": config.data.transform,
+        "reward.custom_reward_function": config.reward.custom_reward_function,
+    }
+    for name, section in code.items():
+        if name.startswith(prefixes):
+            path = section.path  # type: ignore[attr-defined]
+            settings[f"content of {name}.path"] = path and fingerprint(Path(path).expanduser())
+    return json.loads(json.dumps(settings | dict(contents)))
+
+
+def differences(stored: Identity, current: Identity) -> list[str]:
+    """A key that a later release adds counts as having had its default."""
+    defaults = {name: value for name, _, value in leaves(Config())}
+    before = {name: stored.get(name, defaults.get(name)) for name in current}
+    return [
+        f"  {name}: was {before[name]!r}, now {value!r}"
+        for name, value in current.items()
+        if before[name] != value
+    ]

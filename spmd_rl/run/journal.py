@@ -1,0 +1,85 @@
+"""Finished rows of `generate` or `eval`, appended as they come, so that a kill loses none.
+
+Each process writes a file of its own. A line is `row checksum json`; one that a kill cut short fails its checksum.
+"""
+
+import json
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from spmd_rl.parallel.status import status
+
+_MOST_OPEN_FILES = 256
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._own: IO[bytes] | None = None
+
+    def append(self, row: int, record: dict[str, Any]) -> None:
+        if self._own is None:
+            self._folder.mkdir(exist_ok=True)
+            self._own = (self._folder / uuid.uuid4().hex).open("ab")
+        payload = json.dumps(record).encode()
+        self._own.write(b"%d %d %s\n" % (row, zlib.crc32(payload, row), payload))
+        self._own.flush()
+
+    def close(self) -> None:
+        if self._own:
+            self._own.close()
+            self._own = None
+
+    def is_empty(self) -> bool:
+        return not any(self._folder.glob("*"))
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def in_order(self, rows: int) -> Iterator[dict[str, Any] | None]:
+        """Each row's record, or None. Only the records' places are held in memory."""
+        parts = sorted(self._folder.glob("*"))
+        files: dict[int, IO[bytes]] = {}
+        try:
+            for part, offset in _places(parts, rows):
+                if part >= 0 and part not in files:
+                    if len(files) == _MOST_OPEN_FILES:
+                        files.popitem()[1].close()
+                    files[part] = parts[part].open("rb")
+                yield _record_at(files[part], offset) if part >= 0 else None
+        finally:
+            for file in files.values():
+                file.close()
+
+
+def _places(parts: list[Path], rows: int) -> np.ndarray:
+    places = np.full((rows, 2), -1)
+    for number, part in enumerate(parts):
+        offset = 0
+        with part.open("rb") as file:
+            for line in file:
+                if (row := _row_of(line)) is not None:
+                    places[row] = number, offset
+                offset += len(line)
+                status.progress()
+    return places
+
+
+def _row_of(line: bytes) -> int | None:
+    try:
+        row, checksum, payload = line.split(b" ", 2)
+        return int(row) if zlib.crc32(payload.rstrip(b"\n"), int(row)) == int(checksum) else None
+    except ValueError:
+        return None
+
+
+def _record_at(file: IO[bytes], offset: int) -> dict[str, Any]:
+    file.seek(offset)
+    status.progress()
+    return json.loads(file.readline().split(b" ", 2)[2])

@@ -1,0 +1,40 @@
+"""A progress bar on a terminal, and plain lines anywhere else. Only rank 0 shows it."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from spmd_rl.console import say
+
+Report = Callable[[int, str], None]
+
+
+@contextmanager
+def progress(unit: str, start: int, total: int, is_shown: bool, line_seconds: float = 0) -> Iterator[Report]:
+    """Gives a function to call with the count done and some figures. Lines are `line_seconds` apart."""
+    began = last_line = time.monotonic()
+    columns = TextColumn("{task.fields[count]}"), BarColumn(), TextColumn("{task.description}", markup=False)
+    is_bar = is_shown and sys.stderr.isatty()
+    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    with bar if is_bar else nullcontext():
+        if is_bar:
+            bar.console.show_cursor(True)  # a failing job exits without unwinding, and would leave it hidden
+        task = bar.add_task("", total=total, completed=start, count=f"{unit} {start}/{total}")
+
+        def report(done: int, figures: str) -> None:
+            nonlocal last_line
+            now = time.monotonic()
+            left = timedelta(seconds=round((now - began) / max(1, done - start) * (total - done)))
+            count, text = f"{unit} {done}/{total}", f"{figures}  {left} left"
+            if is_bar:
+                bar.update(task, completed=done, count=count, description=text)
+            elif is_shown and (now - last_line >= line_seconds or done == total):
+                say(f"{count}  {text}")
+                last_line = now
+
+        yield report

@@ -1,0 +1,39 @@
+"""Loads a user's function from a Python file."""
+
+import importlib.util
+import sys
+import zlib
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from spmd_rl.errors import UsageError
+
+
+def load_function(path: str, name: str, key: str) -> Callable[..., Any]:
+    """`key` is the config section that named the function, for messages."""
+    file = Path(path).expanduser().resolve()
+    if not file.is_file():
+        raise UsageError(f"{key}.path: no such file: {path}")
+    try:
+        module = _import_file(file)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{key}.path: importing {path} failed: {type(error).__name__}: {error}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        found = [n for n, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
+        raise UsageError(f"{key}.name: {path} has no function {name!r}; it has: {', '.join(found) or 'none'}")
+    return function
+
+
+def _import_file(file: Path) -> ModuleType:
+    name = f"spmd_rl_user_{zlib.crc32(bytes(file)):08x}"
+    spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(file)))
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # so that it can import its neighbours
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,40 @@
+"""Import-only stand-ins for two GPU packages that SGLang imports, and never calls, on a CPU."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class _Uncallable(type):
+    def __getattr__(cls, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Uncallable(name, (), {})
+
+    def __call__(cls, *args, **kwargs):
+        raise RuntimeError(f"{cls.__name__} is only a stand-in, and SGLang was not expected to call it")
+
+
+class _Module(ModuleType):
+    __version__ = "0.26.0"
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Uncallable(name, (), {})
+
+
+class _Finder:
+    def find_spec(self, name, path=None, target=None):
+        if name.partition(".")[0] in ("sgl_kernel", "torchvision"):
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return _Module(spec.name)
+
+    def exec_module(self, module):
+        pass
+
+
+sys.meta_path.append(_Finder())

@@ -1,0 +1,1 @@
+"""Tiny models, and ways to start real ranks."""

@@ -1,0 +1,11 @@
+"""Settings with which SGLang runs in tests."""
+
+import os
+
+SGLANG_ON_CPU = [
+    "rollout.name=sglang",
+    "rollout.engine_kwargs={attention_backend: torch_native, max_total_tokens: 4096, "
+    "disable_overlap_schedule: true, grammar_backend: none}",
+]
+# SPMD_RL_TEST_CONFIG names a YAML file for a host on which SGLang's defaults do not run.
+SGLANG_ON_GPU = ["rollout.name=sglang", *filter(None, [os.environ.get("SPMD_RL_TEST_CONFIG")])]

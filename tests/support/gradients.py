@@ -1,0 +1,118 @@
+"""One optimizer step's gradient, from our trainer on real ranks and from plain transformers."""
+
+import random
+
+import torch
+
+from spmd_rl.balance.distribute import Balancer
+from spmd_rl.balance.workload import Workload
+from spmd_rl.config.load import load_config
+from spmd_rl.engine.actor import Actor
+from spmd_rl.jobs.experience import add_advantages, to_batch
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.records import Group, Prompt, Sample, Score
+from tests.support.models import VOCAB_SIZE, plain_log_probs, plain_model
+
+MAX_RESPONSE = 90
+TEMPERATURE = 0.8
+# (prompt length, response lengths) per group
+SHAPES = ((9, (1, 2, 3)), (1, (5, 12)), (14, (40, 90, 7, 7)), (4, (6,)))
+
+
+def make_groups(shapes=SHAPES, seed=0):
+    """Long responses have masked tokens in the middle, as a tool's reply would leave."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return [rng.randrange(VOCAB_SIZE) for _ in range(count)]
+
+    def sample(count):
+        mask = [int(not 10 <= place < 15) for place in range(count)]
+        return Sample(tokens(count), mask, [0.0] * count, score=Score(rng.random()))
+
+    return [
+        Group(draw, Prompt(draw, [], tokens(length), "", None, {}), [sample(count) for count in counts])
+        for draw, (length, counts) in enumerate(shapes)
+    ]
+
+
+def advantages_by_hand(group):
+    scores = torch.tensor([sample.score.value for sample in group.samples])
+    return scores / (1 + 1e-6) if len(scores) == 1 else (scores - scores.mean()) / (scores.std() + 1e-6)
+
+
+def aggregate(losses, mode):
+    """`losses` has a tensor of trained tokens' losses per sequence."""
+    total = sum(each.sum() for each in losses)
+    return {
+        "token-mean": total / sum(map(len, losses)),
+        "seq-mean-token-sum": total / len(losses),
+        "seq-mean-token-mean": sum(each.mean() for each in losses) / len(losses),
+        "seq-mean-token-sum-norm": total / len(losses) / MAX_RESPONSE,
+    }[mode]
+
+
+def plain_terms(model, group, sample):
+    """(log-probs, entropies) of a sample's trained tokens."""
+    everything = plain_log_probs(model, group.prompt.token_ids, sample.token_ids, TEMPERATURE)
+    mask = torch.tensor(sample.mask, dtype=torch.bool)
+    chosen = everything[range(len(everything)), sample.token_ids]
+    return chosen[mask], -(everything.exp() * everything).sum(-1)[mask]
+
+
+def plain_gradient(folder, groups, mode="token-mean", entropy_coeff=0.0):
+    model, losses = plain_model(folder), []
+    for group in groups:
+        for sample, advantage in zip(group.samples, advantages_by_hand(group), strict=True):
+            log_probs, entropy = plain_terms(model, group, sample)
+            losses.append(-advantage * log_probs - entropy_coeff * entropy)
+    aggregate(losses, mode).backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+class Rig:
+    """The training loop's own stages, from scored groups to the update."""
+
+    def __init__(self, ranks, folder, settings=()):
+        common = [f"rollout.temperature={TEMPERATURE}", f"data.max_response_length={MAX_RESPONSE}"]
+        arguments = [f"model.path={folder}", "data.train_files=unused", "rollout.max_logprob_gap=100"]
+        self.config, self.ranks = load_config([*arguments, *common, *settings]), ranks
+        source = ModelSource(self.config.model)
+        self.actor, self.workload = Actor(self.config, source, ranks), Workload.of_model(source.text_config)
+
+    def update(self, groups, budget, share_prefix=True, owners=None, lr=0.0):
+        own = [
+            g for g in groups if (owners[g.draw] if owners else g.draw) % self.ranks.size == self.ranks.rank
+        ]
+        batch = add_advantages(to_batch(own, 0, self.config), self.config)
+        balancer = Balancer(
+            self.ranks, self.workload, budget, share_prefix, bool(self.actor.policy.packing_obstacle)
+        )
+        return self.actor.update(balancer.distribute(batch), lr)
+
+    def gradient(self, *arguments, **options):
+        """Read just before the optimizer, at a learning rate of 0, takes its step."""
+        found, optimizer = {}, self.actor.optimizer
+
+        def read_then_step(*step_arguments):
+            found.update(
+                {
+                    name: p.grad.full_tensor().to("cpu", copy=True)
+                    for name, p in self.actor.policy.parameters.items()
+                }
+            )
+            return type(optimizer).step(optimizer, *step_arguments)
+
+        optimizer.step = read_then_step
+        self.metrics = self.update(*arguments, **options)
+        return found
+
+
+def relative_error(actual, expected):
+    """The worst tensor's error, against its own size or a hundredth of the largest tensor's."""
+    assert actual.keys() == expected.keys()
+    floor = max(float(grad.norm()) for grad in expected.values()) / 100
+    return max(
+        float((actual[name] - grad).norm()) / max(float(grad.norm()), floor)
+        for name, grad in expected.items()
+    )

@@ -1,0 +1,113 @@
+"""Tiny models with random weights, saved as Hugging Face folders."""
+
+import string
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SYMBOLS = ["<unk>", "<s>", "</s>", "<u>", "<a>", *string.digits, *string.ascii_lowercase, *" +=?#.,\n"]
+VOCAB_SIZE = 64  # padded: the tokenizer lacks the last ids
+BOS, EOS = 1, 2
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<u>{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<a>{% endif %}"
+)
+_SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+_WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+# Large enough for GPU kernels.
+GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
+ARCHITECTURES = {
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, **_WINDOWED}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "llama": ("llama", {}),
+    "llama-tied": ("llama", {"tie_word_embeddings": True}),
+    "gemma2": (
+        "gemma2",
+        {
+            "head_dim": 16,
+            "query_pre_attn_scalar": 4,
+            "attn_logit_softcapping": 1.5,
+            "final_logit_softcapping": 2.0,
+            **_WINDOWED,
+        },
+    ),
+    "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0}),
+    "gpt2": ("gpt2", {}),
+    "gpt2-untied": ("gpt2", {"tie_word_embeddings": False}),
+    "qwen3.5": (
+        "qwen3_5_text",
+        {
+            "head_dim": 16,
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+        },
+    ),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
+    "gpt-oss": ("gpt_oss", {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 2, **_WINDOWED}),
+}
+
+
+def make_tokenizer(template=TEMPLATE):
+    """One token per character. It adds a BOS of its own, as Llama's does."""
+    core = Tokenizer(models.WordLevel({symbol: n for n, symbol in enumerate(SYMBOLS)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    core.decoder = decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+    )
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<u>", "<a>"]})
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def make_model(folder, architecture="llama", seed=0, dtype=torch.float32, template=TEMPLATE, **changes):
+    model_type, own = ARCHITECTURES[architecture]
+    settings = _SHAPE | own | changes
+    if model_type == "gpt2":
+        del settings["intermediate_size"], settings["num_key_value_heads"]
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    model.to(dtype).save_pretrained(folder)
+    make_tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def plain_model(folder):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+def plain_log_probs(model, prompt, response, temperature=1.0):
+    """All log-probs at each response position, from transformers on one unpacked sequence."""
+    logits = model(torch.tensor([[*prompt, *response]], device=model.device)).logits[0, len(prompt) - 1 : -1]
+    return (logits.float() / temperature).log_softmax(-1)
+
+
+def plain_greedy(model, prompt, count):
+    ids = torch.tensor([prompt], device=model.device)
+    output = model.generate(
+        ids, max_new_tokens=count, do_sample=False, eos_token_id=VOCAB_SIZE, pad_token_id=0
+    )
+    return output[0, len(prompt) :].tolist()

@@ -1,0 +1,217 @@
+"""What every engine must do, checked against plain transformers."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+import torch
+
+from spmd_rl.config.load import load_config
+from spmd_rl.errors import RunError
+from spmd_rl.parallel.loop import BackgroundLoop
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.rollout.engines import start_engine
+from spmd_rl.rollout.handover import Handover
+from spmd_rl.rollout.protocol import EngineLimits, Request, Sampling
+from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
+from tests.support.jobs import weights
+from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
+
+PROMPT = [1, 3, 9, 20, 31, 12, 4]
+GREEDY = Sampling(temperature=0)
+LIMIT = 512
+
+
+class Harness:
+    def __init__(self, folder, settings, device):
+        self.device, self.is_exact = torch.device(device), device == "cpu"
+        self.tolerance = 1e-4 if self.is_exact else 0.15
+        shape = {} if self.is_exact else GPU_SHAPE | {"initializer_range": 0.06}
+        self.folders = [make_model(folder / str(seed), seed=seed, **shape) for seed in range(2)]
+        self.models = [plain_model(path) for path in self.folders]
+        arguments = [
+            f"model.path={self.folders[0]}",
+            "data.train_files=unused",
+            "rollout.stop=unused",
+            *settings,
+        ]
+        self.config = load_config([*arguments, "rollout.update_weights_bucket_megabytes=1"])
+        self.source, self.loop = ModelSource(self.config.model), BackgroundLoop(self.device)
+        rollout, limits = self.config.rollout, EngineLimits(32, LIMIT)
+        self.engine = self.loop.run(
+            start_engine(rollout.name, rollout, self.source, self.device, limits, 0, False)
+        )
+        self.handover = Handover(self.engine, self.loop, rollout)
+
+    def weights(self, which):
+        dtype = torch.float32 if self.is_exact else torch.bfloat16
+        return {name: tensor.to(self.device, dtype) for name, tensor in weights(self.folders[which]).items()}
+
+    def sync(self, which, version=0):
+        self.handover.sync(self.weights(which).items(), version)
+
+    def many(self, requests):
+        async def together():
+            return await asyncio.gather(*map(self.engine.generate, requests))
+
+        return self.loop.run(together())
+
+    def one(self, sampling=GREEDY, count=12, prompt=PROMPT):
+        return self.many([Request(prompt, count, sampling, seed=1)])[0]
+
+    @torch.no_grad()
+    def assert_sampled_from(self, which, completion, temperature=1.0, prompt=PROMPT):
+        everything = plain_log_probs(self.models[which], prompt, completion.token_ids, temperature)
+        expected = everything[range(len(everything)), completion.token_ids].tolist()
+        assert completion.log_probs == pytest.approx(expected, abs=self.tolerance / temperature)
+        return everything
+
+    def assert_greedy(self, which, completion, prompt=PROMPT):
+        best = self.assert_sampled_from(which, completion, prompt=prompt).max(-1).values
+        assert completion.log_probs == pytest.approx(best.tolist(), abs=self.tolerance)
+        if self.is_exact:
+            assert completion.token_ids == plain_greedy(self.models[which], prompt, len(completion.token_ids))
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((["rollout.name=hf"], "cpu"), id="hf"),
+        pytest.param((SGLANG_ON_CPU, "cpu"), id="sglang-cpu", marks=pytest.mark.sglang),
+        pytest.param((["rollout.name=hf"], "cuda:0"), id="hf-gpu", marks=pytest.mark.gpu),
+        pytest.param((SGLANG_ON_GPU, "cuda:0"), id="sglang-gpu", marks=pytest.mark.gpu),
+    ],
+)
+def started(request, tmp_path_factory):
+    return Harness(tmp_path_factory.mktemp("engine"), *request.param)
+
+
+@pytest.fixture
+def harness(started):
+    started.sync(0)
+    return started
+
+
+def test_greedy_output_equals_transformers_for_prompts_of_mixed_lengths(harness):
+    prompts = [PROMPT[:length] for length in (1, 3, 7, 7)]
+    completions = harness.many([Request(prompt, 5 + 4 * n, GREEDY, 0) for n, prompt in enumerate(prompts)])
+    assert [(len(c.token_ids), c.finish_reason) for c in completions] == [
+        (n, "length") for n in (5, 9, 13, 17)
+    ]
+    for prompt, completion in zip(prompts, completions, strict=True):
+        harness.assert_greedy(0, completion, prompt)
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.0, 1.5])
+def test_log_probs_are_after_temperature_and_before_truncation(harness, temperature):
+    completion = harness.one(Sampling(temperature=temperature, top_k=5, top_p=0.9), count=30)
+    everything = harness.assert_sampled_from(0, completion, temperature)
+    fifth_best = everything.topk(5).values[:, -1]
+    assert (torch.tensor(completion.log_probs) >= fifth_best - 2 * harness.tolerance / temperature).all()
+
+
+def test_samples_follow_the_models_distribution(harness):
+    completions = harness.many([Request(PROMPT, 1, Sampling(), seed) for seed in range(600)])
+    seen = torch.bincount(torch.tensor([c.token_ids[0] for c in completions]), minlength=64) / 600
+    expected = plain_log_probs(harness.models[0], PROMPT, [0])[0].exp()
+    assert (seen - expected).abs().sum() / 2 < 0.18  # sampling noise is about 0.11; a uniform draw gives 0.3
+
+
+def test_a_tiny_top_p_is_greedy(harness):
+    harness.assert_greedy(0, harness.one(Sampling(top_p=1e-4)))
+
+
+def test_the_stop_token_is_kept_and_wins_at_the_cap(harness):
+    free = harness.one().token_ids
+    stop = next(token for token in free if token != free[0])
+    upto = free[: free.index(stop) + 1]
+    sampling = replace(GREEDY, stop_token_ids=frozenset([stop, 63]))
+    results = [harness.one(sampling, count) for count in (12, len(upto), len(upto) - 1)]
+    assert [(c.token_ids, c.finish_reason) for c in results] == [
+        (upto, "stop"),
+        (upto, "stop"),
+        (upto[:-1], "length"),
+    ]
+
+
+def test_a_stop_string_may_span_tokens(harness):
+    free = harness.one(count=40).token_ids
+    end = next(n for n in range(3, 40) if all(5 <= token < 49 for token in free[n - 2 : n]))
+    stop = harness.source.decode(free[end - 2 : end])
+    first = next(n for n in range(1, 40) if stop in harness.source.decode(free[:n]))
+    completion = harness.one(replace(GREEDY, stop=(stop,)), count=40)
+    assert (completion.token_ids, completion.finish_reason) == (free[:first], "stop")
+
+
+@pytest.mark.parametrize(
+    ("presence", "frequency", "repetition"), [(1.5, 0, 1), (0, 0.7, 1), (0, 0, 1.8), (0.4, 0.3, 1.3)]
+)
+def test_penalties_count_only_the_response(harness, presence, frequency, repetition):
+    if not harness.is_exact:
+        pytest.skip("SGLang's overlap scheduler applies penalties a token late")
+    sampling = replace(
+        GREEDY, presence_penalty=presence, frequency_penalty=frequency, repetition_penalty=repetition
+    )
+    expected = []
+    for _ in range(25):
+        logits = harness.models[0](torch.tensor([PROMPT + expected])).logits[0, -1].tolist()
+        for token in set(expected):
+            logits[token] -= presence + frequency * expected.count(token)
+            logits[token] *= repetition if logits[token] < 0 else 1 / repetition
+        expected.append(logits.index(max(logits)))
+    assert expected != plain_greedy(harness.models[0], PROMPT, 25)
+    assert harness.one(sampling, 25).token_ids == expected
+
+
+def test_a_sequence_may_fill_the_whole_limit(harness):
+    assert len(harness.one(count=2, prompt=[7] * (LIMIT - 2)).token_ids) == 2
+
+
+@pytest.mark.parametrize("sleeps", [True, False])
+def test_a_sync_replaces_the_weights_and_the_prefix_cache(harness, sleeps):
+    prompt = PROMPT * 10
+    harness.assert_greedy(0, harness.one(prompt=prompt), prompt)
+    if sleeps:
+        harness.handover.sleep()
+    harness.sync(1, version=7)
+    completion = harness.one(prompt=prompt)
+    harness.assert_greedy(1, completion, prompt)
+    assert completion.weight_version == 7
+
+
+def test_a_sleeping_engine_refuses_to_sample(harness):
+    harness.handover.sleep()
+    with pytest.raises(RunError, match="no weights"):
+        harness.one()
+
+
+@pytest.mark.parametrize(
+    "name", ["model.layers.1.self_attn.k_proj.weight", "model.norm.weight", "lm_head.weight"]
+)
+def test_a_tensor_left_out_of_a_sync_is_an_error(harness, name):
+    tensors = harness.weights(0)
+    del tensors[name]
+    with pytest.raises(RunError, match=r"did not reach.*" + name.replace("k_proj", "(qkv|k)_proj")):
+        harness.handover.sync(tensors.items(), 1)
+    with pytest.raises(RunError, match="no weights"):
+        harness.one()
+
+
+def test_an_unknown_tensor_is_an_error(harness):
+    tensors = harness.weights(0) | {"model.layers.0.mlp.extra.weight": torch.ones(3, device=harness.device)}
+    with pytest.raises(RunError, match=r"does not know.*mlp\.extra"):
+        harness.handover.sync(tensors.items(), 1)
+
+
+def test_abort_returns_the_tokens_so_far(harness):
+    async def interrupted():
+        long = asyncio.create_task(harness.engine.generate(Request(PROMPT, 500, Sampling(), 0)))
+        await harness.engine.generate(Request(PROMPT, 6, Sampling(), 1))
+        await harness.engine.abort()
+        return await long
+
+    completion = harness.loop.run(interrupted())
+    assert completion.finish_reason == "abort"
+    assert 0 < len(completion.token_ids) < 500
+    harness.assert_sampled_from(0, completion)
+    harness.assert_greedy(0, harness.one())

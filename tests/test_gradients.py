@@ -1,0 +1,111 @@
+"""The gradient depends on the samples alone: not on ranks, budget, packing or prefix sharing."""
+
+import pytest
+import torch
+
+from tests.support.gradients import (
+    Rig,
+    advantages_by_hand,
+    aggregate,
+    make_groups,
+    plain_gradient,
+    plain_terms,
+    relative_error,
+)
+from tests.support.jobs import on_ranks
+from tests.support.models import ARCHITECTURES, make_model, plain_model
+
+BUDGETS = (104, 150, 4096)
+MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
+LOPSIDED = ((3, (4, 2, 6, 3, 9)), (5, (8,)))  # 5 rows on one rank, 1 on the next, none on a third
+TWO_ROWS = ((3, (4, 9)),)
+PPO = (
+    "data.train_batch_size=4",
+    "actor.ppo_mini_batch_size=2",
+    "actor.ppo_epochs=2",
+    "actor.use_kl_loss=true",
+    "actor.kl_loss_coef=0.3",
+    "actor.clip_ratio_high=0.28",
+    "actor.grad_clip=0.5",
+)
+LR = 3e-3
+
+
+def measure(ranks, folders):
+    """Everything on one launch, since starting ranks takes longer than all of it."""
+    results, groups = {}, make_groups()
+    for name, folder in folders.items():
+        rig = Rig(ranks, folder)
+        results[name, "obstacle"] = rig.actor.policy.packing_obstacle
+        results[name] = [rig.gradient(groups, budget) for budget in BUDGETS]
+        results[name].append(rig.gradient(groups, 150, share_prefix=False))
+    for mode in MODES:
+        settings = [
+            f"actor.loss_agg_mode={mode}",
+            "actor.entropy_coeff=0.1",
+            "model.enable_gradient_checkpointing=true",
+        ]
+        rig = Rig(ranks, folders["llama"], settings)
+        results[mode] = [rig.gradient(groups, budget) for budget in BUDGETS]
+    rig = Rig(ranks, folders["llama"])
+    results["few"] = [rig.gradient(make_groups(shapes), 104) for shapes in (LOPSIDED, TWO_ROWS)]
+    rig = Rig(ranks, folders["llama"], PPO)
+    results["ppo metrics"] = rig.update(groups, 104, lr=LR)
+    results["ppo weights"] = {name: tensor.clone() for name, tensor in rig.actor.policy.named_weights()}
+    return results if ranks.rank == 0 else None
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("architectures")
+    return {name: make_model(root / name, name) for name in ARCHITECTURES}
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3], ids="{} ranks".format)
+def measured(request, folders):
+    return on_ranks(request.param, measure, folders)[0]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_gradient_equals_plain_transformers(measured, folders, name):
+    expected = plain_gradient(folders[name], make_groups())
+    assert max(relative_error(actual, expected) for actual in measured[name]) < 1e-4
+
+
+def test_only_the_recurrent_model_is_unpacked(measured):
+    obstacles = {name: measured[name, "obstacle"] for name in ARCHITECTURES if measured[name, "obstacle"]}
+    assert obstacles == {"qwen3.5": "it has linear_attention layers"}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_aggregation_with_entropy_and_recomputation(measured, folders, mode):
+    expected = plain_gradient(folders["llama"], make_groups(), mode, entropy_coeff=0.1)
+    assert max(relative_error(actual, expected) for actual in measured[mode]) < 1e-4
+
+
+def test_ranks_with_few_rows_or_none(measured, folders):
+    for shapes, actual in zip((LOPSIDED, TWO_ROWS), measured["few"], strict=True):
+        assert relative_error(actual, plain_gradient(folders["llama"], make_groups(shapes))) < 1e-4
+
+
+def test_mini_batches_epochs_clipping_and_kl_equal_a_plain_ppo_loop(measured, folders):
+    model, start, groups = plain_model(folders["llama"]), plain_model(folders["llama"]), make_groups()
+    optimizer, norms = torch.optim.AdamW(model.parameters(), LR, weight_decay=0.01), []
+    for mini_batch in [groups[:2], groups[2:]] * 2:
+        losses = []
+        for group in mini_batch:
+            for sample, advantage in zip(group.samples, advantages_by_hand(group), strict=True):
+                new, old = plain_terms(model, group, sample)[0], plain_terms(start, group, sample)[0].detach()
+                ratio = (new - old).exp()
+                loss = -torch.min(advantage * ratio, advantage * ratio.clamp(0.8, 1.28))
+                loss = loss.clamp(max=-3 * advantage) if advantage < 0 else loss
+                losses.append(loss + 0.3 * (1 / ratio + (new - old) - 1).clamp(max=10))
+        aggregate(losses, "token-mean").backward()
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)))
+        optimizer.step()
+        optimizer.zero_grad()
+    before = start.state_dict()
+    moved = {name: tensor - before[name] for name, tensor in measured["ppo weights"].items()}
+    assert relative_error(moved, {name: t - before[name] for name, t in model.state_dict().items()}) < 2e-3
+    assert measured["ppo metrics"]["actor/grad_norm"] == pytest.approx(sum(norms) / 4, rel=1e-4)
+    assert measured["ppo metrics"]["actor/pg_clipfrac"] > 0.05
