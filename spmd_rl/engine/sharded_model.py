@@ -51,6 +51,7 @@ class ShardedModel:
         if compile_layers:
             # Sizes that happen to be equal at first would be assumed equal, and compiled again later.
             torch.fx.experimental._config.use_duck_shape = False
+            torch._dynamo.config.specialize_float = True  # scales and epsilons never change
             self._head.compile()
         for layer in self._layers:
             if compile_layers and not self.packing_obstacle:

@@ -7,6 +7,7 @@ They talk through the rendezvous store. Process groups are never torn down: that
 import contextlib
 import faulthandler
 import json
+import multiprocessing.util
 import os
 import select
 import signal
@@ -185,6 +186,7 @@ def _exit(code: int) -> NoReturn:
                 # Python's resource tracker ends by itself, after removing what was left in /dev/shm.
                 if "resource_tracker" not in " ".join(child.cmdline()):
                     child.kill()
+        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # removes temporary files
         sys.stdout.flush()
         sys.stderr.flush()
     finally:

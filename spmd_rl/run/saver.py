@@ -6,13 +6,15 @@ import json
 import shutil
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import BlockingAsyncStager
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 from spmd_rl.errors import RunError
@@ -29,15 +31,19 @@ class CheckpointSaver:
     def __init__(self, parent: Path, keep: int, ranks: Ranks, save_metadata: Callable[[Path], None]) -> None:
         self._parent, self._keep, self._ranks, self._save_metadata = parent, keep, ranks, save_metadata
         self._group = new_host_group()
-        # On a GPU the host copy is pinned and kept, which makes every save after the first a quick transfer.
-        self._stager = BlockingAsyncStager(cache_staged_state_dict=ranks.device.type == "cuda")
+        self._host_copy: dict[str, Any] | None = None  # kept, and pinned: later saves are one quick transfer
         self._writer: threading.Thread | None = None
         self._staged: tuple[dict[str, Any], dict[str, Any]] | None = None
 
     def stage(self, tensors: dict[str, Any], state: dict[str, Any]) -> None:
         """Copies the tensors aside, once the checkpoint before is on disk."""
         self.wait()
-        self._staged = self._stager.stage(tree_map(torch.Tensor.detach, tensors)), state
+        if self._host_copy is None:
+            mesh = DeviceMesh.from_group(self._group, "cpu")
+            self._host_copy = tree_map(partial(_empty_on_host, mesh=mesh), tensors)
+        with torch.no_grad():
+            tree_map(lambda host, live: _local(host).copy_(_local(live)), self._host_copy, tensors)
+        self._staged = self._host_copy, state
         if self._ranks.rank == 0:
             self._save_metadata(self._draft(state["step"]) / METADATA_FOLDER)
 
@@ -100,3 +106,14 @@ class CheckpointSaver:
         with contextlib.suppress(OSError):  # the draft may be renamed under us
             return sum(path.stat().st_size for path in self._parent.glob(".step_*.tmp/*"))
         return 0
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _empty_on_host(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    local = torch.empty(_local(tensor).shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    if not isinstance(tensor, DTensor):
+        return local
+    return DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import gc
 import tempfile
+from multiprocessing import util
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,9 @@ class SGLangEngine:
 
     def __init__(self, arguments: dict[str, Any], device: torch.device, from_disk: bool) -> None:
         self._device = device
-        self._scratch = tempfile.TemporaryDirectory(prefix="spmd_rl-sglang-")
-        with engine_environment(Path(self._scratch.name)):
+        with engine_environment(Path(tempfile.mkdtemp(dir=util.get_temp_dir()))):
             self._engine = sglang.Engine(**arguments)
+        util.Finalize(None, _remove_leftovers, [self._engine.port_args], exitpriority=0)
         self._manager = self._engine.tokenizer_manager
         self._version: int | None = 0 if from_disk else None
         self._asleep: set[str] = set()
@@ -114,6 +115,14 @@ class SGLangEngine:
         success, reason = await self._manager.update_weights_from_tensor(request)
         if not success:
             raise RunError(f"SGLang refused a weight update: {reason}")
+
+
+def _remove_leftovers(ports: Any) -> None:
+    """SGLang leaves its sockets and a file in /dev/shm behind."""
+    names = [value for value in vars(ports).values() if str(value).startswith("ipc://")]
+    sockets = [Path(name.removeprefix("ipc://")) for name in names]
+    for path in (*sockets, *Path("/dev/shm").glob(f"sglang_loads_{ports.instance_id}_*")):
+        path.unlink(missing_ok=True)
 
 
 def _sampling_params(request: Request) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Speed and memory measurements. Run them from the project root, as `python -m benchmarks.NAME`."""

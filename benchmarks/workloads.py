@@ -1,0 +1,79 @@
+"""Three workloads on a model of Qwen2.5-1.5B's shape, with random weights and forced response lengths."""
+
+import json
+import math
+import random
+import string
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+SAMPLES = 8
+LETTERS = string.ascii_letters  # the first ids
+VOCAB_SIZE = 151_936
+SHAPE = {
+    "num_hidden_layers": 28,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "vocab_size": VOCAB_SIZE,
+    "tie_word_embeddings": True,
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    prompt_length: int
+    median: int
+    sigma: float
+    cap: int
+
+    def response_length(self, draw: int, index: int) -> int:
+        """Seeded log-normal."""
+        length = random.Random(draw * SAMPLES + index).lognormvariate(math.log(self.median), self.sigma)
+        return max(8, min(self.cap, round(length)))
+
+    def prompt_ids(self) -> list[list[int]]:
+        rng = random.Random(0)
+        return [[rng.randrange(len(LETTERS)) for _ in range(self.prompt_length)] for _ in range(self.prompts)]
+
+    def write_prompts(self, path: Path) -> None:
+        rows = ({"prompt": "".join(LETTERS[token] for token in ids)} for ids in self.prompt_ids())
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def settings(self) -> list[str]:
+        lengths = [f"data.max_prompt_length={self.prompt_length}", f"data.max_response_length={self.cap}"]
+        return [*lengths, f"rollout.n={SAMPLES}", "rollout.ignore_eos=true", "rollout.name=sglang"]
+
+    async def episode(self, episode: Any) -> None:
+        await episode.generate(self.response_length(episode.draw, episode.index))
+
+
+WORKLOADS = {
+    "short": Workload(prompts=128, prompt_length=128, median=256, sigma=0.5, cap=1024),
+    "context": Workload(prompts=32, prompt_length=2048, median=128, sigma=0.5, cap=512),
+    "tail": Workload(prompts=32, prompt_length=128, median=512, sigma=0.9, cap=4096),
+}
+
+
+def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> float:
+    """Arbitrary, so that every group has advantages."""
+    return zlib.crc32(solution_str.encode()) / 2**32
+
+
+def write_model(folder: Path) -> None:
+    """With a tokenizer that has no merges, so that a prompt's length is exact."""
+    if (folder / "config.json").exists():
+        return
+    import torch
+    from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
+
+    words = [*LETTERS, *(f"t{token}" for token in range(len(LETTERS), VOCAB_SIZE - 1)), "<|endoftext|>"]
+    Qwen2Tokenizer(vocab={word: token for token, word in enumerate(words)}, merges=[]).save_pretrained(folder)
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(Qwen2Config(**SHAPE), dtype=torch.bfloat16)
+    model.save_pretrained(folder)

@@ -1,0 +1,73 @@
+"""What only a GPU can show: learning through SGLang, and the compiled varlen path."""
+
+import pytest
+import torch
+
+from tests.support.engines import SGLANG_ON_GPU
+from tests.support.gradients import Rig, make_groups, plain_gradient, relative_error
+from tests.support.jobs import digit_rows, read_jsonl, run, small_run, write_jsonl
+from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_model
+
+pytestmark = pytest.mark.gpu
+STEPS = 110
+
+
+def edit_distance(first, second):
+    row = list(range(len(second) + 1))
+    for i, a in enumerate(first, 1):
+        above, row = row, [i]
+        for j, b in enumerate(second, 1):
+            row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + (a != b)))
+    return row[-1]
+
+
+def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_path):
+    model = make_model(
+        tmp_path / "start", "qwen2", initializer_range=0.02, tie_word_embeddings=False, **GPU_SHAPE
+    )
+    data = write_jsonl(tmp_path / "digits.jsonl", digit_rows(10))
+    settings = [
+        "reward.custom_reward_function.name=counts_on",
+        "data.train_batch_size=10",
+        "data.max_response_length=4",
+        "rollout.n=32",
+        "rollout.val_kwargs.max_response_length=12",
+        "actor.optim.lr=3e-4",
+        "actor.entropy_coeff=0.1",
+        f"trainer.total_training_steps={STEPS}",
+        f"data.val_files={data}",
+        f"trainer.validation_data_dir={tmp_path / 'val'}",
+    ]
+    usage_file = tmp_path / "usage.jsonl"
+    command = ["train", *small_run(model, data, tmp_path), *SGLANG_ON_GPU, *settings]
+    run(*command, ranks=1, fault=("record_resources", str(usage_file)))
+
+    rewards = [row["critic/score/mean"] for row in read_jsonl(tmp_path / "metrics.jsonl")[1:]]
+    trained, samples = plain_model(tmp_path / "model"), read_jsonl(tmp_path / "val" / f"{STEPS}.jsonl")
+    edits = sum(
+        edit_distance(s["response_ids"], plain_greedy(trained, s["prompt_ids"], len(s["response_ids"])))
+        for s in samples
+    )
+    tokens, usage = sum(len(s["response_ids"]) for s in samples), read_jsonl(usage_file)
+    early, late = usage[30], usage[-2]
+    print(
+        f"reward {rewards[0]:.3f} to {sum(rewards[-5:]) / 5:.3f}; {edits} edits in {tokens} tokens; {early} to {late}"
+    )
+    assert rewards[0] < 0.1 and sum(rewards[-5:]) / 5 > 0.9
+    assert edits <= 0.1 * tokens
+    assert late["rss"] < 1.03 * early["rss"] and late["files"] <= early["files"] + 4
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen2-window", "gemma2"])
+def test_compiled_bfloat16_gradient_is_close_and_no_length_recompiles(ranks, tmp_path, name):
+    torch._dynamo.reset()
+    folder = make_model(tmp_path, name, dtype=torch.bfloat16, initializer_range=0.06, **GPU_SHAPE)
+    rig = Rig(ranks, folder, [f"model.enable_gradient_checkpointing={name == 'qwen2-window'}"])
+    expected = plain_gradient(folder, make_groups())
+    assert rig.actor.policy.packing_obstacle is None
+    errors = [relative_error(rig.gradient(make_groups(), 4096), expected)]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for budget, share_prefix in ((104, True), (150, False), (200, True)):
+            errors.append(relative_error(rig.gradient(make_groups(), budget, share_prefix), expected))
+    print(name, errors)
+    assert max(errors) < 0.06

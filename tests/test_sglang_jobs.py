@@ -1,0 +1,135 @@
+"""Whole jobs on real SGLang, on the CPU and on a GPU."""
+
+import json
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
+from tests.support.jobs import Job, read_jsonl, run, small_run, steps_logged
+from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
+
+
+class Platform:
+    def __init__(self, is_gpu, folder):
+        self.is_gpu, self.settings = is_gpu, SGLANG_ON_GPU if is_gpu else SGLANG_ON_CPU
+        self.model = make_model(
+            folder, "qwen2", **(GPU_SHAPE | {"initializer_range": 0.04} if is_gpu else {})
+        )
+        self.healthy_gap = 0.05 if is_gpu else 1e-4
+
+    def train(self, data, folder, *settings):
+        return ["train", *small_run(self.model, data, folder), *self.settings, *settings]
+
+    def assert_all_is_released(self, job, processes):
+        job.assert_nothing_survives(processes)
+        if self.is_gpu:
+            query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
+            holders = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
+            assert not {str(process.pid) for process in processes} & set(holders)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(False, id="cpu", marks=pytest.mark.sglang),
+        pytest.param(True, id="gpu", marks=pytest.mark.gpu),
+    ],
+)
+def platform(request, tmp_path_factory):
+    return Platform(request.param, tmp_path_factory.mktemp("model"))
+
+
+def test_two_ranks_train_are_preempted_and_resume_on_one(platform, digits, tmp_path):
+    command = platform.train(
+        digits,
+        tmp_path,
+        f"data.val_files={digits}",
+        f"trainer.validation_data_dir={tmp_path / 'val'}",
+        "actor.use_kl_loss=true",
+        "actor.ppo_mini_batch_size=2",
+        "rollout.temperature=0.7",
+    )
+    job = Job(
+        *command,
+        "trainer.total_training_steps=1000",
+        ranks=2,
+        env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+    )
+    job.wait_until(lambda: 3 in steps_logged(tmp_path))
+    processes = job.processes()
+    job.process.send_signal(signal.SIGTERM)  # torchrun passes it to each rank's whole process group
+    job.wait(None, seconds=40)
+    platform.assert_all_is_released(job, processes)
+    stopped = steps_logged(tmp_path)[-1]
+    assert f"stopped after step {stopped}, which is saved" in job.stderr
+
+    run(*command, f"trainer.total_training_steps={stopped + 2}")
+    assert steps_logged(tmp_path) == list(range(stopped + 3))
+    metrics = read_jsonl(tmp_path / "metrics.jsonl")[1:]
+    assert max(row["rollout/logprob_gap"] for row in metrics) < platform.healthy_gap
+    assert min(row["actor/grad_norm"] for row in metrics) > 0
+    first, second = (
+        [s["response_ids"] for s in read_jsonl(tmp_path / "samples/1.jsonl") if s["uid"] == n] for n in (0, 1)
+    )
+    assert len({tuple(ids) for ids in first + second}) > 4
+    trained = plain_model(tmp_path / "model")
+    for sample in read_jsonl(tmp_path / "val" / f"{stopped + 2}.jsonl"):
+        prompt, response = sample["prompt_ids"], sample["response_ids"]
+        log_probs = plain_log_probs(trained, prompt, response)
+        assert (log_probs.max(-1).values - log_probs[range(len(response)), response]).max() < 0.15
+        assert platform.is_gpu or response == plain_greedy(trained, prompt, len(response))
+
+
+def test_a_killed_scheduler_ends_the_job(platform, digits, tmp_path):
+    job = Job(*platform.train(digits, tmp_path, "trainer.total_training_steps=1000"), ranks=1)
+    job.wait_until(lambda: 2 in steps_logged(tmp_path))
+    processes = job.rank(0).children(recursive=True) + job.processes()
+    next(process for process in processes if "sglang::scheduler" in " ".join(process.cmdline())).kill()
+    killed = time.monotonic()
+    job.wait(None, seconds=30)
+    print(f"the job ended {time.monotonic() - killed:.1f} s after the kill")
+    assert job.stderr.count("its SGLang engine died") == 1
+    assert "rank 0 failed in phase" in job.stderr
+    platform.assert_all_is_released(job, processes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fault", "setting", "message"),
+    [
+        (("skip_sync", 3), "rollout.free_cache_engine=true", "not synced after it started or slept"),
+        (("skip_sync", 3), "rollout.free_cache_engine=false", "weights of step 1, not step 2"),
+        (
+            ("alter_sync", 3, "model.layers.1.self_attn.v_proj.bias", None),
+            "trainer.seed=1",
+            "did not reach 1 tensors",
+        ),
+    ],
+    ids=["skipped-asleep", "skipped-awake", "left-out"],
+)
+def test_a_faulty_sync_stops_the_run(digits, tmp_path, fault, setting, message):
+    platform = Platform(True, tmp_path / "start")
+    command = platform.train(
+        digits, tmp_path, setting, "trainer.total_training_steps=5", "actor.use_torch_compile=false"
+    )
+    assert message in run(*command, fault=fault, code=1).stderr
+    assert 3 not in steps_logged(tmp_path)
+
+
+def test_eval_samples_from_the_weights_on_disk(platform, digits, tmp_path):
+    output = tmp_path / "out.jsonl"
+    settings = [f"model.path={platform.model}", f"data.path={digits}", f"data.output_path={output}"]
+    sampling = ["rollout.n=3", "data.max_response_length=8", "data.output_fields=[token_ids,log_probs]"]
+    job = run("eval", *settings, *sampling, "model.override_config.rms_norm_eps=0.5", *platform.settings)
+    assert json.loads(job.stdout)["rows/default"] == 12
+    reference = plain_model(platform.model)
+    for module in reference.modules():
+        module.variance_epsilon = 0.5
+    for row in read_jsonl(output):
+        prompt = [1, 3, 5 + int(row["question"]), 4]
+        for ids, log_probs in zip(row["token_ids"], row["log_probs"], strict=True):
+            expected = plain_log_probs(reference, prompt, ids)[range(len(ids)), ids].tolist()
+            assert log_probs == pytest.approx(expected, abs=2 * platform.healthy_gap)
