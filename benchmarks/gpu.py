@@ -18,16 +18,14 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.workloads import SAMPLES, WORKLOADS
 
-SHOWN = (
-    "timing_s/step timing_s/gen timing_s/update_actor hand_over_s perf/throughput perf/computed_tokens "
-    "perf/mfu/actor rollout/logprob_gap perf/max_memory_allocated_gb"
-).split()
+SHOWN = [
+    *("timing_s/step", "timing_s/gen", "timing_s/update_actor", "hand_over_s", "rollout/logprob_gap"),
+    *("perf/throughput", "perf/computed_tokens", "perf/mfu/actor", "perf/max_memory_allocated_gb"),
+]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="+")
     parser.add_argument("--steps", type=int, default=4, help="the first is a warm-up")
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
@@ -83,9 +81,7 @@ def _train_figures(folder: Path) -> dict[str, Any]:
     rows = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     for row in rows:
         row["hand_over_s"] = row.get("timing_s/sleep", 0) + row["timing_s/update_weights"]
-    medians = {
-        name: round(statistics.median(row[name] for row in rows[1:]), 4) for name in SHOWN if name in rows[0]
-    }
+    medians = {name: round(statistics.median(row[name] for row in rows[1:]), 4) for name in SHOWN if name in rows[0]}
     stalls = [round(row["timing_s/save_checkpoint"], 2) for row in rows if "timing_s/save_checkpoint" in row]
     return medians | {"save_stalls_s": stalls}
 
@@ -137,9 +133,7 @@ def _generate(name: str, options: argparse.Namespace, settings: list[str]) -> No
 
         generate(config, ranks, WORKLOADS[name].episode)
         timings = status.take_timings()
-        (options.folder / "run" / "ours").write_text(
-            str(timings["timing_s/gen"] + timings["timing_s/write_output"])
-        )
+        (options.folder / "run" / "ours").write_text(str(timings["timing_s/gen"] + timings["timing_s/write_output"]))
 
     _launch("generate", [*_common(name, options.folder), *own, *settings], job)
 
@@ -152,9 +146,7 @@ def _bare(name: str, options: argparse.Namespace, settings: list[str]) -> None:
 
     workload = WORKLOADS[name]
     config = load_config([*_common(name, options.folder), "data.train_files=unused", *settings])
-    engine = sglang.Engine(
-        model_path=config.model.path, skip_tokenizer_init=True, **config.rollout.engine_kwargs
-    )
+    engine = sglang.Engine(model_path=config.model.path, skip_tokenizer_init=True, **config.rollout.engine_kwargs)
     prompts = [ids for ids in workload.prompt_ids() for _ in range(SAMPLES)]
     lengths = [workload.response_length(*divmod(number, SAMPLES)) for number in range(len(prompts))]
     sampling = [{"max_new_tokens": length, "temperature": 1.0, "ignore_eos": True} for length in lengths]

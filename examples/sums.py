@@ -10,9 +10,7 @@ from typing import Any
 HELD_OUT = 24
 
 
-def compute_score(
-    data_source: str, solution_str: str, ground_truth: str, extra_info: dict[str, Any]
-) -> float:
+def compute_score(data_source: str, solution_str: str, ground_truth: str, extra_info: dict[str, Any]) -> float:
     """1 for a response that ends by itself, with the right sum as its last number."""
     numbers = re.findall(r"\d+", solution_str)
     return float(numbers[-1:] == [ground_truth] and extra_info["finish_reason"] == "stop")

@@ -41,9 +41,7 @@ class DataProto:
         return cls(TensorDict(dict(tensors), batch_size=[rows]), non_tensors, meta_info)
 
     @classmethod
-    def from_single_dict(
-        cls, data: Mapping[str, Any], meta_info: Mapping[str, Any] | None = None
-    ) -> "DataProto":
+    def from_single_dict(cls, data: Mapping[str, Any], meta_info: Mapping[str, Any] | None = None) -> "DataProto":
         tensors = {name: value for name, value in data.items() if isinstance(value, torch.Tensor)}
         others = {name: value for name, value in data.items() if name not in tensors}
         return cls.from_dict(tensors, others, meta_info)
@@ -59,8 +57,7 @@ class DataProto:
             if odd := part._columns() ^ parts[0]._columns():
                 raise ValueError(f"only some parts have the columns {sorted(odd)}")
         arrays = {
-            name: np.concatenate([part.non_tensor_batch[name] for part in parts])
-            for name in parts[0].non_tensor_batch
+            name: np.concatenate([part.non_tensor_batch[name] for part in parts]) for name in parts[0].non_tensor_batch
         }
         batches: list[Any] = [part.batch for part in parts]
         return cls(torch.cat(batches), arrays, meta_info)

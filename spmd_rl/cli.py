@@ -54,9 +54,7 @@ def export(
     checkpoint: Annotated[str, typer.Argument(help="A checkpoint, or a run folder for its newest one.")],
     output_dir: str,
     dtype: Annotated[str, typer.Option(help="auto (as sampled), bfloat16, float16 or float32.")] = "auto",
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the model's code.")
-    ] = False,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's code.")] = False,
 ) -> None:
     """Turn a checkpoint into a Hugging Face model folder. Needs no GPU."""
     from spmd_rl.jobs.export import export as run

@@ -1,9 +1,20 @@
 import os
 
 import pytest
+from hypothesis import HealthCheck, Phase, settings
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles its imports again
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +37,30 @@ def ranks():
     from spmd_rl.parallel.rendezvous import join
 
     return join()
+
+
+@pytest.fixture
+def here(ranks, capfd):
+    """Runs a command in this process, which saves the imports of a launch. Returns what it printed."""
+    import psutil
+
+    from spmd_rl.config.load import load_config
+    from spmd_rl.jobs.launch import find_job
+    from spmd_rl.parallel.status import status
+
+    def here(command, *arguments, **options):
+        capfd.readouterr()
+        status.stop_requested.clear()
+        before = set(psutil.Process().children())
+        try:
+            find_job(command)(load_config([*map(str, arguments), "reward.num_workers=1"], command), ranks, **options)
+        finally:
+            for child in set(psutil.Process().children()) - before:
+                if "spmd_rl.reward.worker" in child.cmdline():
+                    child.kill()
+        return capfd.readouterr()
+
+    return here
 
 
 @pytest.fixture(autouse=True)

@@ -38,9 +38,7 @@ class Harness:
         self.config = load_config([*arguments, "rollout.update_weights_bucket_megabytes=1"])
         self.source, self.loop = ModelSource(self.config.model), BackgroundLoop(self.device)
         rollout, limits = self.config.rollout, EngineLimits(32, LIMIT)
-        self.engine = self.loop.run(
-            start_engine(rollout.name, rollout, self.source, self.device, limits, 0, False)
-        )
+        self.engine = self.loop.run(start_engine(rollout.name, rollout, self.source, self.device, limits, 0, False))
         self.handover = Handover(self.engine, self.loop, rollout)
 
     def weights(self, which):
@@ -95,9 +93,7 @@ def harness(started):
 def test_greedy_output_equals_transformers_for_prompts_of_mixed_lengths(harness):
     prompts = [PROMPT[:length] for length in (1, 3, 7, 7)]
     completions = harness.many([Request(prompt, 5 + 4 * n, GREEDY, 0) for n, prompt in enumerate(prompts)])
-    assert [(len(c.token_ids), c.finish_reason) for c in completions] == [
-        (n, "length") for n in (5, 9, 13, 17)
-    ]
+    assert [(len(c.token_ids), c.finish_reason) for c in completions] == [(n, "length") for n in (5, 9, 13, 17)]
     for prompt, completion in zip(prompts, completions, strict=True):
         harness.assert_greedy(0, completion, prompt)
 
@@ -149,9 +145,7 @@ def test_a_stop_string_may_span_tokens(harness):
 def test_penalties_count_only_the_response(harness, presence, frequency, repetition):
     if not harness.is_exact:
         pytest.skip("SGLang's overlap scheduler applies penalties a token late")
-    sampling = replace(
-        GREEDY, presence_penalty=presence, frequency_penalty=frequency, repetition_penalty=repetition
-    )
+    sampling = replace(GREEDY, presence_penalty=presence, frequency_penalty=frequency, repetition_penalty=repetition)
     expected = []
     for _ in range(25):
         logits = harness.models[0](torch.tensor([PROMPT + expected])).logits[0, -1].tolist()
@@ -185,9 +179,7 @@ def test_a_sleeping_engine_refuses_to_sample(harness):
         harness.one()
 
 
-@pytest.mark.parametrize(
-    "name", ["model.layers.1.self_attn.k_proj.weight", "model.norm.weight", "lm_head.weight"]
-)
+@pytest.mark.parametrize("name", ["model.layers.1.self_attn.k_proj.weight", "model.norm.weight", "lm_head.weight"])
 def test_a_tensor_left_out_of_a_sync_is_an_error(harness, name):
     tensors = harness.weights(0)
     del tensors[name]

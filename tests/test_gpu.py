@@ -22,9 +22,7 @@ def edit_distance(first, second):
 
 
 def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_path):
-    model = make_model(
-        tmp_path / "start", "qwen2", initializer_range=0.02, tie_word_embeddings=False, **GPU_SHAPE
-    )
+    model = make_model(tmp_path / "start", "qwen2", initializer_range=0.02, tie_word_embeddings=False, **GPU_SHAPE)
     data = write_jsonl(tmp_path / "digits.jsonl", digit_rows(10))
     settings = [
         "reward.custom_reward_function.name=counts_on",

@@ -15,9 +15,7 @@ from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_
 class Platform:
     def __init__(self, is_gpu, folder):
         self.is_gpu, self.settings = is_gpu, SGLANG_ON_GPU if is_gpu else SGLANG_ON_CPU
-        self.model = make_model(
-            folder, "qwen2", **(GPU_SHAPE | {"initializer_range": 0.04} if is_gpu else {})
-        )
+        self.model = make_model(folder, "qwen2", **(GPU_SHAPE | {"initializer_range": 0.04} if is_gpu else {}))
         self.healthy_gap = 0.05 if is_gpu else 1e-4
 
     def train(self, data, folder, *settings):

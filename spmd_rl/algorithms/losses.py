@@ -35,11 +35,7 @@ def kl_estimate(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, kind
 
 
 def token_weights(
-    mode: str,
-    tokens_in_sequence: torch.Tensor,
-    total_tokens: int,
-    total_sequences: int,
-    max_response_length: int,
+    mode: str, tokens_in_sequence: torch.Tensor, total_tokens: int, total_sequences: int, max_response_length: int
 ) -> torch.Tensor:
     """The loss is sum(token loss x weight). The totals span the whole step, so placement cannot matter."""
     lengths = tokens_in_sequence.float()

@@ -58,9 +58,7 @@ class Balancer:
         table = np.concatenate(tables, axis=1)
         order = np.lexsort(table[2::-1])
         first = sum(other.shape[1] for other in tables[: self.ranks.rank])
-        return dict(zip(_OUTLINE, table[:, order], strict=True)), np.argsort(order)[
-            first : first + len(batch)
-        ]
+        return dict(zip(_OUTLINE, table[:, order], strict=True)), np.argsort(order)[first : first + len(batch)]
 
     def _plan(self, outline: dict[str, np.ndarray], span: np.ndarray) -> Plan:
         groups = outline["group"][span] if self.share_prefix and not self.one_sequence_at_a_time else span

@@ -53,9 +53,7 @@ def restore_dynamic_batch(tensor: torch.Tensor, indices: Sequence[Sequence[int]]
     return tensor[torch.tensor(order, dtype=torch.long)]
 
 
-def agreed_bins(
-    sizes: np.ndarray, cap: int, group: dist.ProcessGroup | None, at_least: int = 0
-) -> list[list[int]]:
+def agreed_bins(sizes: np.ndarray, cap: int, group: dist.ProcessGroup | None, at_least: int = 0) -> list[list[int]]:
     """As many bins as the neediest rank of `group` wants. If any rank cannot fit an item, all raise."""
     if cap < 1:
         raise ValueError(f"the token budget must be at least 1, not {cap}")

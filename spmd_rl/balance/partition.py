@@ -9,9 +9,7 @@ _PARTNERS_TRIED = 8
 _CLOSE_ENOUGH = 1e-4
 
 
-def get_seqlen_balanced_partitions(
-    seqlen_list: Sequence[int], k_partitions: int, equal_size: bool
-) -> list[list[int]]:
+def get_seqlen_balanced_partitions(seqlen_list: Sequence[int], k_partitions: int, equal_size: bool) -> list[list[int]]:
     """Indices of each part. With `equal_size`, every part has the same number of them."""
     _require_enough(len(seqlen_list), k_partitions, "sequences")
     if equal_size and len(seqlen_list) % k_partitions:

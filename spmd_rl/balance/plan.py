@@ -9,7 +9,7 @@ from spmd_rl.balance.partition import partition
 from spmd_rl.balance.workload import Workload
 
 _GOOD_ENOUGH = 1.01
-# A unit's largest cost, as a share of an even load. Finer units balance better, but repeat more prompts.
+# The largest cost of a unit's responses, as a share of an even load. Finer units balance better, but repeat more prompts.
 _UNIT_SHARES = (math.inf, 1.0, 0.5, 0.25, 0.1, 0.0)
 
 
@@ -40,7 +40,7 @@ def plan_ranks(
     best: Plan | None = None
     for share in _UNIT_SHARES:
         limit = share * even_load if even_load else 0
-        starts = _cut_units(is_first, budget - prefixes, response_lengths, limit - prefix_costs, costs)
+        starts = _cut_units(is_first, budget - prefixes, response_lengths, limit, costs)
         units = np.cumsum(starts) - 1
         unit_costs = prefix_costs[starts] + np.bincount(units, costs)
         if best and unit_costs.sum() / ranks >= best.load_of_rank.max():
@@ -58,13 +58,13 @@ def plan_ranks(
 
 
 def _cut_units(
-    is_first: np.ndarray, token_room: np.ndarray, tokens: np.ndarray, cost_room: np.ndarray, costs: np.ndarray
+    is_first: np.ndarray, token_room: np.ndarray, tokens: np.ndarray, most_cost: float, costs: np.ndarray
 ) -> np.ndarray:
     """Marks the samples that start a unit: a group's first, and any that would overfill the one before."""
     starts = []
     used_tokens = used_cost = 0
-    columns = (column.tolist() for column in (is_first, token_room, tokens, cost_room, costs))
-    for first, most_tokens, size, most_cost, cost in zip(*columns, strict=True):
+    columns = (column.tolist() for column in (is_first, token_room, tokens, costs))
+    for first, most_tokens, size, cost in zip(*columns, strict=True):
         used_tokens += size
         used_cost += cost
         starts.append(first or used_tokens > most_tokens or used_cost > most_cost)

@@ -20,9 +20,7 @@ def check_config(config: Config, command: str) -> None:
     ]
     if not problems:
         problems += _shared_problems(config)
-        problems += (
-            _offline_problems(config, command) if command in ("generate", "eval") else _train_problems(config)
-        )
+        problems += _offline_problems(config, command) if command in ("generate", "eval") else _train_problems(config)
     if problems:
         raise UsageError("\n".join(problems))
 

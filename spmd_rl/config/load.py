@@ -19,7 +19,9 @@ from spmd_rl.errors import UsageError
 _TYPES: dict[str, Any] = {name: definition.type for name, definition, _ in leaves(Config())}
 _SECTIONS = "|".join(definition.name for definition in fields(Config))
 # `${...}` refers to a key or the environment only in these forms. Elsewhere it is text, as in LaTeX.
-_LITERAL_BRACE = re.compile(rf"(\\*)\$\{{(?!(?:(?:{_SECTIONS})\.[\w.]+|oc\.env:[^{{}}]+)\}})")
+_REFERENCE = rf"(?:(?:{_SECTIONS})\.[\w.]+|oc\.env:[^{{}}]+)\}}"
+_LITERAL_BRACE = re.compile(rf"(\\*)\$\{{(?!{_REFERENCE})")
+_REFERRING_BRACE = re.compile(rf"(\\*)\$\{{(?={_REFERENCE})")
 
 
 def load_config(arguments: Sequence[str], command: str = "train") -> Config:
@@ -47,7 +49,9 @@ def dump_config(config: Config) -> str:
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         is_word = re.fullmatch(r"[a-z_][\w/.-]*", text) and text.lower() != "none"
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_word else '"')
+        return self.represent_scalar(
+            "tag:yaml.org,2002:str", _quote(_REFERRING_BRACE, text), style=None if is_word else '"'
+        )
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
@@ -140,5 +144,9 @@ def _escape(value: Any) -> Any:
     if isinstance(value, list):
         return [_escape(item) for item in value]
     if isinstance(value, str):
-        return _LITERAL_BRACE.sub(lambda match: match[1] * 2 + "\\${", value)
+        return re.sub(r"^(?=\\*\?\?\?\Z)", r"\\", _quote(_LITERAL_BRACE, value))  # ??? is OmegaConf's "missing"
     return value
+
+
+def _quote(braces: re.Pattern[str], text: str) -> str:
+    return braces.sub(lambda match: match[1] * 2 + "\\${", text)

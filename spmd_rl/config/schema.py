@@ -29,9 +29,7 @@ def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]
 class ModelConfig:
     path: str | None = key(None, "A Hugging Face model: a folder, a hub name or an fsspec URL.", free=True)
     trust_remote_code: bool = key(False, "Run Python code that comes with the model.", free=True)
-    enable_gradient_checkpointing: bool = key(
-        False, "Recompute layers in backward to save memory.", free=True
-    )
+    enable_gradient_checkpointing: bool = key(False, "Recompute layers in backward to save memory.", free=True)
     custom_chat_template: str | None = key(None, "A Jinja template that replaces the tokenizer's.")
     override_config: dict[str, Any] = key({}, "Changes to the model's config.json, for trainer and engine.")
 
@@ -60,7 +58,7 @@ class DataConfig:
     train_batch_size: int = key(32, "Prompts per step, over all ranks.", least=1)
     batch_size: int | None = key(
         None, "Rows in flight per rank outside training; by default enough to fill the engine.", least=1, free=True
-    )  # fmt: skip
+    )
     max_prompt_length: int = key(512, "Most tokens in a prompt, after the chat template.", least=1)
     max_response_length: int = key(512, "Most tokens in a response.", least=1)
     filter_overlong_prompts: bool = key(False, "Drop and count longer prompts.")
@@ -81,9 +79,7 @@ class ValidationConfig:
 
 @dataclass
 class RolloutConfig:
-    name: str = key(
-        "auto", "The engine; `auto` is SGLang on a GPU.", choices=("auto", "sglang", "hf"), free=True
-    )
+    name: str = key("auto", "The engine; `auto` is SGLang on a GPU.", choices=("auto", "sglang", "hf"), free=True)
     n: int = key(8, "Samples per prompt; 1 by default in `generate` and `eval`.", least=1)
     temperature: float = key(1.0, "Sampling temperature; 0 is greedy, and refused in `train`.", least=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens with this much mass.", above=0, most=1)
@@ -100,9 +96,7 @@ class RolloutConfig:
         "The engine's precision; `auto` is bfloat16 on a GPU and float32 on a CPU.",
         choices=("auto", "bfloat16", "float16", "float32"),
     )
-    max_model_len: int | None = key(
-        None, "Most tokens in prompt plus response; at most the model's.", least=2
-    )
+    max_model_len: int | None = key(None, "Most tokens in prompt plus response; at most the model's.", least=2)
     max_num_seqs: int | None = key(
         None, "Most sequences that an engine decodes at once: 1024 (SGLang), 32 (hf).", least=1, free=True
     )
@@ -138,7 +132,7 @@ class ActorConfig:
     ppo_epochs: int = key(1, "Passes over each batch.", least=1)
     ppo_max_token_len_per_gpu: int | None = key(
         None, "Most tokens in a micro-batch: 16384 (GPU), 2048 (CPU), or one whole sequence.", least=2, free=True
-    )  # fmt: skip
+    )
     loss_agg_mode: str = key(
         "token-mean",
         "How token losses add up over an update.",
@@ -187,19 +181,15 @@ class TrainerConfig:
         None, "The run folder; by default checkpoints/{project_name}/{experiment_name}.", free=True
     )
     total_epochs: int = key(1, "Passes over the training rows.", least=1, free=True)
-    total_training_steps: int | None = key(
-        None, "Steps to take; replaces `total_epochs`.", least=1, free=True
-    )
+    total_training_steps: int | None = key(None, "Steps to take; replaces `total_epochs`.", least=1, free=True)
     seed: int = key(0, "Seeds the data order and sampling.", least=0)
     val_before_train: bool = key(True, "Validate before the first step.", free=True)
     test_freq: int = key(-1, "Steps between validations; the last step always has one.", least=-1, free=True)
     save_freq: int | None = key(
         None, "Steps between checkpoints; by default one each 30 minutes; -1 only on a stop.", least=-1, free=True
-    )  # fmt: skip
-    max_actor_ckpt_to_keep: int = key(2, "Checkpoints to keep.", least=1, free=True)
-    snapshot_freq: int = key(
-        -1, "Steps between weights-only snapshots, all of them kept.", least=-1, free=True
     )
+    max_actor_ckpt_to_keep: int = key(2, "Checkpoints to keep.", least=1, free=True)
+    snapshot_freq: int = key(-1, "Steps between weights-only snapshots, all of them kept.", least=-1, free=True)
     save_best: bool = key(False, "Keep the model with the best validation reward in best/.", free=True)
     resume_mode: str = key(
         "auto",

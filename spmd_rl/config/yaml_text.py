@@ -36,9 +36,7 @@ def read_yaml(path: str) -> dict[str, Any]:
     try:
         raw = Path(path).expanduser().read_bytes()
     except OSError as error:
-        raise UsageError(
-            f"cannot read the config file {path}: {error.strerror}. Set keys as key=value"
-        ) from None
+        raise UsageError(f"cannot read the config file {path}: {error.strerror}. Set keys as key=value") from None
     document = parse_yaml(_untab(_decode(raw)), path)
     if not isinstance(document, dict | None):
         raise UsageError(f"{path} must hold sections and keys, such as `model:` and under it `path: ...`")
@@ -95,9 +93,7 @@ class _Builder:
         for name_node, value_node in node.value:
             name, value = str(name_node.value), self.build(value_node)
             if name in own:
-                raise UsageError(
-                    f"{self._source}, line {name_node.start_mark.line + 1}: {name} is given twice"
-                )
+                raise UsageError(f"{self._source}, line {name_node.start_mark.line + 1}: {name} is given twice")
             if name == "<<":
                 for base in value if isinstance(value, list) else [value]:
                     inherited = (base if isinstance(base, dict) else {}) | inherited

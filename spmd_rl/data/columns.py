@@ -11,9 +11,7 @@ from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.limits import TOO_DEEP, RowError, check_depth
 
 MISSING: Any = object()
-_MEDIA_COLUMN = re.compile(
-    r"(image|img|video|audio)s?(_?\d+|_(url|path|file)s?)?|pixel_values|multi_modal_data"
-)
+_MEDIA_COLUMN = re.compile(r"(image|img|video|audio)s?(_?\d+|_(url|path|file)s?)?|pixel_values|multi_modal_data")
 
 
 @lru_cache(maxsize=4096)

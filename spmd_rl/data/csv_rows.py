@@ -46,9 +46,7 @@ def _find_header(head: list[str], delimiters: str, expected: frozenset[str]) -> 
     return number, delimiters[preference]
 
 
-def _records(
-    source: Iterable[str], delimiter: str, skipped: int, file: DataFile
-) -> Iterator[tuple[int, list[str]]]:
+def _records(source: Iterable[str], delimiter: str, skipped: int, file: DataFile) -> Iterator[tuple[int, list[str]]]:
     pending: list[str] = []  # the lines of the record being read
 
     def remember(line: str) -> str:
@@ -67,9 +65,7 @@ def _records(
             if delimiter == "\t" and len(pending) == 1:  # most TSV writers do not quote
                 yield line, pending[0].rstrip("\n").split("\t")
                 continue
-            cause = (
-                TOO_LARGE if "field limit" in str(error) else f"a quote is unclosed or not doubled ({error})"
-            )
+            cause = TOO_LARGE if "field limit" in str(error) else f"a quote is unclosed or not doubled ({error})"
             raise UsageError(f"{file.name}, line {line}: {cause}") from None
 
 

@@ -5,15 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spmd_rl.config.schema import DataConfig
-from spmd_rl.data.columns import (
-    MISSING,
-    answer_keys,
-    first_present,
-    lookup,
-    prompt_keys,
-    refuse_media,
-    structured,
-)
+from spmd_rl.data.columns import MISSING, answer_keys, first_present, lookup, prompt_keys, refuse_media, structured
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import to_messages
 from spmd_rl.records import Message, Prompt
@@ -75,15 +67,9 @@ class Tokeniser:
     def render(self, messages: list[Message]) -> str:
         if not self._tokenizer.chat_template:
             if len(messages) > 1:
-                raise RowError(
-                    "the model has no chat template for these messages: set model.custom_chat_template"
-                )
+                raise RowError("the model has no chat template for these messages: set model.custom_chat_template")
             return _checked(messages[0]["content"])
-        options = {
-            "add_generation_prompt": True,
-            **self._config.apply_chat_template_kwargs,
-            "tokenize": False,
-        }
+        options = {"add_generation_prompt": True, **self._config.apply_chat_template_kwargs, "tokenize": False}
         try:
             return _checked(self._tokenizer.apply_chat_template(messages, **options))
         except Exception as error:

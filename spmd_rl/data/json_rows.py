@@ -55,9 +55,7 @@ def _values(text: str, name: str, line: int) -> Iterator[tuple[int, Any]]:
             value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
             at = line + text.count("\n", start, min(error.pos, len(text.rstrip()) - 1))
-            raise UsageError(
-                f"{name}, line {at}: not valid JSON: {error.msg} (column {error.colno})"
-            ) from None
+            raise UsageError(f"{name}, line {at}: not valid JSON: {error.msg} (column {error.colno})") from None
         except (ValueError, RecursionError) as error:
             cause = TOO_DEEP if isinstance(error, RecursionError) else error
             raise UsageError(f"{name}, line {line}: {cause}") from None

@@ -38,9 +38,7 @@ def parquet_schema(table: Table, added: list[str]) -> pa.Schema:
         )
         pq.ParquetWriter(pa.BufferOutputStream(), schema).close()
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
-        raise UsageError(
-            f"data.output_path: Parquet cannot hold these rows ({error}). Write .jsonl"
-        ) from error
+        raise UsageError(f"data.output_path: Parquet cannot hold these rows ({error}). Write .jsonl") from error
     return schema
 
 

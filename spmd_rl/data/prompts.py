@@ -126,8 +126,6 @@ def _responses(row: dict[str, Any]) -> list[str]:
     if isinstance(stored, str):
         is_list = stored.lstrip().replace(" ", "").startswith(('["', "['", "[]", '[\n"'))
         stored = structured(stored, "responses") if is_list else [stored]
-    if stored is not None and not (
-        isinstance(stored, list) and all(isinstance(text, str) for text in stored)
-    ):
+    if stored is not None and not (isinstance(stored, list) and all(isinstance(text, str) for text in stored)):
         raise RowError(f"field responses must be a list of texts, not {stored!r:.80}")
     return stored or []

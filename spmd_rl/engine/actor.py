@@ -86,9 +86,7 @@ class Actor:
                     status.progress()
                 self._reference.release_gathered()
 
-    def _step(
-        self, micro_batches: list[MicroBatch], lr: float, weights_are_samplers: bool
-    ) -> dict[str, float]:
+    def _step(self, micro_batches: list[MicroBatch], lr: float, weights_are_samplers: bool) -> dict[str, float]:
         metrics = self._reduce([self._forward_backward(micro) for micro in micro_batches])
         if weights_are_samplers:
             self._check_gap(metrics["rollout/logprob_gap"])

@@ -26,19 +26,13 @@ class MicroBatch:
         return values[: len(self.weights)]
 
 
-def to_device(
-    rows: DataProto, step: MiniBatch, mode: str, max_length: int, device: torch.device
-) -> MicroBatch:
+def to_device(rows: DataProto, step: MiniBatch, mode: str, max_length: int, device: torch.device) -> MicroBatch:
     counts, columns = rows.batch["trained_tokens"], rows.non_tensor_batch
     if not counts.sum():
         nothing = torch.zeros(0, device=device)
         return MicroBatch(filler(device), nothing, nothing, nothing)
-    prompts, responses, masks = (
-        list(columns[name]) for name in ("prompt_ids", "response_ids", "response_mask")
-    )
-    weights = token_weights(
-        mode, counts.repeat_interleave(counts), step.trained_tokens, step.sequences, max_length
-    )
+    prompts, responses, masks = (list(columns[name]) for name in ("prompt_ids", "response_ids", "response_mask"))
+    weights = token_weights(mode, counts.repeat_interleave(counts), step.trained_tokens, step.sequences, max_length)
     sampled = np.concatenate(list(columns["rollout_log_probs"]))[np.concatenate(masks)]
     return MicroBatch(
         pack(prompts, responses, masks, rows.batch["unit"].tolist(), device),

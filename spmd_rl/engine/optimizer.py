@@ -41,9 +41,7 @@ class Optimizer:
             for name, parameter in self._parameters.items()
             if isinstance(parameter.grad, DTensor) and (grad := parameter.grad.to_local()).numel()
         }
-        squares = (
-            torch.stack(torch._foreach_norm(list(grads.values()))).double().square().sum() if grads else 0
-        )
+        squares = torch.stack(torch._foreach_norm(list(grads.values()))).double().square().sum() if grads else 0
         norm = math.sqrt(sum(self._ranks.gather(float(squares))))
         if math.isfinite(norm):
             if grads:
@@ -57,8 +55,7 @@ class Optimizer:
         if scale < 1:
             torch._foreach_mul_(list(grads.values()), scale)
         weights, first, second = (
-            [tensors[name].to_local() for name in grads]
-            for tensors in (self._parameters, *self.moments.values())
+            [tensors[name].to_local() for name in grads] for tensors in (self._parameters, *self.moments.values())
         )
         counts = torch.full([len(grads)], float(self.updates), device=self._ranks.device)
         adamw(

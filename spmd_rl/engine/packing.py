@@ -26,9 +26,7 @@ class Layout:
         self.query_lengths = [end - start for start, end, _ in segments]
         self.key_lengths = [len(path) for path in paths]
         self.max_query, self.max_key = max(self.query_lengths), max(self.key_lengths)
-        self.query_bounds = torch.tensor(
-            np.cumsum([0, *self.query_lengths]), dtype=torch.int32, device=device
-        )
+        self.query_bounds = torch.tensor(np.cumsum([0, *self.query_lengths]), dtype=torch.int32, device=device)
         self.key_bounds = torch.tensor(np.cumsum([0, *self.key_lengths]), dtype=torch.int32, device=device)
         self.key_index = torch.tensor(np.concatenate(paths), device=device)
 
@@ -73,9 +71,7 @@ def pack(
         predictors.append(segments[-1].end - len(response) + trained)
         targets.append(response[trained])
     columns = (tokens, positions, predictors, targets)
-    ids, places, sources, wanted = (
-        torch.tensor(np.concatenate(c), dtype=torch.long, device=device) for c in columns
-    )
+    ids, places, sources, wanted = (torch.tensor(np.concatenate(c), dtype=torch.long, device=device) for c in columns)
     return PackedRow(ids, places, sources, wanted, Layout(segments, device))
 
 

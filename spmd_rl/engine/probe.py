@@ -30,9 +30,7 @@ def check_head(model: Any, head: LogProbHead, device: torch.device) -> None:
         )
 
 
-def packing_obstacle(
-    model: Any, hidden_states: Callable[..., torch.Tensor], device: torch.device
-) -> str | None:
+def packing_obstacle(model: Any, hidden_states: Callable[..., torch.Tensor], device: torch.device) -> str | None:
     """Why the model cannot be packed, or None. `hidden_states(row, packed)` runs its decoder."""
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention", "attention"}:
@@ -41,9 +39,7 @@ def packing_obstacle(
         return "it has attention code of its own"
     prompt, other, *responses = (_tokens(model, length, seed) for seed, length in enumerate((5, 5, 4, 4, 6)))
     row = _row([other, prompt, prompt], responses, [0, 1, 1], device)
-    changed = _row(
-        [other[::-1], prompt, prompt], [responses[1], responses[0], responses[2]], [0, 1, 1], device
-    )
+    changed = _row([other[::-1], prompt, prompt], [responses[1], responses[0], responses[2]], [0, 1, 1], device)
     alone = _row([prompt], responses[2:], [0], device)
     plain = hidden_states(alone, False)[alone.predictors]
     if obstacle := _survey(model, lambda: hidden_states(row, True)):
@@ -62,9 +58,7 @@ def _survey(model: Any, forward: Callable[[], Any]) -> str | None:
     """Looks at what the layers ask of attention. Raising inside a forward would leave FSDP half-way."""
     calls: list[dict[str, Any]] = []
 
-    def record(
-        module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **arguments: Any
-    ) -> Any:
+    def record(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **arguments: Any) -> Any:
         calls.append({**arguments, "attention_mask": attention_mask})
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
 

@@ -76,9 +76,7 @@ class ShardedModel:
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors in the compute dtype, a layer at a time. All ranks must consume this together."""
-        return as_on_disk(
-            self.model, self.tensors, lambda names: {name: self._gather(name) for name in names}
-        )
+        return as_on_disk(self.model, self.tensors, lambda names: {name: self._gather(name) for name in names})
 
     def _gather(self, name: str) -> torch.Tensor:
         status.progress()

@@ -48,15 +48,11 @@ class Collector:
         outcomes = self._ranks.gather({score.failure: score.detail for score in scores})
         details = {failure: detail for outcome in outcomes for failure, detail in outcome.items()}
         if None not in details:
-            raise RunError(
-                f"the reward failed for every sample of the step. One cause:\n{details.popitem()[1]}"
-            )
+            raise RunError(f"the reward failed for every sample of the step. One cause:\n{details.popitem()[1]}")
         for failure, detail in details.items():
             if failure and failure not in self._reported_failures:
                 self._reported_failures.add(failure)
-                warn(
-                    f"a reward failed; such samples are left out, and counted as reward/failed_{failure}:\n{detail}"
-                )
+                warn(f"a reward failed; such samples are left out, and counted as reward/failed_{failure}:\n{detail}")
 
     def _summary(self, groups: list[Group]) -> dict[str, float]:
         values = defaultdict(list)
@@ -66,13 +62,9 @@ class Collector:
         own = {name: (len(seen), sum(seen), min(seen), max(seen)) for name, seen in values.items()}
         failures = Counter(sample.score.failure for group in groups for sample in group.samples)
         gathered = self._ranks.gather((own, failures))
-        metrics = {
-            f"reward/failed_{kind}": sum(counts[kind] for _, counts in gathered) * 1.0 for kind in _FAILURES
-        }
+        metrics = {f"reward/failed_{kind}": sum(counts[kind] for _, counts in gathered) * 1.0 for kind in _FAILURES}
         for name in sorted({name for summary, _ in gathered for name in summary}):
-            counts, sums, lows, highs = zip(
-                *(summary[name] for summary, _ in gathered if name in summary), strict=True
-            )
+            counts, sums, lows, highs = zip(*(summary[name] for summary, _ in gathered if name in summary), strict=True)
             metrics[f"{name}/mean" if name in _WITH_RANGE else name] = sum(sums) / sum(counts)
             if name in _WITH_RANGE:
                 metrics |= {f"{name}/min": min(lows), f"{name}/max": max(highs)}

@@ -27,9 +27,7 @@ def sampling_recipe(config: Config, source: ModelSource, log_probs: bool) -> Rec
         presence_penalty=rollout.presence_penalty,
         frequency_penalty=rollout.frequency_penalty,
         repetition_penalty=rollout.repetition_penalty,
-        stop_token_ids=frozenset()
-        if rollout.ignore_eos
-        else source.eos_token_ids.union(rollout.stop_token_ids),
+        stop_token_ids=frozenset() if rollout.ignore_eos else source.eos_token_ids.union(rollout.stop_token_ids),
         stop=tuple(rollout.stop),
         log_probs=log_probs,
     )
@@ -42,14 +40,10 @@ def validation_recipe(config: Config, source: ModelSource, training: Recipe) -> 
     sampling = replace(training.sampling, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
     response = own.max_response_length or training.max_response_length
     seed = derive_seed(training.seed, "validation")
-    return Recipe(
-        own.n, replace(sampling, log_probs=False), response, _total_limit(config, source, response), seed
-    )
+    return Recipe(own.n, replace(sampling, log_probs=False), response, _total_limit(config, source, response), seed)
 
 
-def load_prompts(
-    table: Table, config: Config, source: ModelSource | None, ranks: Ranks, is_graded: bool
-) -> PromptSet:
+def load_prompts(table: Table, config: Config, source: ModelSource | None, ranks: Ranks, is_graded: bool) -> PromptSet:
     """Without a model the rows hold responses, and need no prompt."""
     needs_truth = is_graded and not config.reward.custom_reward_function.path
     reader = RowReader(config.data, needs_prompt=source is not None, needs_truth=needs_truth)
@@ -72,9 +66,7 @@ def describe_prompts(prompts: PromptSet, config: Config, is_graded: bool) -> lis
     lines = [f"{prompts.table.key}: {len(prompts)} rows{longest}{notes}"]
     if is_graded:
         grader = describe_grader(config.reward)
-        lines += [
-            f"  {name}: {count} rows, scored by {grader}" for name, count in prompts.sources.most_common(30)
-        ]
+        lines += [f"  {name}: {count} rows, scored by {grader}" for name, count in prompts.sources.most_common(30)]
     return lines
 
 

@@ -22,12 +22,15 @@ def launch(command: str, arguments: Sequence[str], job: Job | None = None) -> No
         config = load_config(arguments, command)
     except UsageError as error:  # every rank has it, and the supervisor shows it once
         Supervisor(join(), TrainerConfig().stall_timeout).run(partial(_raise, error))
-    name = _JOBS[command]
-    chosen = job or getattr(import_module(f"spmd_rl.jobs.{name}"), name)
+    chosen = job or find_job(command)
     stall_timeout = config.trainer.stall_timeout
     # Longer than the stall timeout, whose report says much more than NCCL's.
     ranks = join(collective_timeout=2 * stall_timeout + 10)
     Supervisor(ranks, stall_timeout).run(partial(chosen, config, ranks))
+
+
+def find_job(command: str) -> Job:
+    return getattr(import_module(f"spmd_rl.jobs.{_JOBS[command]}"), _JOBS[command])
 
 
 def _raise(error: Exception) -> None:

@@ -38,15 +38,7 @@ _PER_SAMPLE = {
     "extracted_answers": lambda sample: sample.score.answer,
 }
 _ROW_KEYS = ("data.prompt_", "data.answer_key", "data.transform", "data.output_fields")
-_SAMPLING_KEYS = (
-    "model.",
-    "rollout.",
-    "trainer.seed",
-    "data.max_",
-    "data.apply_",
-    "data.filter_",
-    "data.truncation",
-)
+_SAMPLING_KEYS = ("model.", "rollout.", "trainer.seed", "data.max_", "data.apply_", "data.filter_", "data.truncation")
 _GIVE_UP_AFTER_FAILED_ROWS = 50
 
 
@@ -58,17 +50,15 @@ class OfflineJob:
         inputs = [(file.system, file.path) for file in self._table.files]
         self._output = OutputFile(data.output_path, inputs) if data.output_path else None
         self._source = ModelSource(config.model) if self._needs_sampling() else None
-        self._recipe = self._source and sampling_recipe(
-            config, self._source, "log_probs" in data.output_fields
+        self._recipe = (
+            sampling_recipe(config, self._source, "log_probs" in data.output_fields) if self._source else None
         )
         self._engine_name = choose_engine(config.rollout, ranks.device) if self._source else ""
         self._sampler = Sampler(config, ranks, is_graded)
         self._prompts = load_prompts(self._table, config, self._source, ranks, is_graded)
         self._columns, self._tally = self._added_columns(), Tally()
         is_parquet = (data.output_path or "").lower().endswith(".parquet")
-        self._schema = ranks.on_first(
-            lambda: parquet_schema(self._table, self._columns) if is_parquet else None
-        )
+        self._schema = ranks.on_first(lambda: parquet_schema(self._table, self._columns) if is_parquet else None)
         say("\n".join(describe_prompts(self._prompts, config, is_graded)))
         if self._source:
             self._source.fetch_weights()
@@ -94,14 +84,10 @@ class OfflineJob:
     def _needs_sampling(self) -> bool:
         is_answered = has_responses(self._table[0])
         if is_answered and not self._is_graded and not self._config.data.overwrite:
-            raise UsageError(
-                "data.path has a `responses` column already. Set data.overwrite=true to replace it"
-            )
+            raise UsageError("data.path has a `responses` column already. Set data.overwrite=true to replace it")
         if not is_answered and not self._config.model.path:
             columns = ", ".join(map(repr, self._table[0]))
-            raise UsageError(
-                f"data.path has no `responses` column (it has {columns}), so model.path is required"
-            )
+            raise UsageError(f"data.path has no `responses` column (it has {columns}), so model.path is required")
         if is_answered and self._is_graded and self._config.model.path:
             say("data.path has `responses`, so those are scored, and model.path is not used")
         return not (is_answered and self._is_graded)
@@ -135,9 +121,7 @@ class OfflineJob:
         done_before = len(self._prompts) - len(todo)
         if self._source and self._recipe and len(todo):
             loads = [(len(todo), self._recipe)]
-            self._sampler.start_engine(
-                self._engine_name, self._source, loads, self._episode, done_before, True
-            )
+            self._sampler.start_engine(self._engine_name, self._source, loads, self._episode, done_before, True)
         status.can_stop_cleanly = self._output is not None
         try:
             with status.phase("gen"):
@@ -149,9 +133,7 @@ class OfflineJob:
 
     def _sweep(self, todo: np.ndarray, done_before: int) -> None:
         count_row, began = self._ranks.counter(), time.perf_counter()
-        with progress(
-            "row", done_before, len(self._prompts), self._ranks.rank == 0, line_seconds=10
-        ) as report:
+        with progress("row", done_before, len(self._prompts), self._ranks.rank == 0, line_seconds=10) as report:
             for own_rows, group in enumerate(self._sampler.sweep(self._prompts, todo, self._recipe), 1):
                 self._keep(group, own_rows)
                 done = count_row() + 1
@@ -169,9 +151,7 @@ class OfflineJob:
             self._tally.add(group.prompt.data_source, scores)
             record |= {"source": group.prompt.data_source, "scores": list(map(asdict, scores))}
             if own_rows == _GIVE_UP_AFTER_FAILED_ROWS and self._tally.mean_score() is None:
-                raise RunError(
-                    f"the reward failed for every sample so far. One cause:\n{self._tally.first_failure}"
-                )
+                raise RunError(f"the reward failed for every sample so far. One cause:\n{self._tally.first_failure}")
         if self._output:
             self._output.journal.append(group.prompt.row, record)
 
@@ -180,9 +160,7 @@ class OfflineJob:
         is_kept = np.isin(np.arange(len(self._table)), self._prompts.rows)
         for row, record in enumerate(output.journal.in_order(len(self._table))):
             if record is None and is_kept[row]:
-                raise RunError(
-                    f"row {row} is missing from the journal in {output.folder}; run the same command again"
-                )
+                raise RunError(f"row {row} is missing from the journal in {output.folder}; run the same command again")
             yield self._table[row] | (record["columns"] if record else {name: [] for name in self._columns})
 
 

@@ -28,9 +28,7 @@ class Recorder:
     def __init__(self, plan: TrainPlan, actor: Actor, start: Start) -> None:
         self._plan, self._actor, self._ranks, self._trainer = plan, actor, plan.ranks, plan.config.trainer
         self._log = MetricsLog(plan.folder.metrics)
-        describe = partial(
-            save_metadata, source=plan.source, model=actor.policy.model, dtype=actor.policy.dtype
-        )
+        describe = partial(save_metadata, source=plan.source, model=actor.policy.model, dtype=actor.policy.dtype)
         keep = self._trainer.max_actor_ckpt_to_keep
         self._saver = CheckpointSaver(plan.folder.checkpoints, keep, plan.ranks, describe)
         self.step, self.draws = start.step, 0
@@ -78,9 +76,7 @@ class Recorder:
             self._saver.write_staged()
         with status.phase("save_checkpoint"):
             self._saver.wait()
-        say(
-            f"stopped after step {self.step}{', which is saved' * (self.step > 0)}; run the same command to go on"
-        )
+        say(f"stopped after step {self.step}{', which is saved' * (self.step > 0)}; run the same command to go on")
 
     def _is_validation_due(self) -> bool:
         if self.step == 0:
@@ -91,9 +87,7 @@ class Recorder:
     def _is_save_due(self) -> bool:
         every, is_last = self._trainer.save_freq, self.step == self._plan.total_steps
         if every is None:
-            return is_last or self._ranks.on_first(
-                lambda: time.monotonic() - self._saved_at > _DEFAULT_SAVE_SECONDS
-            )
+            return is_last or self._ranks.on_first(lambda: time.monotonic() - self._saved_at > _DEFAULT_SAVE_SECONDS)
         return every > 0 and (is_last or _is_multiple(self.step, every))
 
     def _validate(self) -> dict[str, float]:
@@ -113,9 +107,7 @@ class Recorder:
     def _export(self, folder: Path, **note: float) -> None:
         policy, source, note = self._actor.policy, self._plan.source, {"step": self.step, **note}
         with status.phase("export"):
-            export_model(
-                folder, policy.named_weights(), source, policy.model, policy.dtype, note, self._ranks
-            )
+            export_model(folder, policy.named_weights(), source, policy.model, policy.dtype, note, self._ranks)
 
     def _write_samples(self, groups: list[Group]) -> None:
         name, decode = f"{self.step + 1}.jsonl", self._plan.source.decode

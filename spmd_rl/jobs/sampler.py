@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import numpy as np
+
 from spmd_rl.balance import ceildiv
 from spmd_rl.config.schema import Config
+from spmd_rl.console import say
 from spmd_rl.data.prompts import PromptSet
 from spmd_rl.parallel.loop import BackgroundLoop
 from spmd_rl.parallel.ranks import Ranks
@@ -47,29 +50,25 @@ class Sampler:
         self._capacity = min(busiest, max_sequences(rollout, name))
         limits = EngineLimits(self._capacity, max(recipe.max_total_length for _, recipe in loads))
         seed = derive_seed(self._config.trainer.seed, start, ranks.rank)
+        if name == "sglang":
+            say("starting SGLang, which takes a minute or two")
         with status.phase("start_engine"):
             engine = self.loop.run(start_engine(name, rollout, source, ranks.device, limits, seed, from_disk))
         decode = partial(source.decode, skip_special_tokens=rollout.skip_special_tokens)
         self.pool.attach(engine, episode, decode)
         return engine
 
-    def sweep(self, prompts: PromptSet, indices: Sequence[int], recipe: Recipe | None) -> Iterator[Group]:
+    def sweep(self, prompts: PromptSet, indices: np.ndarray, recipe: Recipe | None) -> Iterator[Group]:
         """This rank's share of the prompts, taken as its engine has room. Without a recipe, their responses."""
         claimed = (prompts[indices[number]] for number in self._ranks.share_out(len(indices)))
         if recipe:
             groups = (new_group(prompt.row, prompt, recipe) for prompt in claimed)
-            in_flight = ceildiv(
-                2 * self._capacity, recipe.n
-            )  # some wait in line, so that no slot stays empty
+            in_flight = ceildiv(2 * self._capacity, recipe.n)  # some wait in line, so that no slot stays empty
         else:
-            groups = (
-                Group(p.row, p, [Sample(text=text) for text in prompts.responses(p.row)]) for p in claimed
-            )
+            groups = (Group(p.row, p, [Sample(text=text) for text in prompts.responses(p.row)]) for p in claimed)
             in_flight = _ROWS_IN_FLIGHT_TO_SCORE
         fair_share = ceildiv(len(indices), self._ranks.size)
-        return self.pool.stream(
-            groups, recipe, max(1, min(self._config.data.batch_size or in_flight, fair_share))
-        )
+        return self.pool.stream(groups, recipe, max(1, min(self._config.data.batch_size or in_flight, fair_share)))
 
 
 def new_group(draw: int, prompt: Prompt, recipe: Recipe) -> Group:

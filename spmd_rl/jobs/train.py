@@ -45,10 +45,7 @@ class Trainer:
         with status.phase("load_model"):
             self.actor = Actor(config, plan.source, ranks)
         self.recorder = Recorder(plan, self.actor, start)
-        workload, is_unpacked = (
-            Workload.of_model(plan.source.text_config),
-            bool(self.actor.policy.packing_obstacle),
-        )
+        workload, is_unpacked = (Workload.of_model(plan.source.text_config), bool(self.actor.policy.packing_obstacle))
         self.balancer = Balancer(ranks, workload, plan.budget, config.actor.share_prefix, is_unpacked)
         self.handover = _start_engine(plan, start, episode)
 
@@ -92,9 +89,7 @@ def _start_engine(plan: TrainPlan, start: Start, episode: EpisodeFunction) -> Ha
     if plan.val_prompts:
         loads.append((len(plan.val_prompts), plan.val_recipe))
     torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free
-    engine = plan.sampler.start_engine(
-        plan.engine_name, plan.source, loads, episode, start.step, from_disk=False
-    )
+    engine = plan.sampler.start_engine(plan.engine_name, plan.source, loads, episode, start.step, from_disk=False)
     plan.ranks.barrier()
     return Handover(engine, plan.sampler.loop, plan.config.rollout)
 
@@ -105,9 +100,7 @@ def _performance(plan: TrainPlan, metrics: dict[str, float], seconds: float) -> 
     figures = {"timing_s/step": seconds, "perf/total_num_tokens": tokens}
     figures["perf/throughput"] = tokens / seconds / plan.ranks.size
     if plan.ranks.device.type == "cuda":
-        figures["perf/max_memory_allocated_gb"] = (
-            max(plan.ranks.gather(torch.cuda.max_memory_allocated())) / 2**30
-        )
+        figures["perf/max_memory_allocated_gb"] = max(plan.ranks.gather(torch.cuda.max_memory_allocated())) / 2**30
         torch.cuda.reset_peak_memory_stats()
     return figures
 

@@ -52,7 +52,7 @@ class TrainPlan:
             f"ranks: {size} on {self.ranks.device.type}, sampling with the {self.engine_name} engine",
             *describe_prompts(self.prompts, config, is_graded=True),
             *(describe_prompts(self.val_prompts, config, is_graded=True) if self.val_prompts else ()),
-            f"steps: {self.total_steps}, each of {batch} prompts x {self.recipe.n} samples and {updates} update(s)",
+            f"{config.algorithm.adv_estimator}: {self.total_steps} steps, each of {batch} prompts x {self.recipe.n} samples and {updates} update(s)",
             f"tokens: {self.recipe.max_response_length} per response, {self.recipe.max_total_length} with its "
             f"prompt, {self.budget} per micro-batch",
             f"run folder: {self.folder.path} ({'finished' if start.is_finished else beginning})",

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from spmd_rl.console import say, warn
 from spmd_rl.errors import RunError
 from spmd_rl.jobs.train_plan import TrainPlan
@@ -18,7 +20,7 @@ def validate(plan: TrainPlan, step: int) -> dict[str, float]:
     assert prompts
     tally, kept = Tally(), []
     with status.phase("testing"):
-        for group in plan.sampler.sweep(prompts, range(len(prompts)), plan.val_recipe):
+        for group in plan.sampler.sweep(prompts, np.arange(len(prompts)), plan.val_recipe):
             tally.add(group.prompt.data_source, [sample.score for sample in group.samples])
             if folder:
                 kept.append(group)
@@ -26,11 +28,7 @@ def validate(plan: TrainPlan, step: int) -> dict[str, float]:
         if folder:
             write_samples(Path(folder).expanduser() / f"{step}.jsonl", kept, plan.source.decode, plan.ranks)
         metrics = _named(combine_tallies(tally, plan.ranks), plan.val_recipe.n)
-    shown = [
-        f"{name.removeprefix('val-core/')} {value:.3f}"
-        for name, value in metrics.items()
-        if "val-core" in name
-    ]
+    shown = [f"{name.removeprefix('val-core/')} {value:.3f}" for name, value in metrics.items() if "val-core" in name]
     say(f"validation at step {step}: {', '.join(shown)}")
     return metrics
 

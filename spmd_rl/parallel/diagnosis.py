@@ -12,9 +12,7 @@ import torch
 
 from spmd_rl.errors import RunError, UsageError
 
-_TRAINER_MEMORY = (
-    "lower actor.ppo_max_token_len_per_gpu, set model.enable_gradient_checkpointing=true, or add GPUs"
-)
+_TRAINER_MEMORY = "lower actor.ppo_max_token_len_per_gpu, set model.enable_gradient_checkpointing=true, or add GPUs"
 ENGINE_MEMORY = "lower rollout.gpu_memory_utilization or rollout.max_num_seqs"
 _MEMORY_ADVICE = {
     "update_actor": _TRAINER_MEMORY,

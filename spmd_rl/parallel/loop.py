@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -18,7 +19,7 @@ class BackgroundLoop:
 
     def __init__(self, device: torch.device) -> None:
         self._loop = asyncio.new_event_loop()
-        resource_tracker.ensure_running()  # starting it later would undo the thread's signal mask
+        _start_resource_tracker()
         threading.Thread(target=self._serve, args=[device], name="rollout", daemon=True).start()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
@@ -35,3 +36,10 @@ class BackgroundLoop:
             torch.cuda.set_device(device)
         asyncio.set_event_loop(self._loop)
         self._loop.run_forever()
+
+
+def _start_resource_tracker() -> None:
+    """Starting it later would undo the thread's signal mask. It cleans up after the engine, quietly."""
+    sys.warnoptions.append("ignore:resource_tracker")  # the tracker inherits these
+    resource_tracker.ensure_running()
+    sys.warnoptions.pop()

@@ -15,9 +15,7 @@ class Status:
         self.last_progress = time.monotonic()
         self.is_waiting = False
         self.stop_requested = threading.Event()
-        self.can_stop_cleanly = (
-            False  # until a job sets this it has nothing to save, and a stop ends it at once
-        )
+        self.can_stop_cleanly = False  # until a job sets this it has nothing to save, and a stop ends it at once
         self.stop_file: Path | None = None
         self._seconds: defaultdict[str, float] = defaultdict(float)
 

@@ -24,13 +24,7 @@ import torch.distributed as dist
 
 from spmd_rl.console import say_here
 from spmd_rl.errors import Stopped, UsageError
-from spmd_rl.parallel.diagnosis import (
-    ENGINE_MEMORY,
-    describe_failure,
-    describe_stall,
-    is_lost_peer,
-    own_stacks,
-)
+from spmd_rl.parallel.diagnosis import ENGINE_MEMORY, describe_failure, describe_stall, is_lost_peer, own_stacks
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.rendezvous import new_host_group
 from spmd_rl.parallel.status import status
@@ -89,9 +83,7 @@ class Supervisor:
             dist.recv(torch.zeros(1), neighbour, group=group)
         if not self._finished and not self._store.check([f"left/{neighbour}"]):
             phase = self._store.get(f"phase/{neighbour}").decode()
-            self._fail(
-                f"rank {neighbour} died in phase {phase}: it was killed (out of host memory?) or crashed"
-            )
+            self._fail(f"rank {neighbour} died in phase {phase}: it was killed (out of host memory?) or crashed")
 
     def _watch(self) -> None:
         while True:

@@ -43,9 +43,7 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
-            return [
-                folder / shard for shard in sorted(set(json.loads(index.read_text())["weight_map"].values()))
-            ]
+            return [folder / shard for shard in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
     return []
 
 
@@ -80,18 +78,14 @@ def _from_hub(path: str, with_weights: bool) -> Path:
 
 
 def _is_complete(folder: Path, with_weights: bool) -> bool:
-    has_tokenizer = any(
-        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    )
+    has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
     return has_tokenizer and (not with_weights or _has_weights(folder))
 
 
 def _from_url(url: str, with_weights: bool) -> Path:
     try:
         system, root = fsspec.core.url_to_fs(url)
-        files = {
-            Path(info["name"]).name: info for info in system.ls(root, detail=True) if info["type"] == "file"
-        }
+        files = {Path(info["name"]).name: info for info in system.ls(root, detail=True) if info["type"] == "file"}
         # A model that changes at the source gets a new folder here.
         stamps = sorted((name, str(system.ukey(info["name"]))) for name, info in files.items())
         folder = cache_dir() / "models" / hashlib.sha256(repr((url, stamps)).encode()).hexdigest()[:16]

@@ -28,14 +28,10 @@ class ModelSource:
         self.folder = model_folder(self.name, with_weights=False)
         try:
             stored = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
-            self.tokenizer = AutoTokenizer.from_pretrained(
-                self.folder, trust_remote_code=self.trust_remote_code
-            )
+            self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:
             hint = " Set model.trust_remote_code=true if you trust it." * ("trust_remote_code" in str(error))
-            raise UsageError(
-                f"model.path: cannot load {self.name}: {str(error).splitlines()[0]}{hint}"
-            ) from error
+            raise UsageError(f"model.path: cannot load {self.name}: {str(error).splitlines()[0]}{hint}") from error
         self.config = _overridden(stored, settings.override_config)
         before = stored.to_dict()
         self.config_changes = {k: v for k, v in self.config.to_dict().items() if before.get(k) != v}
@@ -70,14 +66,10 @@ class ModelSource:
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         """A model with a padded vocabulary can sample ids that have no text."""
         known = [token for token in token_ids if token < self._known_tokens]
-        return self.tokenizer.decode(
-            known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-        )
+        return self.tokenizer.decode(known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
     def fetch_weights(self) -> None:
-        with (
-            status.waiting()
-        ):  # a download may take longer than the stall timeout, and has timeouts of its own
+        with status.waiting():  # a download may take longer than the stall timeout, and has timeouts of its own
             self.folder = model_folder(self.name, with_weights=True)
 
     def fingerprint(self) -> str:
@@ -99,9 +91,7 @@ class ModelSource:
     def _check(self) -> None:
         is_remote = "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {})
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_remote:
-            raise UsageError(
-                f"model.path: {self.name} is a {self.config.model_type}, not a causal language model"
-            )
+            raise UsageError(f"model.path: {self.name} is a {self.config.model_type}, not a causal language model")
         if not self.tokenizer.encode("a b", add_special_tokens=False):
             raise UsageError(f"model.path: {self.name} has no tokenizer files")
         try:
@@ -125,9 +115,7 @@ def _overridden(config: Any, overrides: dict[str, Any]) -> Any:
             name, value = "rope_parameters", value if name == "rope_scaling" else {name: value}
         if name not in values and not hasattr(config, name):
             nearest = difflib.get_close_matches(name, values, n=1, cutoff=0)[0]
-            raise UsageError(
-                f"model.override_config.{name}: the model has no such setting. Did you mean {nearest}?"
-            )
+            raise UsageError(f"model.override_config.{name}: the model has no such setting. Did you mean {nearest}?")
         values[name] = _merged(values.get(name), value)
     try:
         return type(config).from_dict(values)

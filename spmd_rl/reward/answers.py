@@ -11,6 +11,7 @@ _NUMBER_THEN_WORDS = re.compile(
     rf"({_NUMBER}(?:/\d+)?)(?:\\?%)?(?=$|[.!;:](?:\s|$)|,?\s+\(?[^\W\d]{{2}}|\s+\(|/[^\W\d])"
 )
 _MARKER = re.compile(r"####|\banswer\**\s*(?::|is\b:?)|^(?-i:A):|<answer>", re.IGNORECASE | re.MULTILINE)
+_CHECKING = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:our|the|my|this) $", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+([^\s$]+)")
 _DELIMITED = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 _SEPARATOR = re.compile(r"(?:[\s,;$*]|\b(?:or|and|maybe)\b|\\q?quad|\\[][(), ])*")
@@ -59,7 +60,7 @@ def as_number(answer: str) -> Decimal | None:
 
 def _marked(text: str) -> list[_Found]:
     boxes = _boxes(text)
-    markers = list(_MARKER.finditer(text))
+    markers = [m for m in _MARKER.finditer(text) if not _CHECKING.search(text, max(0, m.start() - 30), m.start())]
     lines = []
     for marker, following in zip(markers, [*markers[1:], None], strict=False):
         rest = text[marker.end() : following.start() if following else None]

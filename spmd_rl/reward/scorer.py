@@ -64,9 +64,7 @@ class _Worker:
         _kill_group(process)
         for result in self._pending.values():
             if not result.done():
-                result.set_exception(
-                    _WorkerLost(f"the reward process died (exit status {process.returncode})")
-                )
+                result.set_exception(_WorkerLost(f"the reward process died (exit status {process.returncode})"))
 
     async def _spawn(self) -> None:
         ours, theirs = socket.socketpair()

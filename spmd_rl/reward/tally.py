@@ -78,9 +78,7 @@ def _majority(scores: Sequence[Score]) -> float:
     """How often the commonest answer is right. A tie counts as a fair draw; no answer is no vote."""
     votes = Counter(score.answer for score in scores if score.answer is not None)
     most = max(votes.values(), default=0)
-    winners = [
-        _is_right(score) for score in scores if score.answer is not None and votes[score.answer] == most
-    ]
+    winners = [_is_right(score) for score in scores if score.answer is not None and votes[score.answer] == most]
     return sum(winners) / len(winners) if winners else 0.0
 
 

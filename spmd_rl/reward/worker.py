@@ -70,9 +70,7 @@ def _load(config: RewardConfig) -> Callable[..., Any]:
         inspect.signature(function).bind(**given, **custom.reward_kwargs)
     except TypeError as error:
         wanted = ", ".join([*given, *custom.reward_kwargs])
-        raise UsageError(
-            f"{_KEY}: {custom.name} is called with the keywords {wanted}, but: {error}"
-        ) from error
+        raise UsageError(f"{_KEY}: {custom.name} is called with the keywords {wanted}, but: {error}") from error
     return function
 
 
@@ -80,9 +78,7 @@ def _as_score(result: Any, arguments: dict[str, Any]) -> Score:
     entries = result if isinstance(result, Mapping) else {"score": result}
     metrics = {str(name): number for name, value in entries.items() if (number := _finite(value)) is not None}
     if "score" not in metrics:
-        return Score(
-            failure="invalid", detail=f"returned {result!r:.200}, not a finite number or a dict with `score`"
-        )
+        return Score(failure="invalid", detail=f"returned {result!r:.200}, not a finite number or a dict with `score`")
     metrics.pop("pred", None)
     answer = entries["pred"] if "pred" in entries else final_answer(arguments["solution_str"])
     return Score(metrics.pop("score"), None if answer is None else str(answer), metrics)

@@ -53,9 +53,7 @@ async def start_engine(
     from spmd_rl.rollout.sglang.arguments import engine_arguments
     from spmd_rl.rollout.sglang.engine import SGLangEngine
 
-    engine = SGLangEngine(
-        engine_arguments(config, source, device, dtype, limits, seed, from_disk), device, from_disk
-    )
+    engine = SGLangEngine(engine_arguments(config, source, device, dtype, limits, seed, from_disk), device, from_disk)
     await engine.freeze_heaps()
     return engine
 

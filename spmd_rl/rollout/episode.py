@@ -21,9 +21,7 @@ class Recipe:
 
 
 class Episode:
-    def __init__(
-        self, engine: Engine, recipe: Recipe, prompt: Prompt, sample: Sample, draw: int, index: int
-    ) -> None:
+    def __init__(self, engine: Engine, recipe: Recipe, prompt: Prompt, sample: Sample, draw: int, index: int) -> None:
         self.prompt, self.sample, self.draw, self.index = prompt, sample, draw, index
         self._engine, self._recipe = engine, recipe
         self._turn = 0
@@ -31,9 +29,7 @@ class Episode:
     @property
     def room(self) -> int:
         """Tokens that the response may still grow by."""
-        limit = min(
-            self._recipe.max_response_length, self._recipe.max_total_length - len(self.prompt.token_ids)
-        )
+        limit = min(self._recipe.max_response_length, self._recipe.max_total_length - len(self.prompt.token_ids))
         return limit - len(self.sample.token_ids)
 
     async def generate(self, max_tokens: int | None = None) -> None:

@@ -66,9 +66,7 @@ class HFEngine:
 
     async def load_weights(self, bucket: list[tuple[str, torch.Tensor]]) -> None:
         for name, tensor in bucket:
-            self._incoming[name] = tensor.to(
-                "cpu", self._dtype if tensor.is_floating_point() else None, copy=True
-            )
+            self._incoming[name] = tensor.to("cpu", self._dtype if tensor.is_floating_point() else None, copy=True)
 
     async def finish_sync(self, version: int) -> None:
         """Builds the model anew, which leaves the mapping from checkpoint names to transformers."""
@@ -84,9 +82,7 @@ class HFEngine:
         if report["missing_keys"]:
             raise RunError(f"the weight sync did not reach {some_of(sorted(report['missing_keys']))}")
         if report["unexpected_keys"]:
-            raise RunError(
-                f"the engine does not know the tensors {some_of(sorted(report['unexpected_keys']))}"
-            )
+            raise RunError(f"the engine does not know the tensors {some_of(sorted(report['unexpected_keys']))}")
         self._model, self._version = model.to(self._device).eval(), version
 
     async def _serve(self) -> None:
@@ -122,18 +118,14 @@ class HFEngine:
 
 
 @torch.no_grad()
-def _decode(
-    model: Any, batch: list[_Sequence], decode: Callable[..., str], device: torch.device
-) -> Iterator[bool]:
+def _decode(model: Any, batch: list[_Sequence], decode: Callable[..., str], device: torch.device) -> Iterator[bool]:
     """Yields after each token. Equal prompts are prefilled once, and finished rows leave the cache."""
     if not (batch := [sequence for sequence in batch if not sequence.finish_reason]):
         return
     prompts = list(dict.fromkeys(tuple(sequence.request.prompt_ids) for sequence in batch))
     width = max(map(len, prompts))
     ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-    mask = torch.tensor(
-        [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device
-    )
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
     rows = [prompts.index(tuple(sequence.request.prompt_ids)) for sequence in batch]
     cache = None
     while True:

@@ -71,17 +71,13 @@ class Checkpoint:
 
 
 def manifest_for(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
-    files = {
-        str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
-    }
+    files = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
     return {"format_version": FORMAT_VERSION, "state": state, "files": files}
 
 
 def list_checkpoints(parent: Path) -> list[Path]:
     """Oldest first. One that is still being written has another name."""
-    return sorted(
-        (path for path in parent.glob("step_*") if re.fullmatch(r"step_\d+", path.name)), key=step_of
-    )
+    return sorted((path for path in parent.glob("step_*") if re.fullmatch(r"step_\d+", path.name)), key=step_of)
 
 
 def step_of(folder: Path) -> int:

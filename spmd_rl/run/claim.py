@@ -34,9 +34,7 @@ def _check_shared(folder: Path, ranks: Ranks) -> None:
     if ranks.rank == 0:
         marker.unlink()
     if not all(sees_it):
-        raise UsageError(
-            f"rank {sees_it.index(False)} does not see {folder}: put it on a file system that all share"
-        )
+        raise UsageError(f"rank {sees_it.index(False)} does not see {folder}: put it on a file system that all share")
 
 
 def _leave_marker(folder: Path) -> str:

@@ -34,7 +34,5 @@ def differences(stored: Identity, current: Identity) -> list[str]:
     defaults = {name: value for name, _, value in leaves(Config())}
     before = {name: stored.get(name, defaults.get(name)) for name in current}
     return [
-        f"  {name}: was {before[name]!r}, now {value!r}"
-        for name, value in current.items()
-        if before[name] != value
+        f"  {name}: was {before[name]!r}, now {value!r}" for name, value in current.items() if before[name] != value
     ]

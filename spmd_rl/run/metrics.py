@@ -45,7 +45,5 @@ class MetricsLog:
 
 def _line(row: dict[str, Any]) -> bytes:
     """JSON has no NaN or infinity, so they are written as null."""
-    finite = {
-        name: value if value is not None and math.isfinite(value) else None for name, value in row.items()
-    }
+    finite = {name: value if value is not None and math.isfinite(value) else None for name, value in row.items()}
     return json.dumps(finite).encode() + b"\n"

@@ -61,9 +61,7 @@ class OutputFile:
         with draft.open("wb") as file:
             write(file)
         # Noted first, so that after a kill at any point the output is known to be this job's.
-        write_json(
-            self.folder / "job.json", self._record | {"size": draft.stat().st_size, "summary": summary}
-        )
+        write_json(self.folder / "job.json", self._record | {"size": draft.stat().st_size, "summary": summary})
         if is_url(self.name):
             self._upload(draft)
         else:

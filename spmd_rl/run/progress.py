@@ -18,6 +18,7 @@ Report = Callable[[int, str], None]
 def progress(unit: str, start: int, total: int, is_shown: bool, line_seconds: float = 0) -> Iterator[Report]:
     """Gives a function to call with the count done and some figures. Lines are `line_seconds` apart."""
     began = last_line = time.monotonic()
+    warm_up_ends = start + 1
     columns = TextColumn("{task.fields[count]}"), BarColumn(), TextColumn("{task.description}", markup=False)
     is_bar = is_shown and sys.stderr.isatty()
     bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
@@ -27,9 +28,11 @@ def progress(unit: str, start: int, total: int, is_shown: bool, line_seconds: fl
         task = bar.add_task("", total=total, completed=start, count=f"{unit} {start}/{total}")
 
         def report(done: int, figures: str) -> None:
-            nonlocal last_line
+            nonlocal last_line, began, start
             now = time.monotonic()
             left = timedelta(seconds=round((now - began) / max(1, done - start) * (total - done)))
+            if done == warm_up_ends:  # the first one pays for compiling
+                began, start = now, done
             count, text = f"{unit} {done}/{total}", f"{figures}  {left} left"
             if is_bar:
                 bar.update(task, completed=done, count=count, description=text)

@@ -64,9 +64,7 @@ def prepare_folder(folder: RunFolder, start: Start, identity: Identity) -> None:
             _clear_leftover(leftover)
     folder.stop_file.unlink(missing_ok=True)
     MetricsLog(folder.metrics).forget_after(start.step if start.checkpoint else -1)
-    write_json(
-        folder.record, {"format_version": FORMAT_VERSION, "identity": identity, "origin": start.origin}
-    )
+    write_json(folder.record, {"format_version": FORMAT_VERSION, "identity": identity, "origin": start.origin})
 
 
 def _clear_leftover(path: Path) -> None:

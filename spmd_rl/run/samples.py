@@ -15,9 +15,7 @@ from spmd_rl.storage import atomic_file, json_line
 _MOST_OPEN_FILES = 256
 
 
-def write_samples(
-    path: Path, groups: Iterable[Group], decode: Callable[[list[int]], str], ranks: Ranks
-) -> None:
+def write_samples(path: Path, groups: Iterable[Group], decode: Callable[[list[int]], str], ranks: Ranks) -> None:
     """In the order of the draws, however many ranks there are."""
     parts = path.with_name(f".{path.name}.parts")
     parts.mkdir(parents=True, exist_ok=True)
@@ -57,6 +55,4 @@ def _merge(parts: list[Path], path: Path) -> None:
         parts = [*parts[_MOST_OPEN_FILES:], merged]
     with ExitStack() as stack, atomic_file(path) as file:
         sources = [stack.enter_context(part.open("rb")) for part in parts]
-        file.writelines(
-            heapq.merge(*sources, key=lambda line: json.loads(line[: line.index(b",")] + b"}")["uid"])
-        )
+        file.writelines(heapq.merge(*sources, key=lambda line: json.loads(line[: line.index(b",")] + b"}")["uid"]))

@@ -50,9 +50,7 @@ class CheckpointSaver:
     def write_staged(self) -> None:
         """Returns at once. A failure ends the job from the writer's thread."""
         if self._staged:
-            self._writer = threading.Thread(
-                target=self._write, args=self._staged, name="checkpoint", daemon=True
-            )
+            self._writer = threading.Thread(target=self._write, args=self._staged, name="checkpoint", daemon=True)
             self._writer.start()
             self._staged = None
 
@@ -95,11 +93,7 @@ class CheckpointSaver:
         shutil.rmtree(draft, ignore_errors=True)
         reason = "the disk is full" if is_full else f"{type(cause).__name__}: {cause}"
         kept = list_checkpoints(self._parent)
-        fallback = (
-            f"{kept[-1]} is whole, and the same command goes on from it"
-            if kept
-            else "There is none before it"
-        )
+        fallback = f"{kept[-1]} is whole, and the same command goes on from it" if kept else "There is none before it"
         return RunError(f"rank {rank} could not write a checkpoint in {self._parent}: {reason}. {fallback}")
 
     def _bytes_written(self) -> int:

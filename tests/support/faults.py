@@ -1,5 +1,7 @@
 """Runs the real command line with one fault injected: `python -m tests.support.faults FAULT_JSON train ...`."""
 
+import asyncio
+import errno
 import functools
 import importlib
 import json
@@ -26,9 +28,7 @@ PLACES = {
 
 def _wrap(place, replacement, rank=None):
     """`replacement(call number from 1, original, *arguments)`. It holds only on torchrun's first attempt."""
-    if rank not in (None, int(os.environ.get("RANK", 0))) or int(
-        os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    ):
+    if rank not in (None, int(os.environ.get("RANK", 0))) or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
         return
     module, _, path = PLACES[place].partition(":")
     *owners, name = path.split(".")
@@ -41,6 +41,8 @@ def _act(action):
     print(f"FAULT at {time.time()}", file=sys.stderr, flush=True)
     if action == "raise":
         raise ZeroDivisionError("injected fault")
+    if action == "full":
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if action == "oom":
         import torch
 
@@ -52,7 +54,7 @@ def _act(action):
 
 
 def at(place, call, action, rank=None):
-    """Before that call, raise, run out of memory, hang, or send ourselves a signal."""
+    """Before that call, raise, fill the disk, run out of memory, hang, or send ourselves a signal."""
 
     def replacement(number, original, *args, **kwargs):
         if number == call:
@@ -66,6 +68,16 @@ def slow(place, seconds, rank=None):
     _wrap(place, lambda _, original, *args, **kwargs: time.sleep(seconds) or original(*args, **kwargs), rank)
 
 
+def slow_rewards(seconds, rank):
+    """The nth sample's reward arrives after n times that long."""
+
+    async def replacement(number, original, *args):
+        await asyncio.sleep(number * seconds)
+        return await original(*args)
+
+    _wrap("reward", replacement, rank)
+
+
 def skip_sync(call):
     _wrap("sync", lambda number, original, *a, **k: None if number == call else original(*a, **k))
 
@@ -75,9 +87,7 @@ def alter_sync(call, name, factor):
 
     def replacement(number, original, handover, weights):
         if number == call:
-            weights = (
-                (n, t * factor if n == name else t) for n, t in weights if n != name or factor is not None
-            )
+            weights = ((n, t * factor if n == name else t) for n, t in weights if n != name or factor is not None)
         original(handover, weights)
 
     _wrap("send", replacement)

@@ -81,13 +81,9 @@ class Rig:
         self.actor, self.workload = Actor(self.config, source, ranks), Workload.of_model(source.text_config)
 
     def update(self, groups, budget, share_prefix=True, owners=None, lr=0.0):
-        own = [
-            g for g in groups if (owners[g.draw] if owners else g.draw) % self.ranks.size == self.ranks.rank
-        ]
+        own = [g for g in groups if (owners[g.draw] if owners else g.draw) % self.ranks.size == self.ranks.rank]
         batch = add_advantages(to_batch(own, 0, self.config), self.config)
-        balancer = Balancer(
-            self.ranks, self.workload, budget, share_prefix, bool(self.actor.policy.packing_obstacle)
-        )
+        balancer = Balancer(self.ranks, self.workload, budget, share_prefix, bool(self.actor.policy.packing_obstacle))
         return self.actor.update(balancer.distribute(batch), lr)
 
     def gradient(self, *arguments, **options):
@@ -96,10 +92,7 @@ class Rig:
 
         def read_then_step(*step_arguments):
             found.update(
-                {
-                    name: p.grad.full_tensor().to("cpu", copy=True)
-                    for name, p in self.actor.policy.parameters.items()
-                }
+                {name: p.grad.full_tensor().to("cpu", copy=True) for name, p in self.actor.policy.parameters.items()}
             )
             return type(optimizer).step(optimizer, *step_arguments)
 
@@ -112,7 +105,4 @@ def relative_error(actual, expected):
     """The worst tensor's error, against its own size or a hundredth of the largest tensor's."""
     assert actual.keys() == expected.keys()
     floor = max(float(grad.norm()) for grad in expected.values()) / 100
-    return max(
-        float((actual[name] - grad).norm()) / max(float(grad.norm()), floor)
-        for name, grad in expected.items()
-    )
+    return max(float((actual[name] - grad).norm()) / max(float(grad.norm()), floor) for name, grad in expected.items())

@@ -116,11 +116,7 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     """Whole lines only: the file may be growing."""
-    return (
-        [json.loads(line) for line in Path(path).read_bytes().split(b"\n")[:-1]]
-        if Path(path).exists()
-        else []
-    )
+    return [json.loads(line) for line in Path(path).read_bytes().split(b"\n")[:-1]] if Path(path).exists() else []
 
 
 def steps_logged(folder):
@@ -137,10 +133,20 @@ def largest_difference(folder, other):
     return max(float((first[name].float() - second[name].float()).abs().max()) for name in first)
 
 
+def stopping_at(draw):
+    """An episode that asks for a stop when that draw comes up."""
+    from spmd_rl.parallel.status import status
+
+    async def episode(episode):
+        if episode.draw == draw:
+            status.stop_requested.set()
+        await episode.generate()
+
+    return episode
+
+
 def digit_rows(count):
-    return [
-        {"question": f"{n % 10}", "answer": str(n % 10), "extra_info": {"index": n}} for n in range(count)
-    ]
+    return [{"question": f"{n % 10}", "answer": str(n % 10), "extra_info": {"index": n}} for n in range(count)]
 
 
 def small_run(model, data, folder):

@@ -10,8 +10,7 @@ SYMBOLS = ["<unk>", "<s>", "</s>", "<u>", "<a>", *string.digits, *string.ascii_l
 VOCAB_SIZE = 64  # padded: the tokenizer lacks the last ids
 BOS, EOS = 1, 2
 TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<u>{{ m.content }}{% endfor %}"
-    "{% if add_generation_prompt %}<a>{% endif %}"
+    "{{ bos_token }}{% for m in messages %}<u>{{ m.content }}{% endfor %}{% if add_generation_prompt %}<a>{% endif %}"
 )
 _SHAPE = {
     "vocab_size": VOCAB_SIZE,
@@ -73,9 +72,7 @@ def make_tokenizer(template=TEMPLATE):
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     core.decoder = decoders.Fuse()
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
-    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
     tokenizer.add_special_tokens({"additional_special_tokens": ["<u>", "<a>"]})
     tokenizer.chat_template = template
     return tokenizer
@@ -94,9 +91,7 @@ def make_model(folder, architecture="llama", seed=0, dtype=torch.float32, templa
 
 
 def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def plain_log_probs(model, prompt, response, temperature=1.0):
@@ -107,7 +102,5 @@ def plain_log_probs(model, prompt, response, temperature=1.0):
 
 def plain_greedy(model, prompt, count):
     ids = torch.tensor([prompt], device=model.device)
-    output = model.generate(
-        ids, max_new_tokens=count, do_sample=False, eos_token_id=VOCAB_SIZE, pad_token_id=0
-    )
+    output = model.generate(ids, max_new_tokens=count, do_sample=False, eos_token_id=VOCAB_SIZE, pad_token_id=0)
     return output[0, len(prompt) :].tolist()

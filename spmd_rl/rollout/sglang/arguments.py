@@ -47,9 +47,7 @@ def engine_arguments(
         "sleep_on_idle": True,  # or it spins a core while the trainer works
     }
     if config.max_num_batched_tokens:
-        arguments |= dict.fromkeys(
-            ("chunked_prefill_size", "max_prefill_tokens"), config.max_num_batched_tokens
-        )
+        arguments |= dict.fromkeys(("chunked_prefill_size", "max_prefill_tokens"), config.max_num_batched_tokens)
     if device.type == "cuda":
         arguments["base_gpu_id"] = device.index
         arguments["enable_memory_saver"] = config.free_cache_engine and not from_disk
@@ -66,6 +64,7 @@ def engine_environment(scratch: Path) -> Iterator[None]:
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch / 'rendezvous'}",
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the spare positions, which stay unused
         "SGLANG_FORCE_STREAM_INTERVAL": str(2**30),  # nobody reads partial output
+        "TQDM_DISABLE": "1",  # every rank's engine would draw bars into one log
     }
     added = {name: value for name, value in defaults.items() if name not in os.environ}
     agent_store = os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # with it, SGLang waits for torchrun
@@ -81,7 +80,5 @@ def engine_environment(scratch: Path) -> Iterator[None]:
 
 def _graph_sizes(sequences: int) -> list[int]:
     """Up to the real batch, in steps of a quarter: SGLang's own list stops early, and takes long to capture."""
-    sizes = {1, 2, 4, 8, 12} | {
-        base * quarters for base in (2**n for n in range(2, 12)) for quarters in (4, 5, 6, 7)
-    }
+    sizes = {1, 2, 4, 8, 12} | {base * quarters for base in (2**n for n in range(2, 12)) for quarters in (4, 5, 6, 7)}
     return [*sorted(size for size in sizes if size < sequences), sequences]

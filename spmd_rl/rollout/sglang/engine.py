@@ -24,9 +24,7 @@ def check_engine_kwargs(names: list[str]) -> None:
     known = [definition.name for definition in dataclasses.fields(ServerArgs)]
     for name in set(names) - set(known):
         nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-        raise UsageError(
-            f"rollout.engine_kwargs.{name}: SGLang has no such argument. Did you mean {nearest}?"
-        )
+        raise UsageError(f"rollout.engine_kwargs.{name}: SGLang has no such argument. Did you mean {nearest}?")
 
 
 class SGLangEngine:
@@ -65,9 +63,7 @@ class SGLangEngine:
         await self._flush_cache()
         self._version = None
         if awake := sorted({"kv_cache", "weights"} - self._asleep):
-            await self._manager.release_memory_occupation(
-                io_struct.ReleaseMemoryOccupationReqInput(tags=awake)
-            )
+            await self._manager.release_memory_occupation(io_struct.ReleaseMemoryOccupationReqInput(tags=awake))
             self._asleep.update(awake)
 
     async def begin_sync(self) -> None:
@@ -92,17 +88,13 @@ class SGLangEngine:
 
     async def _wake(self, part: str) -> None:
         if part in self._asleep:
-            await self._manager.resume_memory_occupation(
-                io_struct.ResumeMemoryOccupationReqInput(tags=[part])
-            )
+            await self._manager.resume_memory_occupation(io_struct.ResumeMemoryOccupationReqInput(tags=[part]))
             self._asleep.remove(part)
 
     async def _flush_cache(self) -> None:
         """Also waits until the scheduler is idle: releasing memory a moment too early kills it."""
         if not (await self._manager.flush_cache(timeout_s=60)).success:
-            raise RunError(
-                "SGLang could not flush its prefix cache, whose entries would outlive their weights"
-            )
+            raise RunError("SGLang could not flush its prefix cache, whose entries would outlive their weights")
 
     async def _send(self, message: loader.Message) -> None:
         if self._device.type == "cuda":

@@ -5,8 +5,10 @@ parameters with NaN and ends by looking for any that is left, and notes each ten
 A message is a JSON header and a byte buffer shared with the rank; the last one's buffer takes the report.
 """
 
+import functools
 import json
 import re
+import sys
 from typing import Any
 
 import torch
@@ -26,9 +28,7 @@ def control_message(action: str, device: torch.device) -> Message:
 def bucket_message(bucket: list[tuple[str, torch.Tensor]], device: torch.device) -> Message:
     entries, size = [], 0
     for name, tensor in bucket:
-        entries.append(
-            (name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), size, tensor.nbytes)
-        )
+        entries.append((name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), size, tensor.nbytes))
         size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
     buffer = torch.empty(size, dtype=torch.uint8, device=device)
     for (_, tensor), entry in zip(bucket, entries, strict=True):
@@ -48,6 +48,7 @@ def handle_message(model: Any, messages: list[Message]) -> None:
     request = json.loads(header)
     if request["action"] == "begin":
         _problems.clear()
+        _finish_kernels_before_sleep()
         for parameter in _text_parameters(model).values():
             parameter.fill_(torch.nan)
     elif request["action"] == "load":
@@ -57,6 +58,19 @@ def handle_message(model: Any, messages: list[Message]) -> None:
         buffer[: len(report)] = torch.tensor(list(report), dtype=torch.uint8)
     if buffer.is_cuda:
         torch.cuda.synchronize()  # the rank frees or reads the buffer as soon as we return
+
+
+@functools.cache
+def _finish_kernels_before_sleep() -> None:
+    """SGLang queues a copy of the model's buffers and unmaps them at once: on a busy GPU, an illegal access."""
+    if library := sys.modules.get("torch_memory_saver"):
+        pause = library.torch_memory_saver.pause
+
+        def pause_when_idle(*args: Any, **kwargs: Any) -> None:
+            torch.cuda.synchronize()
+            pause(*args, **kwargs)
+
+        library.torch_memory_saver.pause = pause_when_idle
 
 
 class _Watched(torch.Tensor):

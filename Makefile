@@ -1,0 +1,66 @@
+# Each target installs what it needs. `make help` lists them.
+BASE_PYTHON ?= python3
+BIN := .venv/bin
+SGLANG_BIN := .venv-sglang/bin
+GPU_BIN := .venv-gpu/bin
+# To use an environment that has SGLang already: make test-gpu PYTHON=python
+PYTHON ?= $(GPU_BIN)/python
+ARGS ?=
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help install demo lint test test-sglang test-gpu test-slurm chaos bench bench-scale docs
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 14
+
+install: .venv/installed ## Set up .venv from pinned versions
+
+demo: install ## Teach SmolLM2-135M-Instruct sums on 2 ranks
+	$(BIN)/python examples/sums.py build/sums
+	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc_per_node=2 -m spmd_rl train \
+		examples/demo.yaml trainer.resume_mode=disable $(ARGS)
+
+lint: install ## ruff, mypy, the import rules and shellcheck
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/shellcheck scripts/* .ci/run
+
+test: lint ## The linters, and the tests that need only a CPU
+	$(BIN)/pytest $(ARGS)
+
+test-sglang: .venv-sglang/installed ## The engine contract and whole jobs on real SGLang, on the CPU
+	PYTHONPATH=$(CURDIR)/tests/sglang_stand_ins SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1 \
+		SGLANG_HOST_IP=127.0.0.1 $(SGLANG_BIN)/pytest -m sglang tests/test_engine_contract.py tests/test_sglang_jobs.py $(ARGS)
+
+test-gpu: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Learning, syncs, preemption and kills, on a Hopper GPU
+	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+test-slurm: install ## A signalled and requeued job on a two-node Slurm (needs root)
+	command -v slurmctld || (apt-get update && apt-get install -y slurmctld slurmd slurm-client iproute2)
+	$(BIN)/pytest -m slurm $(ARGS)
+
+chaos: install ## 30 random kills, and a 300-step run
+	$(BIN)/pytest -m chaos $(ARGS)
+
+bench: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Speed and memory on a GPU
+	$(PYTHON) -m benchmarks.gpu $(or $(ARGS),short context tail generate)
+
+bench-scale: install ## Time and memory at a million rows, and planning for 1,024 ranks
+	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+docs: install ## Write docs/config.md from the schema
+	$(BIN)/python -m tests.support.config_page > docs/config.md
+
+.venv/installed: requirements/dev.txt
+.venv-sglang/installed: requirements/sglang-cpu.txt
+.venv/installed .venv-sglang/installed: requirements/torch.txt pyproject.toml
+	$(BASE_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r requirements/torch.txt
+	$(@D)/bin/pip install --quiet --no-deps -r $(filter-out requirements/torch.txt pyproject.toml,$^) -e .
+	touch $@
+
+$(GPU_BIN)/python: pyproject.toml
+	$(BASE_PYTHON) -m venv .venv-gpu
+	$(GPU_BIN)/pip install --quiet -e '.[sglang]' pytest pytest-timeout hypothesis || (rm -r .venv-gpu; false)

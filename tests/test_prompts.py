@@ -1,0 +1,98 @@
+"""From rows to token ids, and the order in which they are drawn."""
+
+import pytest
+
+from spmd_rl.config.load import load_config
+from spmd_rl.data.order import index_of_draw
+from spmd_rl.data.table import Table
+from spmd_rl.errors import UsageError
+from spmd_rl.jobs.inputs import load_prompts
+from spmd_rl.pretrained.source import ModelSource
+from tests.support.jobs import REWARDS, shared_data, write_jsonl
+from tests.support.models import BOS, SYMBOLS, make_model
+
+USER, ASSISTANT = 3, 4
+
+
+@pytest.fixture
+def load(model, ranks, tmp_path):
+    def load(rows, *settings):
+        file = rows if isinstance(rows, str) else write_jsonl(tmp_path / "rows.jsonl", rows)
+        config = load_config([f"model.path={model}", f"data.train_files={file}", *settings])
+        table = Table(config.data.train_files, "data.train_files", config.data)
+        return load_prompts(table, config, ModelSource(config.model), ranks, is_graded=True)
+
+    return load
+
+
+def ids(text):
+    return [SYMBOLS.index(character) for character in text]
+
+
+def asking(*questions):
+    return [{"question": question, "answer": "1"} for question in questions]
+
+
+def test_exactly_the_bos_that_the_model_expects(load, tmp_path):
+    assert load(asking("ab"))[0].token_ids == [BOS, USER, *ids("ab"), ASSISTANT]
+    without = "model.custom_chat_template={% for m in messages %}<u>{{ m.content }}{% endfor %}"
+    assert load(asking("ab"), without)[0].token_ids == [USER, *ids("ab")]
+    base = make_model(tmp_path / "base", template=None)
+    assert load(asking("ab"), f"model.path={base}")[0].token_ids == [BOS, *ids("ab")]
+
+
+def test_template_keys_and_transform(load):
+    settings = [
+        "data.prompt_template={prompt} =",
+        "model.custom_chat_template={{ messages[0].content }}{{ ending }}",
+        "data.apply_chat_template_kwargs.ending=z",
+        f"data.transform.path={REWARDS}",
+    ]
+    prompts = load([{"q": "drop", "a": 1}, {"q": "x", "a": 27.0}], *settings)
+    assert (len(prompts), prompts[0].row, prompts[0].token_ids, prompts[0].ground_truth) == (1, 1, ids("x? =z"), 27.0)
+    named = load([{"q": "x", "info": {"a": "025"}}], "data.prompt_key=q", "data.answer_key=info.a")
+    assert named[0].ground_truth == "025"
+
+
+def test_only_a_prompt_over_the_limit_is_refused_dropped_or_cut(load):
+    rows, limit = asking("ab", "abc", "abcd"), "data.max_prompt_length=6"
+    with pytest.raises(UsageError, match=r"row 2 \(line 3\): the prompt has 7 tokens, and the limit is 6"):
+        load(rows, limit)
+    filtered = load(rows, limit, "data.filter_overlong_prompts=true")
+    assert (filtered.rows.tolist(), filtered.describe_notes()) == ([0, 1], "1 over 6 tokens dropped")
+    whole = [BOS, USER, *ids("abcd"), ASSISTANT]
+    for side, expected in {"left": whole[1:], "right": whole[:6], "middle": whole[:3] + whole[4:]}.items():
+        assert load(rows, limit, f"data.truncation={side}")[2].token_ids == expected
+
+
+def test_empty_ground_truths_are_reported_and_do_not_block(load, capsys):
+    prompts = load(shared_data("verl_math_train.parquet"), "data.truncation=left")
+    assert (len(prompts), prompts.empty_truths) == (7500, [5341, 5343])
+    assert "row 5341; " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a", "answer": "1"}, "no column 'prompt'; the columns are 'text', 'answer'"),
+        ({"prompt": "a", "label": "1"}, "no column 'answer'; the columns are 'prompt', 'label'"),
+        ({"prompt": "a", "answer": "1", "Images": ["cat.png"]}, "column 'Images' holds images"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image_url"}]}], "answer": "1"}, "part of type 'image_url'"),
+        ({"prompt": [{"role": "narrator", "content": "a"}], "answer": "1"}, r"prompt\[0\] has the role 'narrator'"),
+        ({"prompt": '[{"role": "user", "con', "answer": "1"}, "field prompt starts like JSON"),
+        ({"prompt": " ", "answer": "1"}, "field prompt is empty"),
+        ({"Prompt": "a", "PROMPT": "b", "answer": "1"}, "could each be 'prompt'"),
+        ({"prompt": "a", "answer": "1", "extra_info": 3}, "field extra_info must be an object"),
+    ],
+)
+def test_bad_rows_name_the_file_row_and_field(load, row, message):
+    with pytest.raises(UsageError, match=rf"rows.jsonl, row 1 \(line 2\): .*{message}"):
+        load([{"prompt": "a", "answer": "1"}, row])
+
+
+def test_each_epoch_visits_every_row_in_an_order_of_its_own():
+    def epoch(number, seed=0, shuffle=True):
+        return [index_of_draw(draw, 12, seed, shuffle) for draw in range(12 * number, 12 * number + 12)]
+
+    assert sorted(epoch(0)) == sorted(epoch(1)) == epoch(1, shuffle=False) == list(range(12))
+    assert epoch(0) != epoch(1) != epoch(1, seed=1)
