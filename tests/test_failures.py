@@ -58,7 +58,7 @@ def test_a_stuck_rank_is_named(command, place, action, message):
     job = Job(*command, "trainer.stall_timeout=6", ranks=2, fault=("at", place, 2, action, 1))
     job.wait_until(lambda: "error: " in job.stderr)
     assert re.search(message, job.stderr, re.S) and "rank 0 is stuck" not in job.stderr
-    job.wait(None, seconds=30).assert_nothing_survives()
+    job.wait(None, seconds=45).assert_nothing_survives()  # torchrun gives a frozen rank 30 s
 
 
 def test_a_rollout_may_outlast_the_collective_timeout(command, tmp_path):

@@ -96,7 +96,8 @@ def test_one_step_equals_a_plain_training_loop_on_its_samples(model, digits, her
         ids = sample["response_ids"]
         loss = -advantage * plain_log_probs(plain, sample["prompt_ids"], ids)[range(len(ids)), ids].sum()
         (loss / sum(len(other["response_ids"]) for other in scored)).backward()
-    assert metrics["actor/grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(plain.parameters(), 1), rel=1e-4)
+    norm = float(torch.nn.utils.clip_grad_norm_(plain.parameters(), 1))
+    assert metrics["actor/grad_norm"] == pytest.approx(norm, rel=1e-4)
     torch.optim.AdamW(plain.parameters(), 1e-3).step()
     plain.save_pretrained(tmp_path / "plain")
     assert largest_difference(tmp_path / "model", tmp_path / "plain") < 1e-5

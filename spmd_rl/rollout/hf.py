@@ -90,8 +90,8 @@ class HFEngine:
             await self._let_requests_arrive()
             count = min(len(self._waiting), self._batch_size)
             self._running = [self._waiting.popleft() for _ in range(count)]
-            steps = _decode(self._model, self._running, self._source.decode, self._device)
             try:
+                steps = _decode(self._model, self._running, self._source.decode, self._device)
                 while await asyncio.get_running_loop().run_in_executor(self._thread, next, steps, False):
                     self._hand_back()
                 self._hand_back()

@@ -29,14 +29,14 @@ def shared_data(name):
 class Job:
     """`fault` is (name in tests.support.faults, its arguments...), injected in each rank before the command."""
 
-    def __init__(self, *arguments, ranks=0, fault=None, module="spmd_rl", torchrun=(), env=None, prefix=()):
+    def __init__(self, *arguments, ranks=0, fault=None, module="spmd_rl", torchrun=(), env=None, program=None):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", *torchrun]
         launcher = [*launcher, f"--nproc_per_node={ranks}"] if ranks else []
         target = ["tests.support.faults", json.dumps(fault)] if fault else [module]
         self._tag = uuid.uuid4().hex
         self._files = [tempfile.TemporaryFile("a+", errors="replace") for _ in range(2)]  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, *launcher, "-m", *target, *map(str, arguments)],
+            [*(program or [sys.executable, *launcher, "-m", *target]), *map(str, arguments)],
             stdout=self._files[0],
             stderr=self._files[1],
             cwd=ROOT,
@@ -51,7 +51,7 @@ class Job:
     def stderr(self):
         return self._read(1)
 
-    def wait(self, code=0, seconds=420):
+    def wait(self, code=0, seconds=300):
         """`code=None` accepts any failure."""
         try:
             found = self.process.wait(seconds)

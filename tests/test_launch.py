@@ -1,0 +1,60 @@
+"""scripts/launch.sh, without Slurm."""
+
+import json
+import signal
+import socket
+import sys
+
+import pytest
+
+from tests.support.jobs import Job, largest_difference, read_jsonl, small_run, steps_logged
+
+
+def launch(*arguments, **options):
+    return Job(*arguments, program=["scripts/launch.sh", f"--python={sys.executable}"], **options)
+
+
+def arguments_seen(tmp_path, *arguments, env=None):
+    """What reaches a container program, which here only notes it."""
+    (tmp_path / "note.py").write_text("import json, sys; print(json.dumps(sys.argv[1:]))")
+    return json.loads(launch("--container", f"{sys.executable} {tmp_path}/note.py", *arguments, env=env).wait().stdout)
+
+
+def test_arguments_arrive_intact_behind_a_container(tmp_path):
+    odd = ["train", "data.val_files=[a b.csv, 'c']", "rollout.stop=$(id) *\n", "", "--nproc"]
+    seen = arguments_seen(tmp_path, "--max-restarts", "2", *odd)
+    assert seen[:3] == [sys.executable, "-m", "torch.distributed.run"] and "--max-restarts=2" in seen
+    assert seen[-7:] == ["-m", "spmd_rl", *odd]
+
+
+@pytest.mark.parametrize(("visible", "count"), [("0,2,5", 3), ("GPU-ab-1,GPU-cd-2", 2), ("", 1), ("-1", 1)])
+def test_gpus_are_counted(tmp_path, visible, count):
+    assert f"--nproc-per-node={count}" in arguments_seen(tmp_path, "train", env={"CUDA_VISIBLE_DEVICES": visible})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--nnodes 2 train", "needs --node-rank and --master-addr"),
+        ("--nproc x train", "takes a number"),
+        ("--nodes 2 train", "unknown option --nodes"),
+        ("--nproc=2", "name a command"),
+    ],
+)
+def test_bad_options(arguments, message):
+    assert message in launch(*arguments.split()).wait(2).stderr
+
+
+def test_two_nodes_are_warned_through_one_while_another_job_runs(model, digits, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        rendezvous = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}", "--nproc=1"]
+    pair, alone, endless = tmp_path / "two nodes", tmp_path / "alone", "trainer.total_training_steps=100000"
+    nodes = [launch(*rendezvous, f"--node-rank={n}", "train", *small_run(model, digits, pair), endless) for n in (0, 1)]
+    other = launch("--nproc=1", "train", *small_run(model, digits, alone), endless, "trainer.snapshot_freq=2")
+    for job, folder, number, code in ((nodes[1], pair, signal.SIGUSR1, 0), (other, alone, signal.SIGTERM, 143)):
+        job.wait_until(lambda folder=folder: 3 in steps_logged(folder)).process.send_signal(number)
+        job.wait(code, seconds=60).assert_nothing_survives()
+        assert (folder / f"checkpoints/step_{steps_logged(folder)[-1]}").exists()
+    assert "ranks: 2 on cpu" in nodes[0].wait().stderr
+    assert read_jsonl(pair / "samples/3.jsonl") == read_jsonl(alone / "samples/3.jsonl")
+    assert largest_difference(alone / "snapshots/step_2", model) > 0
