@@ -45,7 +45,7 @@ chaos: install ## 30 random kills, and a 300-step run
 	$(BIN)/pytest -m chaos $(ARGS)
 
 bench: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Speed and memory on a GPU
-	$(PYTHON) -m benchmarks.gpu $(or $(ARGS),short context tail generate)
+	$(PYTHON) -m benchmarks.gpu $(or $(ARGS),short context tail partial generate)
 
 bench-scale: install ## Time and memory at a million rows, and planning for 1,024 ranks
 	$(BIN)/python -m benchmarks.scale $(ARGS)
@@ -63,4 +63,4 @@ docs: install ## Write docs/config.md from the schema
 
 $(GPU_BIN)/python: pyproject.toml
 	$(BASE_PYTHON) -m venv .venv-gpu
-	$(GPU_BIN)/pip install --quiet -e '.[sglang]' pytest pytest-timeout hypothesis || (rm -r .venv-gpu; false)
+	$(GPU_BIN)/pip install --quiet -e '.[sglang]' pytest pytest-timeout hypothesis trl==1.20.0 || (rm -r .venv-gpu; false)

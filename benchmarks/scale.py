@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from transformers import Qwen2Config
 
-from benchmarks.workloads import SAMPLES, SHAPE
+from benchmarks.workloads import SAMPLES, SHAPES
 from spmd_rl.balance.plan import plan_ranks
 from spmd_rl.balance.workload import Workload
 from tests.support.models import make_model
@@ -41,7 +41,9 @@ def _plan(sequences: int, ranks: int) -> str:
     prompts = rng.integers(50, 1000, groups[-1] + 1)[groups]
     responses = rng.lognormal(np.log(512), 0.9, sequences).clip(8, 8192).astype(int)
     start = time.perf_counter()
-    loads = plan_ranks(groups, prompts, responses, ranks, 16384, Workload.of_model(Qwen2Config(**SHAPE))).load_of_rank
+    loads = plan_ranks(
+        groups, prompts, responses, ranks, 16384, Workload.of_model(Qwen2Config(**SHAPES["1.5b"]))
+    ).load_of_rank
     return f"{time.perf_counter() - start:.2f} s, the busiest {loads.max() / loads.mean() - 1:.2%} above the mean"
 
 

@@ -1,4 +1,4 @@
-"""Three workloads on a model of Qwen2.5-1.5B's shape, with random weights and forced response lengths."""
+"""Workloads on models of Qwen2.5's shapes, with random weights and forced response lengths."""
 
 import json
 import math
@@ -12,14 +12,10 @@ from typing import Any
 SAMPLES = 8
 LETTERS = string.ascii_letters  # the first ids
 VOCAB_SIZE = 151_936
-SHAPE = {
-    "num_hidden_layers": 28,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "vocab_size": VOCAB_SIZE,
-    "tie_word_embeddings": True,
+_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "tie_word_embeddings")
+SHAPES: dict[str, dict[str, Any]] = {
+    name: {"num_hidden_layers": 28, "vocab_size": VOCAB_SIZE, **dict(zip(_SIZES, sizes, strict=True))}
+    for name, sizes in {"1.5b": (1536, 8960, 12, 2, True), "7b": (3584, 18944, 28, 4, False)}.items()
 }
 
 
@@ -35,6 +31,11 @@ class Workload:
         """Seeded log-normal."""
         length = random.Random(draw * SAMPLES + index).lognormvariate(math.log(self.median), self.sigma)
         return max(8, min(self.cap, round(length)))
+
+    def lengths(self, step: int) -> list[int]:
+        """Of a step's responses. Steps count from 0."""
+        draws = range(step * self.prompts, (step + 1) * self.prompts)
+        return [self.response_length(draw, index) for draw in draws for index in range(SAMPLES)]
 
     def prompt_ids(self) -> list[list[int]]:
         rng = random.Random(0)
@@ -59,21 +60,37 @@ WORKLOADS = {
 }
 
 
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    settings: tuple[str, ...] = ()
+    shape: str = "1.5b"
+    unsteady_steps: int = 0  # at the end, not measured
+
+
+CASES = {name: Case(workload) for name, workload in WORKLOADS.items()} | {
+    "partial": Case(WORKLOADS["tail"], ("rollout.max_staleness=3",), unsteady_steps=1),
+    "save": Case(WORKLOADS["short"], ("trainer.save_freq=2", "trainer.max_actor_ckpt_to_keep=1")),
+    "long": Case(Workload(1, 32768 - 256, 256, 0, 256), ("model.enable_gradient_checkpointing=true",)),
+    "7b": Case(Workload(16, 128, 256, 0.5, 1024), ("actor.fsdp_config.optimizer_offload=true",), shape="7b"),
+    "generate": Case(WORKLOADS["short"]),
+}
+
+
 def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> float:
     """Arbitrary, so that every group has advantages."""
     return zlib.crc32(solution_str.encode()) / 2**32
 
 
-def write_model(folder: Path) -> None:
+def write_model(parent: Path, shape: str) -> None:
     """With a tokenizer that has no merges, so that a prompt's length is exact."""
-    if (folder / "config.json").exists():
-        return
     import torch
     from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
 
+    folder = parent / shape
     words = [*LETTERS, *(f"t{token}" for token in range(len(LETTERS), VOCAB_SIZE - 1)), "<|endoftext|>"]
     Qwen2Tokenizer(vocab={word: token for token, word in enumerate(words)}, merges=[]).save_pretrained(folder)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(Qwen2Config(**SHAPE), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(Qwen2Config(**SHAPES[shape]), dtype=torch.bfloat16)
     model.save_pretrained(folder)

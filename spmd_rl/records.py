@@ -1,6 +1,6 @@
 """What passes from data to rollout to reward, one prompt at a time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Message = dict[str, Any]
@@ -29,7 +29,7 @@ class Score:
 
 @dataclass
 class Sample:
-    """One response. The four lists grow together, one entry per token."""
+    """One response. The four lists grow together, one entry per token. It has a `finish_reason` once whole."""
 
     token_ids: list[int] = field(default_factory=list)
     mask: list[int] = field(default_factory=list)
@@ -47,3 +47,11 @@ class Group:
     draw: int
     prompt: Prompt
     samples: list[Sample]
+
+
+def samples_as_json(samples: list[Sample]) -> list[dict[str, Any]]:
+    return [vars(sample) | {"score": vars(sample.score)} for sample in samples]
+
+
+def samples_from_json(stored: list[dict[str, Any]]) -> list[Sample]:
+    return [replace(Sample(**fields), score=Score(**fields["score"])) for fields in stored]

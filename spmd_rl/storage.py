@@ -44,9 +44,9 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
     with atomic_file(path) as file:
-        file.write(json.dumps(value, indent=1).encode())
+        file.write(json.dumps(value, indent=indent).encode())
 
 
 def read_json(path: Path) -> Any:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from transformers import Qwen2Config
 
-from benchmarks.workloads import SHAPE
+from benchmarks.workloads import SHAPES
 from spmd_rl import DataProto, balance
 from spmd_rl.balance.plan import plan_ranks
 from spmd_rl.balance.workload import Workload
@@ -96,7 +96,7 @@ def test_workload_counts_attention_from_the_models_shape():
     weights_per_layer = 2 * 1536 * 1536 + 2 * 1536 * 256 + 3 * 1536 * 8960 + 1536 * 151_936 / 28
     pairs = 8192 * 8192 / 2
     expected = (2 * weights_per_layer * 8192 + 4 * 1536 * pairs) / (2 * weights_per_layer)
-    assert Workload.of_model(Qwen2Config(**SHAPE)).cost(8192) == pytest.approx(expected)
+    assert Workload.of_model(Qwen2Config(**SHAPES["1.5b"])).cost(8192) == pytest.approx(expected)
 
 
 @given(st.lists(st.tuples(st.integers(1, 100), LENGTHS), min_size=1, max_size=6), st.integers(1, 9))

@@ -16,6 +16,7 @@ from tests.support.jobs import (
     digit_rows,
     largest_difference,
     read_jsonl,
+    read_samples,
     run,
     small_run,
     steps_logged,
@@ -32,7 +33,7 @@ ALL_STEPS = list(range(1, 10))
 def history(folder):
     """What each step saw and did."""
     figures = [(row["actor/lr"], row["critic/score/mean"]) for row in read_jsonl(folder / "metrics.jsonl")]
-    return figures, [read_jsonl(folder / f"samples/{step}.jsonl") for step in steps_logged(folder)]
+    return figures, [read_samples(folder / f"samples/{step}.jsonl") for step in steps_logged(folder)]
 
 
 def optimizer_state(folder):
@@ -83,10 +84,11 @@ def test_a_stop_after_every_step_changes_no_bit(command, here, tmp_path):
     assert sorted(path.name for path in (tmp_path / "broken/checkpoints").iterdir()) == ["step_8", "step_9"]
 
 
-@pytest.mark.parametrize(("count", "tolerance"), [(0, 2e-5), (3, 2e-5)])
-def test_resumes_on_other_ranks(command, unbroken, halfway, count, tolerance):
-    assert "goes on after step 4" in run(*command(halfway), ranks=count).stderr
-    assert_ends_as(unbroken, halfway, tolerance)
+@pytest.mark.parametrize(("count", "offloads"), [(0, False), (3, True)])
+def test_resumes_on_other_ranks(command, unbroken, halfway, count, offloads):
+    job = run(*command(halfway, f"actor.fsdp_config.optimizer_offload={offloads}"), ranks=count)
+    assert "goes on after step 4" in job.stderr
+    assert_ends_as(unbroken, halfway, tolerance=2e-5)
 
 
 def test_a_rank_dies_while_saving_and_torchrun_recovers(command, unbroken, tmp_path):

@@ -11,6 +11,7 @@ from spmd_rl.errors import RunError
 from spmd_rl.parallel.loop import BackgroundLoop
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.rollout.engines import start_engine
+from spmd_rl.rollout.gate import Gate
 from spmd_rl.rollout.handover import Handover
 from spmd_rl.rollout.protocol import EngineLimits, Request, Sampling
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
@@ -193,6 +194,30 @@ def test_an_unknown_tensor_is_an_error(harness):
     tensors = harness.weights(0) | {"model.layers.0.mlp.extra.weight": torch.ones(3, device=harness.device)}
     with pytest.raises(RunError, match=r"does not know.*mlp\.extra"):
         harness.handover.sync(tensors.items(), 1)
+
+
+def test_samples_of_a_prefilled_prompt_are_right(harness):
+    harness.loop.run(harness.engine.prefill(PROMPT * 9))
+    for completion in harness.many([Request(PROMPT * 9, 4, Sampling(), seed) for seed in range(3)]):
+        harness.assert_sampled_from(0, completion, prompt=PROMPT * 9)
+
+
+def test_a_closed_gate_gets_back_running_and_waiting_requests(harness):
+    async def interrupted():
+        gate = Gate(harness.engine)
+        await gate.open(0)
+        first, *others = (
+            asyncio.create_task(gate.generate(Request(PROMPT, 500 if n else 6, Sampling(), n))) for n in range(50)
+        )
+        await first
+        await gate.close()
+        return [task.result() for task in others]
+
+    completions = harness.loop.run(interrupted())
+    assert {completion.finish_reason for completion in completions} == {"abort"}
+    assert {bool(completion.token_ids) for completion in completions} == {True, False}
+    assert all(len(completion.token_ids) == len(completion.log_probs) for completion in completions)
+    harness.handover.sleep()
 
 
 def test_abort_returns_the_tokens_so_far(harness):

@@ -9,7 +9,7 @@ from tests.support.jobs import digit_rows, read_jsonl, run, small_run, write_jso
 from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_model
 
 pytestmark = pytest.mark.gpu
-STEPS = 110
+STEPS = 130
 
 
 def edit_distance(first, second):
@@ -21,7 +21,8 @@ def edit_distance(first, second):
     return row[-1]
 
 
-def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_path):
+@pytest.mark.parametrize("staleness", [0, 2], ids=["on-policy", "partial"])
+def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_path, staleness):
     model = make_model(tmp_path / "start", "qwen2", initializer_range=0.02, tie_word_embeddings=False, **GPU_SHAPE)
     data = write_jsonl(tmp_path / "digits.jsonl", digit_rows(10))
     settings = [
@@ -29,6 +30,7 @@ def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_pa
         "data.train_batch_size=10",
         "data.max_response_length=4",
         "rollout.n=32",
+        f"rollout.max_staleness={staleness}",
         "rollout.val_kwargs.max_response_length=12",
         "actor.optim.lr=3e-4",
         "actor.entropy_coeff=0.1",
@@ -51,6 +53,7 @@ def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_pa
     print(
         f"reward {rewards[0]:.3f} to {sum(rewards[-5:]) / 5:.3f}; {edits} edits in {tokens} tokens; {early} to {late}"
     )
+    print([round(sum(rewards[step : step + 10]) / 10, 2) for step in range(0, STEPS, 10)])
     assert rewards[0] < 0.1 and sum(rewards[-5:]) / 5 > 0.9
     assert edits <= 0.1 * tokens
     assert late["rss"] < 1.03 * early["rss"] and late["files"] <= early["files"] + 4

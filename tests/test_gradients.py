@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from tests.support.gradients import (
+    SHAPES,
     Rig,
     advantages_by_hand,
     aggregate,
     make_groups,
+    make_uneven_groups,
     plain_gradient,
     plain_terms,
     relative_error,
@@ -27,6 +29,7 @@ PPO = (
     "actor.kl_loss_coef=0.3",
     "actor.clip_ratio_high=0.28",
     "actor.grad_clip=0.5",
+    "actor.fsdp_config.optimizer_offload=true",
 )
 LR = 3e-3
 
@@ -47,6 +50,8 @@ def measure(ranks, folders):
         ]
         rig = Rig(ranks, folders["llama"], settings)
         results[mode] = [rig.gradient(groups, budget) for budget in BUDGETS]
+        rig = Rig(ranks, folders["llama"], settings[:1])
+        results[mode, "uneven"] = rig.gradient(make_uneven_groups(), 4096, share_prefix=False), rig.metrics
     rig = Rig(ranks, folders["llama"])
     results["few"] = [rig.gradient(make_groups(shapes), 104) for shapes in (LOPSIDED, TWO_ROWS)]
     rig = Rig(ranks, folders["llama"], PPO)
@@ -81,6 +86,13 @@ def test_only_the_recurrent_model_is_unpacked(measured):
 def test_each_aggregation_with_entropy_and_recomputation(measured, folders, mode):
     expected = plain_gradient(folders["llama"], make_groups(), mode, entropy_coeff=0.1)
     assert max(relative_error(actual, expected) for actual in measured[mode]) < 1e-4
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_skipping_is_exact_and_stale_tokens_are_reweighted(measured, folders, mode):
+    actual, metrics = measured[mode, "uneven"]
+    assert relative_error(actual, plain_gradient(folders["llama"], make_uneven_groups(), mode)) < 1e-4
+    assert metrics["perf/computed_tokens"] == sum(prompt - 1 + n for prompt, lengths in SHAPES[1:] for n in lengths)
 
 
 def test_ranks_with_few_rows_or_none(measured, folders):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.jobs import Job, largest_difference, read_jsonl, small_run, steps_logged
+from tests.support.jobs import Job, largest_difference, read_samples, small_run, steps_logged
 
 
 def launch(*arguments, **options):
@@ -56,5 +56,5 @@ def test_two_nodes_are_warned_through_one_while_another_job_runs(model, digits, 
         job.wait(code, seconds=60).assert_nothing_survives()
         assert (folder / f"checkpoints/step_{steps_logged(folder)[-1]}").exists()
     assert "ranks: 2 on cpu" in nodes[0].wait().stderr
-    assert read_jsonl(pair / "samples/3.jsonl") == read_jsonl(alone / "samples/3.jsonl")
+    assert read_samples(pair / "samples/3.jsonl") == read_samples(alone / "samples/3.jsonl")
     assert largest_difference(alone / "snapshots/step_2", model) > 0

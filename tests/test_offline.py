@@ -108,7 +108,7 @@ def test_killed_and_run_again_on_other_ranks(model, here, tmp_path):
 def test_a_slow_rank_holds_up_no_other_and_a_warning_keeps_what_is_done(model, tmp_path):
     data, journal = write_jsonl(tmp_path / "in.jsonl", digit_rows(5000)), tmp_path / ".out.jsonl.spmd_rl/journal"
     command = sampling(model, data, tmp_path / "out.jsonl", "data.batch_size=2")
-    job = Job("generate", *command, ranks=2, fault=("slow", "rollout", 60, 0))
+    job = Job("generate", *command, ranks=2, fault=("slow", "journal", 8, 0))
     job.wait_until(lambda: sum(part.read_bytes().count(b"\n") for part in journal.glob("*")) > 50)
     assert len(list(journal.iterdir())) == 1
     job.rank(1).send_signal(signal.SIGUSR1)

@@ -49,6 +49,7 @@ def test_two_ranks_train_are_preempted_and_resume_on_one(platform, digits, tmp_p
         "actor.use_kl_loss=true",
         "actor.ppo_mini_batch_size=2",
         "rollout.temperature=0.7",
+        "actor.fsdp_config.optimizer_offload=true",
     )
     job = Job(
         *command,

@@ -1,5 +1,6 @@
 """`train` and `check`, from the command line to the files that they leave."""
 
+import gzip
 import json
 import os
 import pty
@@ -17,7 +18,16 @@ from spmd_rl.config.schema import RolloutConfig
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.rollout.engines import choose_engine
 from spmd_rl.rollout.handover import Handover
-from tests.support.jobs import ROOT, largest_difference, read_jsonl, run, shared_data, small_run, write_jsonl
+from tests.support.jobs import (
+    ROOT,
+    largest_difference,
+    read_jsonl,
+    read_samples,
+    run,
+    shared_data,
+    small_run,
+    write_jsonl,
+)
 from tests.support.models import EOS, TEMPLATE, make_model, plain_log_probs, plain_model
 from tests.support.rewards import checksum
 
@@ -80,7 +90,7 @@ def test_the_stored_config_repeats_the_run_on_another_number_of_ranks(finished, 
     folder, _ = finished
     elsewhere = [f"trainer.default_local_dir={tmp_path}", f"trainer.rollout_data_dir={tmp_path}/all"]
     here("train", folder / "config.yaml", *elsewhere, "trainer.validation_data_dir=null")
-    assert read_jsonl(tmp_path / "all/3.jsonl") == read_jsonl(folder / "all/3.jsonl")
+    assert read_samples(tmp_path / "all/3.jsonl") == read_samples(folder / "all/3.jsonl")
     assert largest_difference(tmp_path / "model", folder / "model") < 1e-5
 
 
@@ -130,6 +140,18 @@ def test_two_stop_tokens_tied_weights_and_the_template_survive(digits, here, tmp
 def test_equal_rewards_give_a_zero_gradient(model, digits, here, tmp_path):
     here("train", *small_run(model, digits, tmp_path), "reward.custom_reward_function.name=echo")
     assert [row["actor/grad_norm"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [0, 0, 0]
+    first, group = read_jsonl(tmp_path / "metrics.jsonl")[0], read_jsonl(tmp_path / "samples/1.jsonl")[:4]
+    assert first["perf/computed_tokens"] == 3 + sum(len(sample["response_ids"]) for sample in group)
+    assert first["rollout/logprob_gap"] < 1e-5
+
+
+def test_a_trace_of_the_chosen_step(model, digits, here, tmp_path):
+    here("train", *small_run(model, digits, tmp_path), "trainer.profile_steps=2")
+    [trace] = (tmp_path / "traces").iterdir()
+    assert trace.name == "step_2_rank_0.json.gz"
+    assert "aten::_fused_adamw_" in {
+        event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    }
 
 
 def test_a_reward_that_always_fails_stops_the_run(model, digits, here, tmp_path):

@@ -19,6 +19,11 @@ def clipped_policy_loss(
     return torch.where(advantages < 0, torch.minimum(loss, -ceiling * advantages), loss), clipped > unclipped
 
 
+def importance_weights(old_log_probs: torch.Tensor, sampler_log_probs: torch.Tensor, threshold: float) -> torch.Tensor:
+    """Corrects for tokens that other weights sampled, truncated to bound the variance."""
+    return (old_log_probs - sampler_log_probs).exp().clamp(max=threshold)
+
+
 def kl_estimate(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, kind: str) -> torch.Tensor:
     difference = log_probs - reference_log_probs
     match kind:

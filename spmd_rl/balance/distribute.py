@@ -13,12 +13,13 @@ from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
 
 # Gathered from all ranks for planning. Sorting by them gives an order that no placement affects.
-_OUTLINE = ("mini_batch", "group", "sample", "prompt_length", "response_length", "trained_tokens")
+_OUTLINE = ("mini_batch", "group", "sample", "prompt_length", "response_length", "trained_tokens", "needs_pass")
+_NOWHERE = -1
 
 
 @dataclass(frozen=True)
 class MiniBatch:
-    """This rank's part of one optimizer step. The counts are over all ranks."""
+    """This rank's part of one optimizer step. The counts are over all ranks, skipped samples included."""
 
     micro_batches: list[DataProto]
     sequences: int
@@ -38,18 +39,21 @@ class Balancer:
     def distribute(self, batch: DataProto) -> list[MiniBatch]:
         """Rows gain a `unit` column: adjacent rows with one value share their prompt's computation."""
         outline, own_rows = self._gather_outline(batch)
-        spans = [np.flatnonzero(outline["mini_batch"] == n) for n in np.unique(outline["mini_batch"])]
+        steps = [np.flatnonzero(outline["mini_batch"] == n) for n in np.unique(outline["mini_batch"])]
+        spans = [_to_compute(outline, step) for step in steps]
         plans = [self._plan(outline, span) for span in spans]
-        destinations = np.concatenate([plan.rank_of_unit[plan.unit_of_sample] for plan in plans])
+        destinations = np.full(len(outline["group"]), _NOWHERE)
+        for span, plan in zip(spans, plans, strict=True):
+            destinations[span] = plan.rank_of_unit[plan.unit_of_sample]
         rows = self._move(batch, own_rows, destinations)
         return [
             MiniBatch(
                 self._cut(rows[np.isin(rows.batch["position"].numpy(), span)], plan),
-                sequences=len(span),
-                trained_tokens=int(outline["trained_tokens"][span].sum()),
+                sequences=len(step),
+                trained_tokens=int(outline["trained_tokens"][step].sum()),
                 imbalance=float(plan.load_of_rank.max() / max(plan.load_of_rank.mean(), 1e-9)),
             )
-            for span, plan in zip(spans, plans, strict=True)
+            for step, span, plan in zip(steps, spans, plans, strict=True)
         ]
 
     def _gather_outline(self, batch: DataProto) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -83,3 +87,9 @@ class Balancer:
         else:
             bins = agreed_bins(plan.tokens_of_unit[units], self.budget, self.ranks.control)
         return [rows[np.isin(row_units, units[members])] for members in bins]
+
+
+def _to_compute(outline: dict[str, np.ndarray], step: np.ndarray) -> np.ndarray:
+    """Where no sample needs a pass, one group gets it: garbage weights give equal rewards, and the gap must show it."""
+    needed = step[outline["needs_pass"][step] != 0]
+    return needed if len(needed) else step[outline["group"][step] == outline["group"][step[0]]]

@@ -9,7 +9,7 @@ from spmd_rl.balance.partition import partition
 from spmd_rl.balance.workload import Workload
 
 _GOOD_ENOUGH = 1.01
-# The largest cost of a unit's responses, as a share of an even load. Finer units balance better, but repeat more prompts.
+# A unit's largest cost without its prompt, as a share of an even load. Finer units balance better, but repeat prompts.
 _UNIT_SHARES = (math.inf, 1.0, 0.5, 0.25, 0.1, 0.0)
 
 

@@ -110,6 +110,7 @@ class RolloutConfig:
     update_weights_bucket_megabytes: int = key(512, "Size of one weight transfer.", least=1, free=True)
     engine_kwargs: dict[str, Any] = key({}, "SGLang: arguments passed to `sglang.Engine`.", free=True)
     max_logprob_gap: float = key(0.2, "Stop when `rollout/logprob_gap` is larger.", above=0, free=True)
+    max_staleness: int = key(0, "Steps that a response may lag the weights; 0 is strictly on-policy.", least=0)
     val_kwargs: ValidationConfig = section(ValidationConfig)
 
 
@@ -125,13 +126,22 @@ class OptimConfig:
 
 
 @dataclass
+class FsdpConfig:
+    optimizer_offload: bool = key(False, "Keep AdamW's moments, 8 bytes a parameter, in host memory.", free=True)
+
+
+@dataclass
 class ActorConfig:
     optim: OptimConfig = section(OptimConfig)
+    fsdp_config: FsdpConfig = section(FsdpConfig)
     grad_clip: float = key(1.0, "Largest gradient norm.", above=0)
     ppo_mini_batch_size: int | None = key(None, "Prompts per update; by default the whole batch.", least=1)
     ppo_epochs: int = key(1, "Passes over each batch.", least=1)
     ppo_max_token_len_per_gpu: int | None = key(
-        None, "Most tokens in a micro-batch: 16384 (GPU), 2048 (CPU), or one whole sequence.", least=2, free=True
+        None,
+        "Most tokens in a micro-batch; by default what free GPU memory allows, or 2048 on a CPU.",
+        least=2,
+        free=True,
     )
     loss_agg_mode: str = key(
         "token-mean",
@@ -153,9 +163,15 @@ class ActorConfig:
 
 
 @dataclass
+class CorrectionConfig:
+    rollout_is_threshold: float = key(2.0, "Caps the importance weight of a token that older weights sampled.", least=1)
+
+
+@dataclass
 class AlgorithmConfig:
     adv_estimator: str = key("grpo", "How rewards become advantages.", choices=("grpo",))
     norm_adv_by_std_in_grpo: bool = key(True, "Divide by the group's standard deviation.")
+    rollout_correction: CorrectionConfig = section(CorrectionConfig)
 
 
 @dataclass
@@ -200,6 +216,7 @@ class TrainerConfig:
     resume_from_path: str | None = key(None, "A checkpoint to start from.", free=True)
     rollout_data_dir: str | None = key(None, "A folder for all training samples.", free=True)
     validation_data_dir: str | None = key(None, "A folder for all validation samples.", free=True)
+    profile_steps: list[int] = key([], "Steps of which each rank writes a torch profiler trace.", least=1, free=True)
     stall_timeout: float = key(1800.0, "Seconds without progress before a rank is stuck.", least=1, free=True)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from spmd_rl.algorithms.losses import clipped_policy_loss, kl_estimate
+from spmd_rl.algorithms.losses import clipped_policy_loss, importance_weights, kl_estimate
 from spmd_rl.balance.distribute import MiniBatch
 from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
@@ -20,15 +20,20 @@ from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
 from spmd_rl.pretrained.source import ModelSource
 
-# Summed over tokens, then divided by their count. The other sums are weighted as in the loss.
-_PER_TOKEN = ("actor/entropy", "actor/pg_clipfrac", "actor/ppo_kl", "rollout/logprob_gap")
+# Sums, and the counts that they are divided by. The other sums are weighted as in the loss.
+_MEANS = dict.fromkeys(("actor/entropy", "actor/pg_clipfrac", "actor/ppo_kl"), "tokens")
+_MEANS |= {"rollout/logprob_gap": "fresh_tokens", "rollout/importance_weight": "stale_tokens"}
 
 
 class Actor:
     def __init__(self, config: Config, source: ModelSource, ranks: Ranks) -> None:
         self._config, self._settings, self._ranks = config, config.actor, ranks
         compile_layers = config.actor.use_torch_compile and ranks.device.type == "cuda"
-        self.policy = ShardedModel(source, ranks, config.rollout.temperature)
+        is_offloaded = config.actor.fsdp_config.optimizer_offload
+        # Alone, a rank gains time by keeping its cast weights; one that offloads needs the memory more.
+        self.policy = ShardedModel(
+            source, ranks, config.rollout.temperature, keep_gathered=ranks.size == 1 and not is_offloaded
+        )
         self.policy.speed_up(compile_layers, config.model.enable_gradient_checkpointing)
         if self.policy.packing_obstacle:
             warn(f"this model trains one sequence at a time, which is slow: {self.policy.packing_obstacle}")
@@ -36,7 +41,7 @@ class Actor:
         if config.actor.use_kl_loss:
             self._reference = ShardedModel(source, ranks, config.rollout.temperature, trainable=False)
             self._reference.speed_up(compile_layers, recompute=False)
-        self.optimizer = Optimizer(self.policy.parameters, config.actor.optim, ranks)
+        self.optimizer = Optimizer(self.policy.parameters, config.actor.optim, ranks, is_offloaded)
         self._skipped_in_a_row = 0
 
     def update(self, mini_batches: list[MiniBatch], lr: float) -> dict[str, float]:
@@ -51,7 +56,8 @@ class Actor:
             if self._ranks.device.type == "cuda":
                 torch.cuda.synchronize()
             seconds = time.perf_counter() - start
-        metrics = {name: _mean([result[name] for result in results if name in result]) for name in results[0]}
+        names = dict.fromkeys(name for result in results for name in result)
+        metrics = {name: _mean([result[name] for result in results if name in result]) for name in names}
         metrics["actor/skipped_updates"] = sum(not math.isfinite(r["actor/grad_norm"]) for r in results)
         metrics["perf/rank_imbalance"] = _mean([mini_batch.imbalance for mini_batch in mini_batches])
         return metrics | {"actor/lr": lr} | self._usage(micro_batches, seconds)
@@ -87,22 +93,29 @@ class Actor:
                 self._reference.release_gathered()
 
     def _step(self, micro_batches: list[MicroBatch], lr: float, weights_are_samplers: bool) -> dict[str, float]:
-        metrics = self._reduce([self._forward_backward(micro) for micro in micro_batches])
+        sums = []
+        for micro in micro_batches:
+            self.policy.expect_more(micro is not micro_batches[-1])
+            sums.append(self._forward_backward(micro))
+        metrics = self._reduce(sums)
         if weights_are_samplers:
-            self._check_gap(metrics["rollout/logprob_gap"])
+            self._check_gap(metrics.get("rollout/logprob_gap", 0))
         else:
-            del metrics["rollout/logprob_gap"]
+            metrics.pop("rollout/logprob_gap", None)
         norm = self.optimizer.step(lr, self._settings.grad_clip)
         self._check_norm(norm)
         return metrics | {"actor/grad_norm": norm}
 
     def _forward_backward(self, micro: MicroBatch) -> dict[str, torch.Tensor]:
         settings = self._settings
-        log_probs, entropy = map(micro.counted, self.policy.log_probs(micro.row, settings.entropy_coeff != 0))
+        log_probs, entropy = map(micro.counted, self.policy.log_probs(micro.row))
         if micro.old_log_probs is None:
             micro.old_log_probs = log_probs.detach()
         clips = settings.clip_ratio_low, settings.clip_ratio_high, settings.clip_ratio_c
         losses, clipped = clipped_policy_loss(log_probs, micro.old_log_probs, micro.advantages, *clips)
+        threshold = self._config.algorithm.rollout_correction.rollout_is_threshold
+        correction = importance_weights(micro.old_log_probs, micro.sampler_log_probs, threshold)
+        losses = losses * torch.where(micro.is_stale, correction, 1.0)
         terms = {"actor/pg_loss": losses * micro.weights}
         if settings.entropy_coeff:
             losses = losses - settings.entropy_coeff * entropy
@@ -115,16 +128,18 @@ class Actor:
         status.progress()
         terms["actor/entropy"], terms["actor/pg_clipfrac"] = entropy, clipped
         terms["actor/ppo_kl"] = micro.old_log_probs - log_probs
-        terms["rollout/logprob_gap"] = (log_probs - micro.sampler_log_probs).abs()
-        terms["tokens"] = torch.ones_like(log_probs)
+        terms["rollout/logprob_gap"] = (log_probs - micro.sampler_log_probs).abs() * ~micro.is_stale
+        terms["rollout/importance_weight"] = correction * micro.is_stale
+        terms |= {"tokens": torch.ones_like(log_probs), "fresh_tokens": ~micro.is_stale, "stale_tokens": micro.is_stale}
         return {name: values.detach().double().sum() for name, values in terms.items()}
 
     def _reduce(self, sums: list[dict[str, torch.Tensor]]) -> dict[str, float]:
         totals: Counter[str] = Counter()
         for part in self._ranks.gather({name: float(sum(each[name] for each in sums)) for name in sums[0]}):
             totals.update(part)
-        tokens = max(1, totals.pop("tokens"))
-        return {name: total / tokens if name in _PER_TOKEN else total for name, total in totals.items()}
+        counts = {count: totals.pop(count) for count in set(_MEANS.values())}
+        divisors = {name: counts[_MEANS[name]] if name in _MEANS else 1 for name in totals}
+        return {name: totals[name] / divisor for name, divisor in divisors.items() if divisor}
 
     def _check_gap(self, gap: float) -> None:
         if gap > self._config.rollout.max_logprob_gap:

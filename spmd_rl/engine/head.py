@@ -1,51 +1,104 @@
 """Log-probs and entropy from hidden states, in chunks, so that a micro-batch's logits never exist."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
+from torch.nn.functional import linear
 
-_LOGITS_PER_CHUNK = {"cuda": 1 << 29, "cpu": 1 << 24}
+# Logits in a chunk. Unless compiled, several float32 copies of it exist at once.
+_CHUNK_SIZES = {"compiled": 1 << 29, "cuda": 1 << 26, "cpu": 1 << 24}
 
 
 class LogProbHead:
+    """Each direction is one matrix product per operand, and one fused pass over a chunk's raw logits."""
+
     def __init__(self, config: Any, temperature: float) -> None:
         """Takes the model's logit scale and soft cap from its config; the probe at start checks the result."""
         multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
         self._scale = multiplier / (getattr(config, "logits_scaling", None) or 1)
         self._softcap = getattr(config, "final_logit_softcapping", None)
-        self.temperature = temperature
-        self._run_chunk: Callable[..., Any] = self._chunk
+        self._temperature, self._is_compiled = temperature, False
+        self.summarise: Callable[..., tuple[Tensor, Tensor, Tensor]] = self._summarise
+        self.differentiate: Callable[..., Tensor] = self._differentiate
 
     def compile(self) -> None:
-        self._run_chunk = torch.compile(self._chunk, dynamic=True)
+        self._is_compiled = True
+        self.summarise = _compiled(self._summarise)
+        self.differentiate = _compiled(self._differentiate)
 
-    def logits(self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        logits = torch.nn.functional.linear(hidden, weight, bias).float() * self._scale
+    def __call__(self, hidden: Tensor, output_layer: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return _Chunked.apply(hidden, output_layer.weight, getattr(output_layer, "bias", None), targets, self)
+
+    def chunks(self, hidden: Tensor, weight: Tensor) -> list[slice]:
+        size = _CHUNK_SIZES["compiled" if self._is_compiled else hidden.device.type]
+        count = max(1, -(-len(hidden) * len(weight) // size))
+        return [slice(*bounds) for bounds in pairwise(len(hidden) * part // count for part in range(count + 1))]
+
+    def logits(self, raw: Tensor) -> Tensor:
+        """What the model makes of its output layer's result."""
+        logits = raw.float() * self._scale
         return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
 
-    def __call__(
-        self, hidden: torch.Tensor, output_layer: Any, targets: torch.Tensor, entropy_grad: bool
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        weight, bias = output_layer.weight, getattr(output_layer, "bias", None)
-        chunks = max(1, -(-len(hidden) * len(weight) // _LOGITS_PER_CHUNK[hidden.device.type]))
-        results = [
-            checkpoint(self._run_chunk, states, weight, bias, wanted, entropy_grad, use_reentrant=False)
-            for states, wanted in zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
-        ]
-        return torch.cat([result[0] for result in results]), torch.cat([result[1] for result in results])
+    def _summarise(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(log-prob of the target, entropy, log of the normaliser)."""
+        logits = self.logits(raw) / self._temperature
+        peak = logits.amax(-1, keepdim=True)
+        odds = (logits - peak).exp()
+        total = odds.sum(-1)
+        normaliser = peak[:, 0] + total.log()
+        chosen = self.logits(raw.gather(1, targets[:, None])[:, 0]) / self._temperature
+        return chosen - normaliser, total.log() - (odds * (logits - peak)).sum(-1) / total, normaliser
 
-    def _chunk(
-        self,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        entropy_grad: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        log_probs = (self.logits(hidden, weight, bias) / self.temperature).log_softmax(-1)
-        spread = log_probs if entropy_grad else log_probs.detach()
-        # cross-entropy's backward fuses when compiled; gather's would write a dense chunk of zeros first.
-        chosen = -torch.nn.functional.nll_loss(log_probs, targets, reduction="none")
-        return chosen, -(spread.exp() * spread).sum(-1)
+    def _differentiate(
+        self, raw: Tensor, targets: Tensor, entropy: Tensor, normaliser: Tensor, by_log_prob: Tensor, by_entropy: Tensor
+    ) -> Tensor:
+        logits = self.logits(raw)
+        log_probs = logits / self._temperature - normaliser[:, None]
+        is_target = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
+        pull = by_log_prob[:, None] + by_entropy[:, None] * (log_probs + entropy[:, None])
+        gradient = (by_log_prob[:, None] * is_target - log_probs.exp() * pull) * (self._scale / self._temperature)
+        if self._softcap:
+            gradient = gradient * (1 - (logits / self._softcap).square())
+        return gradient.to(raw.dtype)
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: LogProbHead
+    ) -> tuple[Tensor, Tensor]:
+        parts = [
+            head.summarise(linear(hidden[rows], weight, bias), targets[rows]) for rows in head.chunks(hidden, weight)
+        ]
+        log_probs, entropy, normaliser = map(torch.cat, zip(*parts, strict=True))
+        context.save_for_backward(hidden, weight, bias, targets, entropy, normaliser)
+        context.head = head
+        return log_probs, entropy
+
+    @staticmethod
+    def backward(context: Any, by_log_prob: Tensor, by_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, *per_token = context.saved_tensors
+        by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        by_bias = None if bias is None else torch.zeros_like(bias)
+        for rows in context.head.chunks(hidden, weight):
+            values = (each[rows] for each in (*per_token, by_log_prob, by_entropy))
+            by_raw = context.head.differentiate(linear(hidden[rows], weight, bias), *values)
+            torch.mm(by_raw, weight, out=by_hidden[rows])
+            by_weight.addmm_(by_raw.T, hidden[rows])
+            if by_bias is not None:
+                by_bias += by_raw.sum(0)
+        return by_hidden, by_weight, by_bias, None, None
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = torch.compile(function, dynamic=True)
+
+    def call(raw: Tensor, *per_token: Tensor) -> Any:
+        torch._dynamo.mark_static(raw, 1)  # a known vocabulary size gives vectorised loads
+        # Copies, since a view's offset and base would be compiled in.
+        return compiled(raw, *(values.detach().clone(memory_format=torch.contiguous_format) for values in per_token))
+
+    return call

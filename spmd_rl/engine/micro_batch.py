@@ -19,6 +19,7 @@ class MicroBatch:
     advantages: torch.Tensor
     weights: torch.Tensor
     sampler_log_probs: torch.Tensor
+    is_stale: torch.Tensor  # sampled by earlier weights
     old_log_probs: torch.Tensor | None = None
     reference_log_probs: torch.Tensor | None = None
 
@@ -30,13 +31,17 @@ def to_device(rows: DataProto, step: MiniBatch, mode: str, max_length: int, devi
     counts, columns = rows.batch["trained_tokens"], rows.non_tensor_batch
     if not counts.sum():
         nothing = torch.zeros(0, device=device)
-        return MicroBatch(filler(device), nothing, nothing, nothing)
+        return MicroBatch(filler(device), nothing, nothing, nothing, nothing.bool())
     prompts, responses, masks = (list(columns[name]) for name in ("prompt_ids", "response_ids", "response_mask"))
     weights = token_weights(mode, counts.repeat_interleave(counts), step.trained_tokens, step.sequences, max_length)
-    sampled = np.concatenate(list(columns["rollout_log_probs"]))[np.concatenate(masks)]
+    sampled, is_stale = (
+        torch.tensor(np.concatenate(list(columns[name]))[np.concatenate(masks)], device=device)
+        for name in ("rollout_log_probs", "is_stale")
+    )
     return MicroBatch(
         pack(prompts, responses, masks, rows.batch["unit"].tolist(), device),
         advantages=rows.batch["advantage"].repeat_interleave(counts).to(device),
         weights=weights.to(device),
-        sampler_log_probs=torch.tensor(sampled, device=device),
+        sampler_log_probs=sampled,
+        is_stale=is_stale,
     )

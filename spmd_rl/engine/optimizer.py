@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from spmd_rl.config.schema import OptimConfig
+from spmd_rl.parallel.host_memory import zeros_on_host
 from spmd_rl.parallel.ranks import Ranks
+
+Tensors = list[torch.Tensor]
+_STREAMED_ELEMENTS = 1 << 26
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
@@ -25,10 +31,18 @@ def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
 class Optimizer:
     """Holds the moments by parameter name, and allocates them now, so that the engine is sized around them."""
 
-    def __init__(self, parameters: Mapping[str, DTensor], config: OptimConfig, ranks: Ranks) -> None:
-        self._parameters, self._config, self._ranks = parameters, config, ranks
+    def __init__(
+        self, parameters: Mapping[str, DTensor], config: OptimConfig, ranks: Ranks, is_offloaded: bool
+    ) -> None:
+        """Offloaded moments live on the host, and visit the device a piece at a time."""
+        self._parameters, self._config, self._ranks, self._is_offloaded = parameters, config, ranks, is_offloaded
+        zeros = (
+            partial(zeros_on_host, mesh=DeviceMesh.from_group(ranks.control, "cpu"))
+            if is_offloaded
+            else torch.zeros_like
+        )
         self.moments: dict[str, dict[str, Any]] = {
-            kind: {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
+            kind: {name: zeros(parameter) for name, parameter in parameters.items()}
             for kind in ("exp_avg", "exp_avg_sq")
         }
         self.updates = 0
@@ -57,9 +71,22 @@ class Optimizer:
         weights, first, second = (
             [tensors[name].to_local() for name in grads] for tensors in (self._parameters, *self.moments.values())
         )
+        if not self._is_offloaded:
+            self._adamw(weights, list(grads.values()), first, second, lr)
+            return
+        for tensors in zip(weights, grads.values(), first, second, strict=True):
+            for weight, grad, *stored in zip(*(t.view(-1).split(_STREAMED_ELEMENTS) for t in tensors), strict=True):
+                moments = [moment.to(weight.device, non_blocking=True, copy=True) for moment in stored]
+                self._adamw([weight], [grad], moments[:1], moments[1:], lr)
+                for home, moment in zip(stored, moments, strict=True):
+                    home.copy_(moment, non_blocking=True)
+        if self._ranks.device.type == "cuda":
+            torch.cuda.synchronize()  # a checkpoint may read the host's copy next
+
+    def _adamw(self, weights: Tensors, grads: Tensors, first: Tensors, second: Tensors, lr: float) -> None:
         counts = torch.full([len(grads)], float(self.updates), device=self._ranks.device)
         adamw(
-            *(weights, list(grads.values()), first, second, [], list(counts.unbind())),
+            *(weights, grads, first, second, [], list(counts.unbind())),
             fused=True,
             amsgrad=False,
             beta1=self._config.betas[0],

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import linear
 from transformers import AttentionInterface
 
 from spmd_rl.engine.attention import PACKED_ATTENTION, unknown_arguments
@@ -23,7 +24,7 @@ def check_head(model: Any, head: LogProbHead, device: torch.device) -> None:
     hook.remove()
     layer = model.get_output_embeddings()
     states = hidden[0] if hidden else model.base_model(input_ids=ids, use_cache=False)[0]
-    if _distance(head.logits(states, layer.weight, getattr(layer, "bias", None)), expected) > 0.02:
+    if _distance(head.logits(linear(states, layer.weight, getattr(layer, "bias", None))), expected) > 0.02:
         raise UsageError(
             f"model.path: {type(model).__name__} makes its logits in a way that the log-prob head does not know "
             "(it knows a linear layer, a scale and a soft cap)"

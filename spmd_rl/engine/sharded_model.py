@@ -34,13 +34,16 @@ class _Root(nn.Module):
 class ShardedModel:
     """Stays in eval mode: dropout would make the trainer's log-probs differ from the sampler's."""
 
-    def __init__(self, source: ModelSource, ranks: Ranks, temperature: float, trainable: bool = True) -> None:
+    def __init__(
+        self, source: ModelSource, ranks: Ranks, temperature: float, trainable: bool = True, keep_gathered: bool = False
+    ) -> None:
         self.ranks, self.dtype = ranks, compute_dtype(ranks.device)
         # A narrow stored dtype also narrows some constant buffers, which only float32 compute would notice.
         self.model = load_model(source, torch.float32 if self.dtype == torch.float32 else None)
         self.model.requires_grad_(trainable)
         self._layers, self._root = _find_layers(self.model), _Root(self.model)
-        self._shard(torch.float32 if trainable else self.dtype, keep_gathered=trainable and ranks.size == 1)
+        self._keep_gathered = keep_gathered
+        self._shard(torch.float32 if trainable else self.dtype)
         # Taken now: while a forward runs, the modules hold gathered copies under the same names.
         self.tensors = saved_tensors(self.model)
         self.parameters: dict[str, Any] = dict(self.model.named_parameters())
@@ -59,14 +62,28 @@ class ShardedModel:
             if recompute:
                 layer.forward = partial(_recomputed, layer.forward)
 
-    def log_probs(self, row: PackedRow, entropy_grad: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    def log_probs(self, row: PackedRow) -> tuple[torch.Tensor, torch.Tensor]:
         """Log-probs and entropies of the row's targets, at the sampling temperature."""
 
         def work() -> tuple[torch.Tensor, torch.Tensor]:
             hidden = self._decode(row, packed=not self.packing_obstacle).index_select(0, row.predictors)
-            return self._head(hidden, self.model.get_output_embeddings(), row.targets, entropy_grad)
+            return self._head(hidden, self.model.get_output_embeddings(), row.targets)
 
         return self._root(work)
+
+    def expect_more(self, more: bool) -> None:
+        """Whether another micro-batch follows before the optimizer's step. Kept weights then stay for it."""
+        if self._keep_gathered:
+            root: Any = self._root
+            root.set_reshard_after_backward(not more)
+            root.set_requires_gradient_sync(not more)
+
+    def update_bytes(self) -> int:
+        """The memory that an update needs besides activations: gradients, and gathered weights."""
+        elements = sum(parameter.numel() for parameter in self.parameters.values())
+        layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in self._layers]
+        in_use = elements - sum(layers) + 2 * max(layers, default=0)  # with gradients, and float32 reduce buffers
+        return 4 * elements // self.ranks.size + 12 * in_use + 2 * elements * self._keep_gathered
 
     def release_gathered(self) -> None:
         """Call after forwards that no backward follows, or the next would use weights gathered earlier."""
@@ -88,7 +105,7 @@ class ShardedModel:
         shard: Any = tensor.to(self.dtype)
         return shard.full_tensor()
 
-    def _shard(self, dtype: torch.dtype, keep_gathered: bool) -> None:
+    def _shard(self, dtype: torch.dtype) -> None:
         """Widens one layer at a time, so that no rank holds the whole model."""
         mesh = DeviceMesh.from_group(self.ranks.compute, self.ranks.device.type)
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -96,7 +113,7 @@ class ShardedModel:
             for parameter in module.parameters():
                 if not isinstance(parameter, DTensor):
                     parameter.data = parameter.data.to(self.ranks.device).to(dtype)
-            reshard = module is not self._root and not keep_gathered
+            reshard = module is not self._root and not self._keep_gathered
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
             status.progress()
 

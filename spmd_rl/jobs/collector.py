@@ -1,93 +1,104 @@
-"""Samples and scores one training step's prompts, checks the outcome, and sums it up over ranks."""
+"""Gets each training step its groups from the pool, and holds those that are carried to a later step.
+
+With `rollout.max_staleness` above 0, two batches are under way, and a step takes the first batch's worth to finish.
+No group is dropped: one that reaches the bound is due, and the step waits for it.
+"""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from spmd_rl.console import warn
 from spmd_rl.data.order import index_of_draw
-from spmd_rl.errors import RunError
 from spmd_rl.jobs.sampler import new_group
 from spmd_rl.jobs.train_plan import TrainPlan
 from spmd_rl.parallel.status import status
-from spmd_rl.records import Group
+from spmd_rl.records import Group, samples_as_json, samples_from_json
 
-_FAILURES = ("timeout", "error", "invalid")
-_WITH_RANGE = ("critic/score", "response_length", "prompt_length")
+
+@dataclass(frozen=True)
+class Rollout:
+    groups: list[Group]  # this rank's
+    draws: list[int]  # those of all ranks, in order
+    version: int  # of the weights that they are about to train
+    timings: dict[str, float]
 
 
 class Collector:
     def __init__(self, plan: TrainPlan) -> None:
-        self._plan, self._ranks, self._pool = plan, plan.ranks, plan.sampler.pool
-        self._reported_failures: set[str] = set()
+        self._plan, self._ranks, self._pool = plan, plan.ranks, plan.sampler.new_pool(plan.recipe)
+        self._batch_size, self._staleness = plan.config.data.train_batch_size, plan.config.rollout.max_staleness
+        self._finished: list[Group] = []
+        self.draws = 0  # prompts drawn so far, by all ranks
 
-    def collect(self, first_draw: int, weight_version: int) -> tuple[list[Group], dict[str, float]]:
-        """This rank's groups, and metrics over all ranks. Raises Stopped, on all ranks, if asked to stop."""
-        batch_size = self._plan.config.data.train_batch_size
-        draws = range(first_draw, first_draw + batch_size)[self._ranks.rank :: self._ranks.size]
+    def collect(self, version: int) -> Rollout:
+        """Raises Stopped, on all ranks, if asked to stop."""
         with status.phase("gen"):
             start = time.perf_counter()
-            groups = list(self._pool.stream(map(self._draw, draws), self._plan.recipe, len(draws)))
+            self._sample(version)
             seconds = max(0, self._pool.last_token_time - start), time.perf_counter() - start
-            self._ranks.stop_if_asked()
-            _check_versions(groups, weight_version)
-            self._check_rewards(groups)
         sampling, total = np.max(self._ranks.gather(seconds), axis=0).tolist()
+        urgency = self._ranks.gather([(not self._is_due(group, version), group.draw) for group in self._finished])
+        chosen = {draw for _, draw in sorted(entry for own in urgency for entry in own)[: self._batch_size]}
+        groups = sorted((group for group in self._finished if group.draw in chosen), key=lambda group: group.draw)
+        self._finished = [group for group in self._finished if group.draw not in chosen]
         # Rewards overlap sampling, so their time is what they add after the last token.
-        return groups, self._summary(groups) | {"timing_s/gen": sampling, "timing_s/reward": total - sampling}
+        return Rollout(groups, sorted(chosen), version, {"timing_s/gen": sampling, "timing_s/reward": total - sampling})
+
+    def carried(self) -> list[dict[str, Any]]:
+        """This rank's groups that no step has trained on, for a checkpoint. Those of a stopped step are drawn again."""
+        return [
+            {"draw": group.draw, "prompt_ids": group.prompt.token_ids, "samples": samples_as_json(group.samples)}
+            for group in self._held()
+            if group.draw < self.draws
+        ]
+
+    def restore(self, draws: int, carried: list[dict[str, Any]]) -> None:
+        self.draws = draws
+        for stored in carried:
+            group = self._draw(stored["draw"])
+            # They differ only in a run that was made to go on with other settings.
+            if (group.prompt.token_ids, len(group.samples)) == (stored["prompt_ids"], len(stored["samples"])):
+                group.samples = samples_from_json(stored["samples"])
+            self._pool.add(group)
+
+    def _held(self) -> list[Group]:
+        return self._finished + self._pool.unfinished
+
+    def _is_due(self, group: Group, version: int) -> bool:
+        oldest = min((s.weight_versions[0] for s in group.samples if s.weight_versions), default=version)
+        return oldest + self._staleness <= version and oldest < version
+
+    def _sample(self, version: int) -> None:
+        """Runs the pool until all ranks together have finished the due groups, and a batch in all."""
+        due = {group.draw for group in self._held() if self._is_due(group, version)}
+        held, all_due = np.sum(self._ranks.gather((len(self._held()), len(due))), axis=0).tolist()
+        still_needed = (self._plan.total_steps - version) * self._batch_size
+        under_way = max(held, min(self._plan.groups_under_way, still_needed))
+        count, count_due = self._ranks.counter(), self._ranks.counter()
+
+        def note(group: Group) -> None:
+            count.add(1)
+            count_due.add(group.draw in due)
+
+        def is_enough() -> bool:
+            return under_way > self._batch_size and count.add(0) >= self._batch_size and count_due.add(0) >= all_due
+
+        for group in self._finished:
+            note(group)
+        fresh, in_flight = self._plan.sampler.deal(under_way - held, under_way, self._plan.recipe, self._is_fixed())
+        for group in self._pool.stream((self._draw(self.draws + n) for n in fresh), in_flight, version, is_enough):
+            self._finished.append(group)
+            note(group)
+        self._ranks.stop_if_asked()
+        self.draws += sum(self._ranks.gather(len(self._held()))) - held
+
+    def _is_fixed(self) -> bool:
+        """The hf engine's rounding depends on what shares a batch, and an on-policy run must repeat bit for bit."""
+        return self._plan.engine_name == "hf" and not self._staleness
 
     def _draw(self, draw: int) -> Group:
         config, prompts = self._plan.config, self._plan.prompts
         index = index_of_draw(draw, len(prompts), config.trainer.seed, config.data.shuffle)
         return new_group(draw, prompts[index], self._plan.recipe)
-
-    def _check_rewards(self, groups: list[Group]) -> None:
-        scores = [sample.score for group in groups for sample in group.samples]
-        outcomes = self._ranks.gather({score.failure: score.detail for score in scores})
-        details = {failure: detail for outcome in outcomes for failure, detail in outcome.items()}
-        if None not in details:
-            raise RunError(f"the reward failed for every sample of the step. One cause:\n{details.popitem()[1]}")
-        for failure, detail in details.items():
-            if failure and failure not in self._reported_failures:
-                self._reported_failures.add(failure)
-                warn(f"a reward failed; such samples are left out, and counted as reward/failed_{failure}:\n{detail}")
-
-    def _summary(self, groups: list[Group]) -> dict[str, float]:
-        values = defaultdict(list)
-        for group in groups:
-            for name, value in _observations(group):
-                values[name].append(value)
-        own = {name: (len(seen), sum(seen), min(seen), max(seen)) for name, seen in values.items()}
-        failures = Counter(sample.score.failure for group in groups for sample in group.samples)
-        gathered = self._ranks.gather((own, failures))
-        metrics = {f"reward/failed_{kind}": sum(counts[kind] for _, counts in gathered) * 1.0 for kind in _FAILURES}
-        for name in sorted({name for summary, _ in gathered for name in summary}):
-            counts, sums, lows, highs = zip(*(summary[name] for summary, _ in gathered if name in summary), strict=True)
-            metrics[f"{name}/mean" if name in _WITH_RANGE else name] = sum(sums) / sum(counts)
-            if name in _WITH_RANGE:
-                metrics |= {f"{name}/min": min(lows), f"{name}/max": max(highs)}
-        return metrics
-
-
-def _observations(group: Group) -> Iterator[tuple[str, float]]:
-    yield "prompt_length", len(group.prompt.token_ids)
-    yield "critic/uniform_groups", len({sample.score.value for sample in group.samples} - {None}) < 2
-    for sample in group.samples:
-        yield "response_length", len(sample.token_ids)
-        yield "response_length/clip_ratio", sample.finish_reason == "length"
-        if sample.score.value is not None:
-            yield "critic/score", sample.score.value
-        yield from ((f"reward_extra/{name}", value) for name, value in sample.score.metrics.items())
-
-
-def _check_versions(groups: list[Group], expected: int) -> None:
-    """Weights a step old move log-probs less than rounding does, so the gap check cannot see them."""
-    for sample in (sample for group in groups for sample in group.samples):
-        if stale := set(sample.weight_versions) - {expected}:
-            raise RunError(
-                f"the engine sampled with the weights of step {min(stale)}, not step {expected}: it was not synced"
-            )
-        if sample.finish_reason == "abort":
-            raise RunError("the engine aborted a request, though no stop was asked for")

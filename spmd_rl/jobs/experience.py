@@ -6,12 +6,13 @@ import torch
 from spmd_rl.algorithms.advantages import grpo_advantages
 from spmd_rl.batch import DataProto
 from spmd_rl.config.schema import Config
-from spmd_rl.records import Group
+from spmd_rl.jobs.collector import Rollout
 
 
-def to_batch(groups: list[Group], first_draw: int, config: Config) -> DataProto:
+def to_batch(rollout: Rollout, config: Config) -> DataProto:
     """A row per sample, unpadded. One whose reward failed is left out, not trained on as a wrong answer."""
     groups_per_update = config.actor.ppo_mini_batch_size or config.data.train_batch_size
+    groups, place = rollout.groups, {draw: number for number, draw in enumerate(rollout.draws)}
     prompts = {group.draw: np.array(group.prompt.token_ids, dtype=np.int32) for group in groups}
     rows = [
         (group.draw, index, sample)
@@ -21,7 +22,7 @@ def to_batch(groups: list[Group], first_draw: int, config: Config) -> DataProto:
     ]
     samples = [sample for _, _, sample in rows]
     counts = {
-        "mini_batch": [(draw - first_draw) // groups_per_update for draw, _, _ in rows],
+        "mini_batch": [place[draw] // groups_per_update for draw, _, _ in rows],
         "group": [draw for draw, _, _ in rows],
         "sample": [index for _, index, _ in rows],
         "prompt_length": [len(prompts[draw]) for draw, _, _ in rows],
@@ -35,12 +36,15 @@ def to_batch(groups: list[Group], first_draw: int, config: Config) -> DataProto:
         "response_ids": [np.array(sample.token_ids, dtype=np.int32) for sample in samples],
         "response_mask": [np.array(sample.mask, dtype=bool) for sample in samples],
         "rollout_log_probs": [np.array(sample.log_probs, dtype=np.float32) for sample in samples],
+        "is_stale": [np.array(sample.weight_versions) < rollout.version for sample in samples],
     }
     return DataProto.from_dict(tensors, tokens)
 
 
 def add_advantages(batch: DataProto, config: Config) -> DataProto:
     """Groups must still be whole on their rank."""
-    divide_by_std = config.algorithm.norm_adv_by_std_in_grpo
+    actor, divide_by_std = config.actor, config.algorithm.norm_adv_by_std_in_grpo
     batch.batch["advantage"] = grpo_advantages(batch.batch["score"], batch.batch["group"], divide_by_std)
+    # Without an advantage a sample has no gradient, unless the loss has other terms.
+    batch.batch["needs_pass"] = (batch.batch["advantage"] != 0) | bool(actor.entropy_coeff or actor.use_kl_loss)
     return batch

@@ -132,11 +132,11 @@ class OfflineJob:
         return _figures(combine_tallies(self._tally, self._ranks)) if self._is_graded else {}
 
     def _sweep(self, todo: np.ndarray, done_before: int) -> None:
-        count_row, began = self._ranks.counter(), time.perf_counter()
+        rows, began = self._ranks.counter(), time.perf_counter()
         with progress("row", done_before, len(self._prompts), self._ranks.rank == 0, line_seconds=10) as report:
             for own_rows, group in enumerate(self._sampler.sweep(self._prompts, todo, self._recipe), 1):
                 self._keep(group, own_rows)
-                done = count_row() + 1
+                done = rows.add(1)
                 report(done_before + done, f"{done / (time.perf_counter() - began):,.1f} rows/s")
         if self._output:
             self._output.journal.close()

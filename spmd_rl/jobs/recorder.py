@@ -7,10 +7,10 @@ from pathlib import Path
 
 from spmd_rl.console import say
 from spmd_rl.engine.actor import Actor
+from spmd_rl.jobs.collector import Collector, Rollout
 from spmd_rl.jobs.train_plan import TrainPlan
 from spmd_rl.jobs.validation import OVERALL, validate
 from spmd_rl.parallel.status import status
-from spmd_rl.records import Group
 from spmd_rl.run.export import NOTE, export_model, save_metadata
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.run.resume import Start
@@ -23,20 +23,22 @@ _GROUPS_IN_RUN_FOLDER = 2
 
 
 class Recorder:
-    """Knows how far the run has got: `step` updates are done, and `draws` prompts are used."""
+    """Knows how far the run has got: `step` updates are done."""
 
-    def __init__(self, plan: TrainPlan, actor: Actor, start: Start) -> None:
+    def __init__(self, plan: TrainPlan, actor: Actor, collector: Collector, start: Start) -> None:
         self._plan, self._actor, self._ranks, self._trainer = plan, actor, plan.ranks, plan.config.trainer
-        self._log = MetricsLog(plan.folder.metrics)
+        self._collector, self._log = collector, MetricsLog(plan.folder.metrics)
         describe = partial(save_metadata, source=plan.source, model=actor.policy.model, dtype=actor.policy.dtype)
         keep = self._trainer.max_actor_ckpt_to_keep
         self._saver = CheckpointSaver(plan.folder.checkpoints, keep, plan.ranks, describe)
-        self.step, self.draws = start.step, 0
+        self.step = start.step
         if start.checkpoint:
             with status.phase("load_checkpoint"):
                 start.checkpoint.load_into(actor.tensor_state(), plan.ranks.control)
             actor.restore_counters(start.checkpoint.state["actor"])
-            self.draws = start.checkpoint.state["draws"]
+            collector.restore(
+                start.checkpoint.state["draws"], start.checkpoint.carried(plan.ranks.rank, plan.ranks.size)
+            )
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
     def begin(self) -> None:
@@ -47,10 +49,9 @@ class Recorder:
             self._ranks.on_first(lambda: self._log.amend(self.step, metrics))
         status.take_timings()
 
-    def end_step(self, groups: list[Group], metrics: dict[str, float]) -> None:
-        self._write_samples(groups)
+    def end_step(self, rollout: Rollout, metrics: dict[str, float]) -> None:
+        self._write_samples(rollout)
         self.step += 1
-        self.draws += self._plan.config.data.train_batch_size
         if _is_multiple(self.step, self._trainer.snapshot_freq):
             self._export(self._plan.folder.snapshots / f"step_{self.step}")
         try:
@@ -99,9 +100,11 @@ class Recorder:
         return metrics
 
     def _stage_checkpoint(self) -> None:
-        state = {"step": self.step, "draws": self.draws, "actor": self._actor.counters()}
+        state = {"step": self.step, "draws": self._collector.draws, "actor": self._actor.counters()}
         with status.phase("save_checkpoint"):
-            self._saver.stage(self._actor.tensor_state(), state | {"identity": self._plan.identity})
+            self._saver.stage(
+                self._actor.tensor_state(), state | {"identity": self._plan.identity}, self._collector.carried()
+            )
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
     def _export(self, folder: Path, **note: float) -> None:
@@ -109,13 +112,13 @@ class Recorder:
         with status.phase("export"):
             export_model(folder, policy.named_weights(), source, policy.model, policy.dtype, note, self._ranks)
 
-    def _write_samples(self, groups: list[Group]) -> None:
+    def _write_samples(self, rollout: Rollout) -> None:
         name, decode = f"{self.step + 1}.jsonl", self._plan.source.decode
         with status.phase("write_samples"):
-            first = [group for group in groups if group.draw < self.draws + _GROUPS_IN_RUN_FOLDER]
+            first = [group for group in rollout.groups if group.draw in rollout.draws[:_GROUPS_IN_RUN_FOLDER]]
             write_samples(self._plan.folder.samples / name, first, decode, self._ranks)
             if folder := self._trainer.rollout_data_dir:
-                write_samples(Path(folder).expanduser() / name, groups, decode, self._ranks)
+                write_samples(Path(folder).expanduser() / name, rollout.groups, decode, self._ranks)
 
 
 def _is_multiple(step: int, every: int) -> bool:

@@ -1,6 +1,6 @@
 """Wires an engine and a scorer into a rollout pool. Training, validation, generate and eval all use it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,8 @@ from spmd_rl.records import Group, Prompt, Sample
 from spmd_rl.reward.scorer import Scorer
 from spmd_rl.rollout.engines import max_sequences, start_engine
 from spmd_rl.rollout.episode import EpisodeFunction, Recipe
-from spmd_rl.rollout.pool import RolloutPool
+from spmd_rl.rollout.gate import Gate
+from spmd_rl.rollout.pool import RolloutPool, Writer
 from spmd_rl.rollout.protocol import Engine, EngineLimits
 from spmd_rl.rollout.token_choice import derive_seed
 
@@ -32,7 +33,7 @@ class Sampler:
         scorer = Scorer(config.reward) if is_graded else None
         if scorer:
             self.loop.run(scorer.start())
-        self.pool = RolloutPool(self.loop, scorer.score if scorer else None)
+        self._score = scorer.score if scorer else None
         self._capacity = 0
 
     def start_engine(
@@ -54,21 +55,38 @@ class Sampler:
             say("starting SGLang, which takes a minute or two")
         with status.phase("start_engine"):
             engine = self.loop.run(start_engine(name, rollout, source, ranks.device, limits, seed, from_disk))
-        decode = partial(source.decode, skip_special_tokens=rollout.skip_special_tokens)
-        self.pool.attach(engine, episode, decode)
+        self._engine, self._episode = engine, episode
+        self._decode = partial(source.decode, skip_special_tokens=rollout.skip_special_tokens)
         return engine
 
-    def sweep(self, prompts: PromptSet, indices: np.ndarray, recipe: Recipe | None) -> Iterator[Group]:
-        """This rank's share of the prompts, taken as its engine has room. Without a recipe, their responses."""
-        claimed = (prompts[indices[number]] for number in self._ranks.share_out(len(indices)))
+    def new_pool(self, recipe: Recipe | None) -> RolloutPool:
+        """Without a recipe it only scores."""
+        writer = Writer(Gate(self._engine), recipe, self._episode, self._decode) if recipe else None
+        return RolloutPool(self.loop, writer, self._score)
+
+    def deal(self, count: int, under_way: int, recipe: Recipe, is_fixed: bool = False) -> tuple[Iterable[int], int]:
+        """This rank's part of range(count), taken as its engine has room; and how many groups to have in flight."""
+        ranks, fair_share = self._ranks, max(1, ceildiv(under_way, self._ranks.size))
+        if is_fixed:
+            return range(ranks.rank, count, ranks.size), fair_share
+        # Some wait in line, so that no slot stays empty. The rest are left for whichever engine runs dry.
+        return ranks.share_out(count), min(fair_share, ceildiv(self._capacity * 3 // 2, recipe.n))
+
+    def sweep(
+        self, prompts: PromptSet, indices: np.ndarray, recipe: Recipe | None, version: int | None = None
+    ) -> Iterator[Group]:
+        """This rank's share of the prompts. Without a recipe, the responses that their rows hold."""
         if recipe:
-            groups = (new_group(prompt.row, prompt, recipe) for prompt in claimed)
-            in_flight = ceildiv(2 * self._capacity, recipe.n)  # some wait in line, so that no slot stays empty
+            numbers, in_flight = self.deal(len(indices), len(indices), recipe)
         else:
-            groups = (Group(p.row, p, [Sample(text=text) for text in prompts.responses(p.row)]) for p in claimed)
-            in_flight = _ROWS_IN_FLIGHT_TO_SCORE
-        fair_share = ceildiv(len(indices), self._ranks.size)
-        return self.pool.stream(groups, recipe, max(1, min(self._config.data.batch_size or in_flight, fair_share)))
+            numbers, in_flight = self._ranks.share_out(len(indices)), _ROWS_IN_FLIGHT_TO_SCORE
+        claimed = (prompts[indices[number]] for number in numbers)
+        groups = (new_group(p.row, p, recipe) if recipe else _stored_group(p, prompts) for p in claimed)
+        return self.new_pool(recipe).stream(groups, self._config.data.batch_size or in_flight, version)
+
+
+def _stored_group(prompt: Prompt, prompts: PromptSet) -> Group:
+    return Group(prompt.row, prompt, [Sample(text=text) for text in prompts.responses(prompt.row)])
 
 
 def new_group(draw: int, prompt: Prompt, recipe: Recipe) -> Group:

@@ -1,6 +1,7 @@
 """`spmd_rl train`."""
 
 import time
+from functools import cached_property
 
 import torch
 
@@ -10,11 +11,13 @@ from spmd_rl.config.load import dump_config
 from spmd_rl.config.schema import Config
 from spmd_rl.console import say
 from spmd_rl.engine.actor import Actor
+from spmd_rl.engine.budget import token_budget
 from spmd_rl.engine.optimizer import learning_rate
 from spmd_rl.errors import Stopped
 from spmd_rl.jobs.collector import Collector
 from spmd_rl.jobs.experience import add_advantages, to_batch
 from spmd_rl.jobs.recorder import Recorder
+from spmd_rl.jobs.review import Reviewer
 from spmd_rl.jobs.train_plan import TrainPlan
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
@@ -23,6 +26,7 @@ from spmd_rl.rollout.handover import Handover
 from spmd_rl.run.claim import claim_folder
 from spmd_rl.run.progress import progress
 from spmd_rl.run.resume import NEW_FOLDER, Start, prepare_folder
+from spmd_rl.run.trace import trace_into
 from spmd_rl.storage import atomic_file
 
 
@@ -40,14 +44,12 @@ def train(config: Config, ranks: Ranks, episode: EpisodeFunction = single_turn) 
 
 class Trainer:
     def __init__(self, plan: TrainPlan, start: Start, episode: EpisodeFunction) -> None:
-        config, ranks = self.config, self.ranks = plan.config, plan.ranks
-        self.plan, self.collector = plan, Collector(plan)
+        self.plan, self.config, self.ranks = plan, plan.config, plan.ranks
         with status.phase("load_model"):
-            self.actor = Actor(config, plan.source, ranks)
-        self.recorder = Recorder(plan, self.actor, start)
-        workload, is_unpacked = (Workload.of_model(plan.source.text_config), bool(self.actor.policy.packing_obstacle))
-        self.balancer = Balancer(ranks, workload, plan.budget, config.actor.share_prefix, is_unpacked)
+            self.actor = Actor(plan.config, plan.source, plan.ranks)
         self.handover = _start_engine(plan, start, episode)
+        self.collector, self.reviewer = Collector(plan), Reviewer(plan.ranks)
+        self.recorder = Recorder(plan, self.actor, self.collector, start)
 
     def fit(self) -> None:
         recorder, total = self.recorder, self.plan.total_steps
@@ -56,26 +58,40 @@ class Trainer:
         try:
             recorder.begin()
             with progress("step", recorder.step, total, is_shown=self.ranks.rank == 0) as report:
-                while recorder.step < total:
-                    metrics = self.step(recorder.step + 1, recorder.draws)
-                    report(recorder.step, _headline(metrics, self.ranks.size))
+                for step in range(recorder.step + 1, total + 1):
+                    with trace_into(self.plan.trace_file(step)):
+                        metrics = self.step(step)
+                    report(step, _headline(metrics, self.ranks.size))
         except Stopped:
             recorder.save_and_stop()
             raise
         recorder.finish()
 
-    def step(self, step: int, first_draw: int) -> dict[str, float]:
+    def step(self, step: int) -> dict[str, float]:
         began = time.perf_counter()
-        groups, metrics = self.collector.collect(first_draw, weight_version=step - 1)
+        rollout = self.collector.collect(version=step - 1)
+        metrics = self.reviewer.review(rollout)
         self.handover.sleep()
-        batch = add_advantages(to_batch(groups, first_draw, self.config), self.config)
+        batch = add_advantages(to_batch(rollout, self.config), self.config)
         mini_batches = self.balancer.distribute(batch)
         lr = learning_rate(self.config.actor.optim, step, self.plan.total_steps)
         metrics |= self.actor.update(mini_batches, lr)
         self.handover.sync(self.actor.policy.named_weights(), version=step)
         metrics |= _performance(self.plan, metrics, time.perf_counter() - began)
-        self.recorder.end_step(groups, metrics)
+        self.recorder.end_step(rollout, metrics)
         return metrics
+
+    @cached_property
+    def balancer(self) -> Balancer:
+        """Made at the first update, when the memory that the engine leaves can be seen."""
+        settings, policy = self.config.actor, self.actor.policy
+        budget = settings.ppo_max_token_len_per_gpu
+        if budget is None:
+            with status.phase("measure_memory"):
+                budget = token_budget(policy, self.plan.recipe.max_total_length)
+            say(f"micro-batches hold up to {budget} tokens (actor.ppo_max_token_len_per_gpu)")
+        workload = Workload.of_model(self.plan.source.text_config)
+        return Balancer(self.ranks, workload, budget, settings.share_prefix, bool(policy.packing_obstacle))
 
 
 def _open_folder(plan: TrainPlan, start: Start) -> None:
@@ -85,7 +101,7 @@ def _open_folder(plan: TrainPlan, start: Start) -> None:
 
 
 def _start_engine(plan: TrainPlan, start: Start, episode: EpisodeFunction) -> Handover:
-    loads = [(plan.config.data.train_batch_size, plan.recipe)]
+    loads = [(plan.groups_under_way, plan.recipe)]
     if plan.val_prompts:
         loads.append((len(plan.val_prompts), plan.val_recipe))
     torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free

@@ -1,5 +1,7 @@
 """Everything about a training run that can be checked and decided before any weights load."""
 
+from pathlib import Path
+
 from spmd_rl.balance import ceildiv
 from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
@@ -14,8 +16,6 @@ from spmd_rl.run.folder import RunFolder
 from spmd_rl.run.identity import Identity, identity_of
 from spmd_rl.run.resume import Start, find_start
 
-_DEFAULT_BUDGET = {"cuda": 16384, "cpu": 2048}
-
 
 class TrainPlan:
     def __init__(self, config: Config, ranks: Ranks, dry_run: bool = False) -> None:
@@ -27,10 +27,11 @@ class TrainPlan:
         self.source = ModelSource(config.model)
         self.recipe = sampling_recipe(config, self.source, log_probs=True)
         self.val_recipe = validation_recipe(config, self.source, self.recipe)
-        self.budget = self._token_budget()
+        self._check_budget()
+        self.groups_under_way = data.train_batch_size * (2 if config.rollout.max_staleness else 1)
         self.sampler = Sampler(config, ranks, is_graded=True)
         self.prompts = load_prompts(train_table, config, self.source, ranks, is_graded=True)
-        self.val_prompts = val_table and load_prompts(val_table, config, self.source, ranks, is_graded=True)
+        self.val_prompts = load_prompts(val_table, config, self.source, ranks, is_graded=True) if val_table else None
         draws = config.trainer.total_epochs * len(self.prompts)
         self.total_steps = config.trainer.total_training_steps or ceildiv(draws, data.train_batch_size)
         if config.rollout.n == 1:
@@ -42,6 +43,9 @@ class TrainPlan:
         trainer = self.config.trainer
         return self.ranks.on_first(lambda: find_start(self.folder, trainer, self.identity, self.total_steps))
 
+    def trace_file(self, step: int) -> Path | None:
+        return self.folder.trace(step, self.ranks.rank) if step in self.config.trainer.profile_steps else None
+
     def describe(self, start: Start) -> str:
         config, size = self.config, self.ranks.size
         batch = config.data.train_batch_size
@@ -52,21 +56,20 @@ class TrainPlan:
             f"ranks: {size} on {self.ranks.device.type}, sampling with the {self.engine_name} engine",
             *describe_prompts(self.prompts, config, is_graded=True),
             *(describe_prompts(self.val_prompts, config, is_graded=True) if self.val_prompts else ()),
-            f"{config.algorithm.adv_estimator}: {self.total_steps} steps, each of {batch} prompts x {self.recipe.n} samples and {updates} update(s)",
-            f"tokens: {self.recipe.max_response_length} per response, {self.recipe.max_total_length} with its "
-            f"prompt, {self.budget} per micro-batch",
+            f"{config.algorithm.adv_estimator}: {self.total_steps} steps, "
+            f"each of {batch} prompts x {self.recipe.n} samples and {updates} update(s)",
+            f"tokens: {self.recipe.max_response_length} per response, {self.recipe.max_total_length} with its prompt",
             f"run folder: {self.folder.path} ({'finished' if start.is_finished else beginning})",
         ]
         return "\n".join(lines)
 
-    def _token_budget(self) -> int:
+    def _check_budget(self) -> None:
         asked, longest = self.config.actor.ppo_max_token_len_per_gpu, self.recipe.max_total_length
         if asked and asked < longest:
             raise UsageError(
                 f"actor.ppo_max_token_len_per_gpu ({asked}) is below the longest allowed sequence ({longest}). "
                 "Raise it, or lower data.max_prompt_length or data.max_response_length"
             )
-        return asked or max(longest, _DEFAULT_BUDGET[self.ranks.device.type])
 
     def _identity(self) -> Identity:
         optim = self.config.actor.optim

@@ -20,7 +20,7 @@ def validate(plan: TrainPlan, step: int) -> dict[str, float]:
     assert prompts
     tally, kept = Tally(), []
     with status.phase("testing"):
-        for group in plan.sampler.sweep(prompts, np.arange(len(prompts)), plan.val_recipe):
+        for group in plan.sampler.sweep(prompts, np.arange(len(prompts)), plan.val_recipe, version=step):
             tally.add(group.prompt.data_source, [sample.score for sample in group.samples])
             if folder:
                 kept.append(group)

@@ -12,14 +12,18 @@ import torch
 
 from spmd_rl.errors import RunError, UsageError
 
-_TRAINER_MEMORY = "lower actor.ppo_max_token_len_per_gpu, set model.enable_gradient_checkpointing=true, or add GPUs"
+_OFFLOAD = "actor.fsdp_config.optimizer_offload=true"
+_TRAINER_MEMORY = (
+    f"lower actor.ppo_max_token_len_per_gpu, set model.enable_gradient_checkpointing=true or {_OFFLOAD}, or add GPUs"
+)
 ENGINE_MEMORY = "lower rollout.gpu_memory_utilization or rollout.max_num_seqs"
 _MEMORY_ADVICE = {
     "update_actor": _TRAINER_MEMORY,
     "old_log_prob": _TRAINER_MEMORY,
     "ref": _TRAINER_MEMORY,
     "update_weights": "lower rollout.gpu_memory_utilization or rollout.update_weights_bucket_megabytes",
-    "load_model": "add GPUs: training keeps 16 bytes per parameter, divided among the ranks",
+    "measure_memory": f"set {_OFFLOAD}, or add GPUs",
+    "load_model": f"set {_OFFLOAD}, or add GPUs: training keeps 16 bytes per parameter, divided among the ranks",
 }
 
 

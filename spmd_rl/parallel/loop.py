@@ -19,11 +19,14 @@ class BackgroundLoop:
 
     def __init__(self, device: torch.device) -> None:
         self._loop = asyncio.new_event_loop()
+        self._pending: set[Future[Any]] = set()  # a paused task that nobody holds would be collected, noisily
         _start_resource_tracker()
         threading.Thread(target=self._serve, args=[device], name="rollout", daemon=True).start()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        self._pending.add(future := asyncio.run_coroutine_threadsafe(coroutine, self._loop))
+        future.add_done_callback(self._pending.discard)
+        return future
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return self.submit(coroutine).result()

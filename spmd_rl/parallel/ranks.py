@@ -64,11 +64,23 @@ class Ranks:
         if any(self.gather(status.stop_requested.is_set())):
             raise Stopped
 
-    def counter(self) -> Callable[[], int]:
-        """A new count that all ranks share: each call of the result returns 0, 1, 2... to one rank only."""
-        key = f"counter/{self.on_first(lambda: self.store.add('counters', 1))}"
-        return lambda: self.store.add(key, 1) - 1
+    def counter(self) -> "SharedCounter":
+        """All ranks call this together."""
+        return SharedCounter(self.store, f"counter/{self.on_first(lambda: self.store.add('counters', 1))}")
 
     def share_out(self, total: int) -> Iterator[int]:
         """Deals range(total) to whichever rank asks next. All ranks call this together."""
-        return takewhile(lambda number: number < total, iter(self.counter(), None))
+        counter = self.counter()
+        return takewhile(lambda number: number < total, iter(lambda: counter.add(1) - 1, None))
+
+
+@dataclass(frozen=True)
+class SharedCounter:
+    """An atomic count in the rendezvous store, from 0. Using it makes no rank wait for another."""
+
+    store: dist.Store
+    key: str
+
+    def add(self, amount: int) -> int:
+        """Returns the new count."""
+        return self.store.add(self.key, int(amount))

@@ -52,6 +52,9 @@ class HFEngine:
             self._server = asyncio.create_task(self._serve())
         return await sequence.result
 
+    async def prefill(self, prompt_ids: list[int]) -> None:
+        """Nothing to do ahead: each batch computes its equal prompts once."""
+
     async def abort(self) -> None:
         for sequence in (*self._running, *self._waiting):
             sequence.finish_reason = sequence.finish_reason or "abort"

@@ -5,76 +5,90 @@ import queue
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import islice
 
 from spmd_rl.parallel.loop import BackgroundLoop
 from spmd_rl.parallel.status import status
 from spmd_rl.records import Group, Prompt, Sample, Score
 from spmd_rl.rollout.episode import Episode, EpisodeFunction, Recipe
-from spmd_rl.rollout.protocol import Engine
+from spmd_rl.rollout.gate import Gate
 
 ScoreFunction = Callable[[Prompt, Sample], Awaitable[Score]]
-_STOP_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Writer:
+    """What turns an empty sample into text."""
+
+    gate: Gate
+    recipe: Recipe
+    episode: EpisodeFunction
+    decode: Callable[[list[int]], str]
 
 
 class RolloutPool:
     """Its state is plain `Group` records, which episodes fill in place."""
 
-    def __init__(self, loop: BackgroundLoop, score: ScoreFunction | None) -> None:
-        """Without `score` it only samples."""
-        self._loop, self._score = loop, score
-        self._engine: Engine | None = None
+    def __init__(self, loop: BackgroundLoop, writer: Writer | None, score: ScoreFunction | None) -> None:
+        """Without `writer` it scores samples that are already written. Without `score` it only samples."""
+        self._loop, self._writer, self._score = loop, writer, score
         self._in_flight: dict[Future[None], Group] = {}
         self._finished: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()
         self.last_token_time = 0.0
 
-    def attach(self, engine: Engine, episode: EpisodeFunction, decode: Callable[[list[int]], str]) -> None:
-        """Until then the pool can only score samples that are already written."""
-        self._engine, self._episode, self._decode = engine, episode, decode
+    @property
+    def unfinished(self) -> list[Group]:
+        return list(self._in_flight.values())
 
-    def stream(self, groups: Iterable[Group], recipe: Recipe | None, in_flight: int) -> Iterator[Group]:
-        """Yields groups as they finish, and refills at once. Ends early when a stop is requested."""
-        waiting = iter(groups)
-        while not status.stop_requested.is_set():
-            for group in islice(waiting, in_flight - len(self._in_flight)):
-                self._submit(group, recipe)
-            if not self._in_flight:
-                return
-            if finished := self._take():
-                yield finished
-        self._abandon()
-
-    def _submit(self, group: Group, recipe: Recipe | None) -> None:
-        future = self._loop.submit(self._run_group(group, recipe))
+    def add(self, group: Group) -> None:
+        """A group from a checkpoint goes on where each of its samples was."""
+        future = self._loop.submit(self._run_group(group))
         self._in_flight[future] = group
         future.add_done_callback(self._finished.put)
 
+    def stream(
+        self,
+        groups: Iterable[Group],
+        in_flight: int,
+        version: int | None = None,
+        is_enough: Callable[[], bool] = lambda: False,
+    ) -> Iterator[Group]:
+        """Yields groups as they finish, and refills at once. A stop or `is_enough` pauses the others."""
+        waiting = iter(groups)
+        if self._writer:
+            self._loop.run(self._writer.gate.open(version))
+        while not (status.stop_requested.is_set() or is_enough()):
+            for group in islice(waiting, max(0, in_flight - len(self._in_flight))):
+                self.add(group)
+            if not self._in_flight:
+                break
+            if finished := self._take():
+                yield finished
+        if self._writer:
+            self._loop.run(self._writer.gate.close())
+
     def _take(self) -> Group | None:
         try:
-            future = self._finished.get(timeout=_STOP_POLL_SECONDS)
+            future = self._finished.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             return None
         future.result()
         return self._in_flight.pop(future)
 
-    def _abandon(self) -> None:
-        abandoned, self._in_flight, self._finished = self._in_flight, {}, queue.SimpleQueue()
-        if self._engine:
-            self._loop.submit(self._engine.abort())
-        for future in abandoned:
-            future.cancel()
+    async def _run_group(self, group: Group) -> None:
+        if self._writer:
+            await self._writer.gate.share_prompt(group.prompt.token_ids, len(group.samples))
+        await asyncio.gather(*(self._run_sample(group, index) for index in range(len(group.samples))))
 
-    async def _run_group(self, group: Group, recipe: Recipe | None) -> None:
-        await asyncio.gather(*(self._run_sample(group, index, recipe) for index in range(len(group.samples))))
-
-    async def _run_sample(self, group: Group, index: int, recipe: Recipe | None) -> None:
+    async def _run_sample(self, group: Group, index: int) -> None:
         sample = group.samples[index]
-        if recipe:
-            assert self._engine
-            await self._episode(Episode(self._engine, recipe, group.prompt, sample, group.draw, index))
-            sample.text = self._decode(sample.token_ids)
-            self.last_token_time = time.perf_counter()
-            status.progress()
-        if self._score and sample.finish_reason != "abort":
+        if writer := self._writer:
+            if sample.finish_reason is None:
+                await writer.episode(Episode(writer.gate, writer.recipe, group.prompt, sample, group.draw, index))
+                self.last_token_time = time.perf_counter()
+            sample.text = writer.decode(sample.token_ids)
+        if self._score and sample.score == Score():
             sample.score = await self._score(group.prompt, sample)
             status.progress()

@@ -51,6 +51,9 @@ class Engine(Protocol):
     async def generate(self, request: Request) -> Completion:
         """Raises unless the engine holds whole weights."""
 
+    async def prefill(self, prompt_ids: list[int]) -> None:
+        """Computes a prompt that several requests are about to start with, so that they need not."""
+
     async def abort(self) -> None:
         """Makes every open `generate` return what it has so far."""
 

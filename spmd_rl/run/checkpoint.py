@@ -16,6 +16,7 @@ from spmd_rl.storage import read_json
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 METADATA_FOLDER = "huggingface"
+CARRIED_FOLDER = "rollouts"  # groups that were sampled, or begun, but not yet trained on
 
 
 class DamagedCheckpoint(Exception):
@@ -61,6 +62,11 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.state["step"]
+
+    def carried(self, rank: int, size: int) -> list[Any]:
+        """One rank's share of them."""
+        parts = sorted((self.folder / CARRIED_FOLDER).glob("*.json"))
+        return [group for part in parts[rank::size] for group in read_json(part)]
 
     @torch.no_grad()
     def load_into(self, tensors: dict[str, Any], group: dist.ProcessGroup | None) -> None:

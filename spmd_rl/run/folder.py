@@ -49,6 +49,9 @@ class RunFolder:
     def samples(self) -> Path:
         return self.path / "samples"
 
+    def trace(self, step: int, rank: int) -> Path:
+        return self.path / "traces" / f"step_{step}_rank_{rank}.json.gz"
+
     @property
     def stop_file(self) -> Path:
         return self.path / "STOP"

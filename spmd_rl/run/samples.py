@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ def write_samples(path: Path, groups: Iterable[Group], decode: Callable[[list[in
 def _rows(group: Group, decode: Callable[[list[int]], str]) -> Iterator[dict[str, Any]]:
     prompt, text = group.prompt, decode(group.prompt.token_ids)
     for sample in group.samples:
+        is_trained = not any(map(math.isnan, sample.log_probs))  # validation asks for no log-probs
         yield {
             "uid": group.draw,
             "row": prompt.row,
@@ -45,6 +47,7 @@ def _rows(group: Group, decode: Callable[[list[int]], str]) -> Iterator[dict[str
             "prompt_ids": prompt.token_ids,
             "response_ids": sample.token_ids,
             "response_mask": sample.mask,
+            **({"log_probs": sample.log_probs, "weight_versions": sample.weight_versions} if is_trained else {}),
         }
 
 

@@ -18,11 +18,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 from spmd_rl.errors import RunError
+from spmd_rl.parallel.host_memory import zeros_on_host
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.rendezvous import new_host_group
 from spmd_rl.parallel.status import status
-from spmd_rl.run.checkpoint import MANIFEST, METADATA_FOLDER, list_checkpoints, manifest_for
-from spmd_rl.storage import publish, remove_folder
+from spmd_rl.run.checkpoint import CARRIED_FOLDER, MANIFEST, METADATA_FOLDER, list_checkpoints, manifest_for
+from spmd_rl.storage import publish, remove_folder, write_json
 
 _LOW_SPACE_BYTES = 64 << 20
 
@@ -35,15 +36,17 @@ class CheckpointSaver:
         self._writer: threading.Thread | None = None
         self._staged: tuple[dict[str, Any], dict[str, Any]] | None = None
 
-    def stage(self, tensors: dict[str, Any], state: dict[str, Any]) -> None:
-        """Copies the tensors aside, once the checkpoint before is on disk."""
+    def stage(self, tensors: dict[str, Any], state: dict[str, Any], carried: list[Any]) -> None:
+        """Copies the tensors aside, once the checkpoint before is on disk. `carried` has this rank's open groups."""
         self.wait()
         if self._host_copy is None:
             mesh = DeviceMesh.from_group(self._group, "cpu")
-            self._host_copy = tree_map(partial(_empty_on_host, mesh=mesh), tensors)
+            self._host_copy = tree_map(partial(zeros_on_host, mesh=mesh), tensors)
         with torch.no_grad():
             tree_map(lambda host, live: _local(host).copy_(_local(live)), self._host_copy, tensors)
         self._staged = self._host_copy, state
+        if carried:
+            write_json(self._draft(state["step"]) / CARRIED_FOLDER / f"{carried[0]['draw']}.json", carried, indent=None)
         if self._ranks.rank == 0:
             self._save_metadata(self._draft(state["step"]) / METADATA_FOLDER)
 
@@ -104,10 +107,3 @@ class CheckpointSaver:
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _empty_on_host(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    local = torch.empty(_local(tensor).shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-    if not isinstance(tensor, DTensor):
-        return local
-    return DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())

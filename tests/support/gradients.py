@@ -8,6 +8,7 @@ from spmd_rl.balance.distribute import Balancer
 from spmd_rl.balance.workload import Workload
 from spmd_rl.config.load import load_config
 from spmd_rl.engine.actor import Actor
+from spmd_rl.jobs.collector import Rollout
 from spmd_rl.jobs.experience import add_advantages, to_batch
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.records import Group, Prompt, Sample, Score
@@ -28,12 +29,22 @@ def make_groups(shapes=SHAPES, seed=0):
 
     def sample(count):
         mask = [int(not 10 <= place < 15) for place in range(count)]
-        return Sample(tokens(count), mask, [0.0] * count, score=Score(rng.random()))
+        return Sample(tokens(count), mask, [-4.0] * count, [1] * count, score=Score(rng.random()))
 
     return [
         Group(draw, Prompt(draw, [], tokens(length), "", None, {}), [sample(count) for count in counts])
         for draw, (length, counts) in enumerate(shapes)
     ]
+
+
+def make_uneven_groups():
+    """The first group's rewards are equal, and the third's tokens were begun by earlier weights."""
+    groups = make_groups()
+    for sample in groups[0].samples:
+        sample.score = Score(0.5)
+    for sample in groups[2].samples:
+        sample.weight_versions[:20] = [0] * len(sample.weight_versions[:20])
+    return groups
 
 
 def advantages_by_hand(group):
@@ -65,7 +76,9 @@ def plain_gradient(folder, groups, mode="token-mean", entropy_coeff=0.0):
     for group in groups:
         for sample, advantage in zip(group.samples, advantages_by_hand(group), strict=True):
             log_probs, entropy = plain_terms(model, group, sample)
-            losses.append(-advantage * log_probs - entropy_coeff * entropy)
+            is_stale = (torch.tensor(sample.weight_versions) == 0)[torch.tensor(sample.mask) == 1]
+            correction = torch.where(is_stale, (log_probs.detach() + 4).exp().clamp(max=2), 1)
+            losses.append(-advantage * correction * log_probs - entropy_coeff * entropy)
     aggregate(losses, mode).backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
@@ -82,7 +95,7 @@ class Rig:
 
     def update(self, groups, budget, share_prefix=True, owners=None, lr=0.0):
         own = [g for g in groups if (owners[g.draw] if owners else g.draw) % self.ranks.size == self.ranks.rank]
-        batch = add_advantages(to_batch(own, 0, self.config), self.config)
+        batch = add_advantages(to_batch(Rollout(own, [g.draw for g in groups], 1, {}), self.config), self.config)
         balancer = Balancer(self.ranks, self.workload, budget, share_prefix, bool(self.actor.policy.packing_obstacle))
         return self.actor.update(balancer.distribute(batch), lr)
 

@@ -109,6 +109,11 @@ def on_ranks(count, function, *arguments):
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
 
 
+def read_samples(path):
+    """Without the sampler's log-probs, whose rounding depends on the ranks."""
+    return [{name: value for name, value in row.items() if name != "log_probs"} for row in read_jsonl(path)]
+
+
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

@@ -56,6 +56,11 @@ class SGLangEngine:
         log_probs = [entry[0] for entry in details.get("output_token_logprobs") or ()]
         return Completion(token_ids, log_probs, _finish_reason(request, token_ids, details), version)
 
+    async def prefill(self, prompt_ids: list[int]) -> None:
+        """Requests that arrive together miss the prefix cache, which fills only once a prefill is over."""
+        if self._version is not None:
+            await self._engine.async_generate(input_ids=prompt_ids, sampling_params={"max_new_tokens": 0})
+
     async def abort(self) -> None:
         self._manager.abort_request(abort_all=True)
 

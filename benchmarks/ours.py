@@ -1,0 +1,69 @@
+"""A case through the real `train` or `generate`. Only the episode differs: it forces each response's length."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from spmd_rl.parallel.environment import prepare_environment
+
+prepare_environment()  # before torch is imported
+
+from benchmarks import workloads  # noqa: E402
+from benchmarks.measuring import card_peak_gib, medians, record  # noqa: E402
+from benchmarks.workloads import CASES  # noqa: E402
+
+FIGURES = {
+    "step_s": "timing_s/step",
+    "rollout_s": "timing_s/gen",
+    "update_s": "timing_s/update_actor",
+    "save_stall_s": "timing_s/save_checkpoint",
+    "tokens": "perf/total_num_tokens",
+    "mfu": "perf/mfu/actor",
+    "gap": "rollout/logprob_gap",
+    "staleness": "rollout/staleness/mean",
+    "micro_batches": "perf/micro_batches",
+    "trainer_peak_gib": "perf/max_memory_allocated_gb",
+}
+
+
+def measure(cases: list[str], steps: int, folder: Path, settings: list[str]) -> None:
+    from spmd_rl.jobs.launch import launch
+
+    [name] = cases
+    case, prompts = CASES[name], folder / "prompts.jsonl"
+    case.workload.write_prompts(prompts)
+    own = [f"model.path={folder / case.shape}", *case.workload.settings()]
+    if name == "generate":
+        own += [f"data.path={prompts}", f"data.output_path={folder / 'run/out.parquet'}"]
+        launch("generate", [*own, *settings], partial(_generate, folder))
+    own += [f"data.train_files={prompts}", f"data.train_batch_size={case.workload.prompts}", "trainer.save_freq=-1"]
+    own += [f"reward.custom_reward_function.path={workloads.__file__}", f"trainer.default_local_dir={folder / 'run'}"]
+    own += [f"trainer.total_training_steps={steps + case.unsteady_steps}", *case.settings]
+    launch("train", [*own, *settings], partial(_train, name, steps, folder))
+
+
+def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any) -> None:
+    from spmd_rl.jobs.recorder import Recorder
+    from spmd_rl.jobs.train import train
+
+    with card_peak_gib() as peak, mock.patch.object(Recorder, "finish"):  # nobody wants the model
+        train(config, ranks, CASES[name].workload.episode)
+        rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+        record(folder, "ours", name, medians(list(map(_step_figures, rows[:steps]))) | {"peak_gib": peak()})
+
+
+def _step_figures(row: dict[str, float]) -> dict[str, float]:
+    figures = {short: row[name] for short, name in FIGURES.items() if name in row}
+    return figures | {"hand_over_s": row.get("timing_s/sleep", 0) + row["timing_s/update_weights"]}
+
+
+def _generate(folder: Path, config: Any, ranks: Any) -> None:
+    """Counts everything after the engine's start: tokenising, sampling, decoding, the journal and the output."""
+    from spmd_rl.jobs.generate import generate
+    from spmd_rl.parallel.status import status
+
+    generate(config, ranks, CASES["generate"].workload.episode)
+    timings = status.take_timings()
+    record(folder, "ours", "generate", {"rollout_s": timings["timing_s/gen"] + timings["timing_s/write_output"]})

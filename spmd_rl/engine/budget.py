@@ -1,0 +1,48 @@
+"""The token budget of a micro-batch, where the user sets none."""
+
+import numpy as np
+import torch
+
+from spmd_rl.engine.packing import pack
+from spmd_rl.engine.sharded_model import ShardedModel
+from spmd_rl.parallel.rendezvous import ranks_per_gpu
+
+_ON_CPU = 2048
+_MOST, _STEP = 65536, 1024  # more is no faster; whole steps keep a restarted run's budget the same
+_LARGEST_PROBE, _PROBE_LENGTH = 16384, 128
+_USABLE_SHARE = 0.85  # the allocator's blocks never fit exactly
+_HEAD_BYTES = 3 << 30
+
+
+def token_budget(policy: ShardedModel, longest: int) -> int:
+    """Call it on all ranks, while the engine holds what it will hold during updates."""
+    if policy.ranks.device.type != "cuda" or policy.packing_obstacle:
+        return max(longest, _ON_CPU)
+    # Kernels are tuned to the first size that they see. So a small eager probe finds a large size that is safe.
+    with torch.compiler.set_stance("force_eager"):
+        safe = _tokens_that_fit(policy, _STEP, longest)
+    return max(longest, _tokens_that_fit(policy, min(max(safe, _STEP), _LARGEST_PROBE), longest))
+
+
+def _tokens_that_fit(policy: ShardedModel, probe_tokens: int, longest: int) -> int:
+    """From what a forward keeps, which is measured, and what one layer's backward needs, by its shape."""
+    length = min(_PROBE_LENGTH, longest // 2)
+    half = probe_tokens // (4 * length)
+    kept = _kept_bytes(policy, 2 * half, length) - _kept_bytes(policy, half, length)
+    config = policy.model.config.get_text_config()
+    width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    per_token = max(0, kept) / (half * (2 * length - 1)) + (6 * width + 12 * config.hidden_size) * policy.dtype.itemsize
+    torch.cuda.empty_cache()
+    policy.ranks.barrier()
+    room = torch.cuda.mem_get_info()[0] / ranks_per_gpu() * _USABLE_SHARE - policy.update_bytes() - _HEAD_BYTES
+    return min(_MOST, *policy.ranks.gather(int(room / per_token) // _STEP * _STEP))
+
+
+def _kept_bytes(policy: ShardedModel, sequences: int, length: int) -> int:
+    ids, trained = [np.zeros(length, int)] * sequences, [np.ones(length, bool)] * sequences
+    before = torch.cuda.memory_allocated()
+    log_probs, _ = policy.log_probs(pack(ids, ids, trained, range(sequences), policy.ranks.device))
+    kept = torch.cuda.memory_allocated() - before
+    log_probs.sum().backward()  # FSDP expects one
+    policy.model.zero_grad()
+    return kept

@@ -1,0 +1,31 @@
+"""Host memory that a GPU copies to and from at full speed."""
+
+import mmap
+import weakref
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+_SMALL_BYTES = 1 << 20
+
+
+def zeros_on_host(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """Sharded as `tensor` is, over a mesh of the same ranks on the host."""
+    if not isinstance(tensor, DTensor):
+        return _zeros_like(tensor)
+    local = _zeros_like(tensor.to_local())
+    return DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+
+
+def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Pinned if `tensor` is on a GPU. torch's own pinning rounds sizes up to a power of two, so up to double."""
+    if not tensor.is_cuda or tensor.nbytes < _SMALL_BYTES:
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    pages = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages.madvise(mmap.MADV_DONTFORK)
+    host, runtime = torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape), torch.cuda.cudart()
+    host.zero_()  # on all cores; pinning would touch the pages one by one
+    torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0))
+    weakref.finalize(pages, runtime.cudaHostUnregister, host.data_ptr())
+    return host

@@ -1,0 +1,60 @@
+"""Lets a pool's episodes reach the engine, or holds them mid-response while the trainer has the GPU."""
+
+import asyncio
+
+from spmd_rl.errors import RunError
+from spmd_rl.parallel.status import status
+from spmd_rl.rollout.protocol import Completion, Engine, Request
+
+_ABORT_AGAIN_SECONDS = 0.02
+# A request of its own costs about as much as prefilling this many tokens.
+_WORTH_SHARING_TOKENS = 256
+
+
+class Gate:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._is_open = asyncio.Event()
+        self._version: int | None = None
+        self._in_engine = 0
+
+    async def open(self, version: int | None) -> None:
+        """`version` is the step whose weights the engine must hold; None if it read them from disk."""
+        self._version = version
+        self._is_open.set()
+
+    async def close(self) -> None:
+        """Returns once every open request has handed back its tokens."""
+        self._is_open.clear()
+        while self._in_engine:  # one that was on its way to the engine misses the first abort
+            await self._engine.abort()
+            await asyncio.sleep(_ABORT_AGAIN_SECONDS)
+
+    async def generate(self, request: Request) -> Completion:
+        """Finishes as "abort" if the gate closes meanwhile. The next call then waits until it opens."""
+        while not self._is_open.is_set():
+            await self._is_open.wait()
+        self._in_engine += 1
+        try:
+            completion = await self._engine.generate(request)
+        finally:
+            self._in_engine -= 1
+        status.progress()
+        if completion.finish_reason == "abort" and self._is_open.is_set():
+            raise RunError("the engine aborted a request, though no stop was asked for")
+        # Weights a step old move log-probs less than rounding does, so the gap check cannot see them.
+        if self._version not in (None, completion.weight_version):
+            raise RunError(
+                f"the engine sampled with the weights of step {completion.weight_version}, "
+                f"not step {self._version}: it was not synced"
+            )
+        return completion
+
+    async def share_prompt(self, prompt_ids: list[int], samples: int) -> None:
+        """Has the engine compute a prompt once, before the samples that start with it."""
+        if self._is_open.is_set() and (samples - 1) * len(prompt_ids) >= _WORTH_SHARING_TOKENS:
+            self._in_engine += 1
+            try:
+                await self._engine.prefill(prompt_ids)
+            finally:
+                self._in_engine -= 1
