@@ -17,7 +17,7 @@ class StockEngine:
     def __init__(self, model: Path, backends: dict[str, Any]) -> None:
         self._is_gpu = torch.cuda.is_available()
         memory = {"enable_memory_saver": True, "mem_fraction_static": 0.55} if self._is_gpu else {"device": "cpu"}
-        self._engine = sglang.Engine(model_path=str(model), skip_tokenizer_init=True, **memory, **backends)
+        self._engine = sglang.Engine(model_path=str(model), skip_tokenizer_init=True, **memory | backends)
         self.in_one_call([[100] * 128] * 64, [8] * 64)
 
     def in_one_call(self, prompts: list[list[int]], lengths: list[int]) -> list[dict[str, Any]]:

@@ -125,7 +125,8 @@ class OfflineJob:
         status.can_stop_cleanly = self._output is not None
         try:
             with status.phase("gen"):
-                self._sweep(todo, done_before)
+                if len(todo):
+                    self._sweep(todo, done_before)
         except Stopped:
             say("stopped; finished rows are kept, and the same command goes on from them")
             raise
