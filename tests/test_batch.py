@@ -1,5 +1,9 @@
 """DataProto, padding and map_sharded."""
 
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +13,7 @@ from tensordict import TensorDict
 
 from spmd_rl import DataProto, map_sharded
 from spmd_rl.padding import compute_position_id_with_mask, pad_sequence_to_length
-from tests.support.jobs import on_ranks
+from tests.support.jobs import ROOT, on_ranks
 
 ROWS = st.integers(0, 20)
 
@@ -98,3 +102,10 @@ def test_map_sharded_on_three_ranks():
             assert numbers(results[rows]) == [n for n in range(1, rows, 2) for _ in range(2)]
         assert results["padded"] == ([[n, -n, 7] for n in range(4)], [[0, 1], [2], [3]][rank])
         assert "by zero" in results["failure"] and (rank == 1 or "rank 1" in results["failure"])
+
+
+def test_the_manuals_examples_run():
+    page = (ROOT / "docs/python.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.S)
+    assert len(examples) == 3
+    subprocess.run([sys.executable, "-c", "\n".join(examples)], check=True)
