@@ -65,6 +65,12 @@ def test_only_a_prompt_over_the_limit_is_refused_dropped_or_cut(load):
         assert load(rows, limit, f"data.truncation={side}")[2].token_ids == expected
 
 
+def test_a_spreadsheets_decimal_commas_are_pointed_out(load, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("question;answer\na;1,250\nb;3,5\nc;1.234,5\n")
+    assert load(str(tmp_path / "a.csv"))[1].ground_truth == "3,5"
+    assert "2 ground truths look like numbers with a decimal comma, first in" in capsys.readouterr().err
+
+
 def test_empty_ground_truths_are_reported_and_do_not_block(load, capsys):
     prompts = load(shared_data("verl_math_train.parquet"), "data.truncation=left")
     assert (len(prompts), prompts.empty_truths) == (7500, [5341, 5343])

@@ -1,5 +1,6 @@
 """PromptSet: a table whose rows have all been checked, and that gives any of them as a Prompt."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +17,14 @@ from spmd_rl.parallel.status import status
 from spmd_rl.records import Prompt
 
 _BATCH = 512
+_DECIMAL_COMMA = re.compile(r"-?(\d[\d.\s]*,(\d{1,2}|\d{4,})|0,\d+)")
 
 
 @dataclass
 class _Survey:
     kept: list[int] = field(default_factory=list)
     empty_truths: list[int] = field(default_factory=list)
+    comma_truths: list[int] = field(default_factory=list)
     sources: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     longest: int = 0
@@ -40,6 +43,7 @@ class PromptSet:
             raise UsageError(f"{table.locate(problems[0][0])}: {problems[0][1]}")
         self.rows = np.concatenate([np.array(survey.kept, dtype=np.int64) for survey in surveys])
         self.empty_truths = [row for survey in surveys for row in survey.empty_truths]
+        self.comma_truths = [row for survey in surveys for row in survey.comma_truths if table.is_spreadsheet(row)]
         self.sources: Counter[str] = sum((survey.sources for survey in surveys), Counter())
         self.notes: Counter[str] = sum((survey.notes for survey in surveys), Counter())
         self.longest = max(survey.longest for survey in surveys)
@@ -113,6 +117,8 @@ def _keep(prompt: Prompt, survey: _Survey) -> None:
     survey.sources[prompt.data_source] += 1
     if is_empty_truth(prompt.ground_truth):
         survey.empty_truths.append(prompt.row)
+    elif _DECIMAL_COMMA.fullmatch(str(prompt.ground_truth)):
+        survey.comma_truths.append(prompt.row)
 
 
 def has_responses(row: dict[str, Any]) -> bool:

@@ -59,6 +59,9 @@ class Table:
         line = f" (line {self._lines[row]})" if self._lines[row] else ""
         return f"{self.files[index].name}, row {row - self._file_starts[index]}{line}"
 
+    def is_spreadsheet(self, row: int) -> bool:
+        return self.files[bisect.bisect_right(self._file_starts, row) - 1].format in ("csv", "tsv")
+
     def _read(self, file: DataFile, expected: frozenset[str]) -> None:
         if file.format == "parquet":
             rows = self._parquet_rows(file)

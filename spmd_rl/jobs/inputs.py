@@ -57,6 +57,11 @@ def load_prompts(table: Table, config: Config, source: ModelSource | None, ranks
             raise UsageError(f"{table.key}: every ground truth is empty. Set data.answer_key")
         listed = "; ".join(map(table.locate, empty[:10])) + "; ..." * (len(empty) > 10)
         warn(f"{len(empty)} rows have an empty ground truth, and can never score: {listed}")
+    if needs_truth and (commas := prompts.comma_truths):
+        warn(
+            f"{len(commas)} ground truths look like numbers with a decimal comma, first in {table.locate(commas[0])}. "
+            "The grader reads 3,5 as a list: write 3.5"
+        )
     return prompts
 
 

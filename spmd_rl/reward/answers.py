@@ -55,6 +55,8 @@ def canonical(answer: str) -> str:
 
 def as_number(answer: str) -> Decimal | None:
     bare = re.sub(r"\\[!,]|\\?%$|\.$", "", answer.replace("{,}", ",")).removeprefix("+")
+    if re.fullmatch(r"-?\d{1,3}(?:\s\d{3})+(?:\.\d+)?", bare):  # a spreadsheet's 1 250
+        bare = re.sub(r"\s", "", bare)
     return Decimal(re.sub(r"[\\$,]", "", bare)) or Decimal(0) if re.fullmatch(_NUMBER, bare) else None
 
 
