@@ -32,7 +32,7 @@ test: lint ## The linters, and the tests that need only a CPU
 
 test-sglang: .venv-sglang/installed ## The engine contract and whole jobs on real SGLang, on the CPU
 	PYTHONPATH=$(CURDIR)/tests/sglang_stand_ins SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1 \
-		SGLANG_HOST_IP=127.0.0.1 $(SGLANG_BIN)/pytest -m sglang tests/test_engine_contract.py tests/test_sglang_jobs.py $(ARGS)
+		SGLANG_HOST_IP=127.0.0.1 $(SGLANG_BIN)/pytest -m sglang $(ARGS)
 
 test-gpu: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Learning, syncs, preemption and kills, on a Hopper GPU
 	$(PYTHON) -m pytest -m gpu $(ARGS)
@@ -41,7 +41,7 @@ test-slurm: install ## A signalled and requeued job on a two-node Slurm (needs r
 	command -v slurmctld || (apt-get update && apt-get install -y slurmctld slurmd slurm-client iproute2)
 	$(BIN)/pytest -m slurm $(ARGS)
 
-chaos: install ## 30 random kills, and a 300-step run
+chaos: install ## 30 random kills, a 300-step run, and learning to use a tool
 	$(BIN)/pytest -m chaos $(ARGS)
 
 bench: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Speed and memory on a GPU

@@ -3,10 +3,11 @@
 from importlib import import_module
 from typing import Any
 
-__all__ = ["DataProto", "map_sharded"]
+__all__ = ["DataProto", "OutOfRoom", "ToolResponse", "map_sharded"]
 
 # Resolved on first use, so that `--help` and reward workers never import torch.
 _HOMES = {"DataProto": "spmd_rl.batch", "map_sharded": "spmd_rl.parallel.sharded"}
+_HOMES |= {"OutOfRoom": "spmd_rl.errors", "ToolResponse": "spmd_rl.records"}
 
 
 def __getattr__(name: str) -> Any:

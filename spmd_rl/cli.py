@@ -32,6 +32,12 @@ def train(settings: Settings = None) -> None:
 
 
 @app.command()
+def sft(settings: Settings = None) -> None:
+    """Train model.path to say the assistant's turns in data.train_files. Resumes as `train` does."""
+    _launch("sft", settings or [])
+
+
+@app.command()
 def check(settings: Settings = None) -> None:
     """Check a `train` command, fetch its model and print its plan. Needs no GPU."""
     _launch("check", settings or [])

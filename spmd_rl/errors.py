@@ -1,4 +1,4 @@
-"""The ways a job ends early. Each is shown as a message, without a traceback."""
+"""The ways a job or an episode ends early. None is shown with a traceback of its own."""
 
 
 class UsageError(Exception):
@@ -11,3 +11,11 @@ class RunError(RuntimeError):
 
 class Stopped(Exception):
     """Raised on all ranks together, after a signal or a stop file."""
+
+
+class OutOfRoom(Exception):
+    """An episode's response cannot grow by what was asked. Uncaught, it ends the episode cleanly."""
+
+
+class EnvironmentFailure(Exception):
+    """A user's episode or interaction raised. The sample is left out, like one whose reward failed."""

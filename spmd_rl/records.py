@@ -14,6 +14,14 @@ class Prompt:
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any]
+    tools: list[Any] | None = None  # those that a conversation for `sft` comes with
+
+
+@dataclass
+class ToolResponse:
+    """What a tool's `execute` may return. Any object with `text` will do, and so will the text itself."""
+
+    text: str | None = None
 
 
 @dataclass
@@ -38,6 +46,13 @@ class Sample:
     finish_reason: str | None = None
     text: str = ""
     score: Score = field(default_factory=Score)
+    # Only an episode of several turns fills these: what follows the prompt, what the reward sees, and counts.
+    messages: list[Message] = field(default_factory=list)
+    extra_info: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def conversation(self, prompt: Prompt) -> list[Message]:
+        return prompt.messages + (self.messages or [{"role": "assistant", "content": self.text}])
 
 
 @dataclass

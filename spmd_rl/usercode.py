@@ -1,4 +1,4 @@
-"""Loads a user's function from a Python file."""
+"""Loads a user's Python file, or a function from it."""
 
 import importlib.util
 import sys
@@ -14,18 +14,22 @@ from spmd_rl.errors import UsageError
 
 def load_function(path: str, name: str, key: str) -> Callable[..., Any]:
     """`key` is the config section that named the function, for messages."""
-    file = Path(path).expanduser().resolve()
-    if not file.is_file():
-        raise UsageError(f"{key}.path: no such file: {path}")
-    try:
-        module = _import_file(file)
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"{key}.path: importing {path} failed: {type(error).__name__}: {error}") from error
+    module = load_module(path, f"{key}.path")
     function = getattr(module, name, None)
     if not callable(function):
         found = [n for n, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
         raise UsageError(f"{key}.name: {path} has no function {name!r}; it has: {', '.join(found) or 'none'}")
     return function
+
+
+def load_module(path: str, key: str) -> ModuleType:
+    file = Path(path).expanduser().resolve()
+    if not file.is_file():
+        raise UsageError(f"{key}: no such file: {path}")
+    try:
+        return _import_file(file)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{key}: importing {path} failed: {type(error).__name__}: {error}") from error
 
 
 def _import_file(file: Path) -> ModuleType:

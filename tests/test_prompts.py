@@ -7,6 +7,7 @@ from spmd_rl.data.order import index_of_draw
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.inputs import load_prompts
+from spmd_rl.jobs.script import Script
 from spmd_rl.pretrained.source import ModelSource
 from tests.support.jobs import REWARDS, shared_data, write_jsonl
 from tests.support.models import BOS, SYMBOLS, make_model
@@ -20,7 +21,7 @@ def load(model, ranks, tmp_path):
         file = rows if isinstance(rows, str) else write_jsonl(tmp_path / "rows.jsonl", rows)
         config = load_config([f"model.path={model}", f"data.train_files={file}", *settings])
         table = Table(config.data.train_files, "data.train_files", config.data)
-        return load_prompts(table, config, ModelSource(config.model), ranks, is_graded=True)
+        return load_prompts(table, config, Script(config, ModelSource(config.model), ranks), ranks, is_graded=True)
 
     return load
 

@@ -78,7 +78,7 @@ def test_final_best_and_snapshot_models(finished, model):
     folder, _ = finished
     rewards = {row["step"]: row.get("val-aux/reward/mean", 0) for row in read_jsonl(folder / "metrics.jsonl")}
     best = max(rewards, key=rewards.get)
-    assert json.loads((folder / "best/spmd_rl.json").read_text()) == {"step": best, "reward": rewards[best]}
+    assert json.loads((folder / "best/spmd_rl.json").read_text()) == {"step": best, "merit": rewards[best]}
     assert (
         largest_difference(folder / "best", {0: model, 2: folder / "snapshots/step_2", 3: folder / "model"}[best]) == 0
     )

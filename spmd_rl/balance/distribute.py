@@ -9,6 +9,7 @@ from spmd_rl.balance.micro_batches import agreed_bins
 from spmd_rl.balance.plan import Plan, plan_ranks
 from spmd_rl.balance.workload import Workload
 from spmd_rl.batch import DataProto
+from spmd_rl.errors import RunError
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
 
@@ -91,5 +92,7 @@ class Balancer:
 
 def _to_compute(outline: dict[str, np.ndarray], step: np.ndarray) -> np.ndarray:
     """Where no sample needs a pass, one group gets it: garbage weights give equal rewards, and the gap must show it."""
-    needed = step[outline["needs_pass"][step] != 0]
+    needed, step = step[outline["needs_pass"][step] != 0], step[outline["trained_tokens"][step] > 0]
+    if not len(step):
+        raise RunError("no episode of this update sampled a token, so there is nothing to train on")
     return needed if len(needed) else step[outline["group"][step] == outline["group"][step[0]]]

@@ -19,8 +19,9 @@ def check_config(config: Config, command: str) -> None:
         if item is not None and (problem := _broken_rule(item, definition.metadata))
     ]
     if not problems:
-        problems += _shared_problems(config)
+        problems += [*_shared_problems(config), *_turn_problems(config.rollout)]
         problems += _offline_problems(config, command) if command in ("generate", "eval") else _train_problems(config)
+        problems += _sft_problems(config) if command == "sft" else ()
     if problems:
         raise UsageError("\n".join(problems))
 
@@ -51,6 +52,35 @@ def _shared_problems(config: Config) -> Iterator[str]:
         yield "reward.custom_reward_function has a name or reward_kwargs, but no path"
     if not config.data.transform.path and config.data.transform.name != "transform":
         yield "data.transform has a name, but no path"
+
+
+def _turn_problems(rollout: RolloutConfig) -> Iterator[str]:
+    turns = rollout.multi_turn
+    has_partner = turns.tool_config_path or turns.function_tool_path or turns.interaction_config_path
+    if has_partner and not turns.enable:
+        yield "tools and interactions need rollout.multi_turn.enable=true"
+    if turns.enable and not has_partner:
+        yield "rollout.multi_turn.enable needs a tool_config_path, function_tool_path or interaction_config_path"
+    if turns.enable and rollout.custom_episode.path:
+        yield "rollout.custom_episode replaces the loop of rollout.multi_turn: set only one of them"
+    if turns.enable and rollout.ignore_eos:
+        yield "with rollout.ignore_eos no turn would end, so rollout.multi_turn would do nothing"
+    if not rollout.custom_episode.path and rollout.custom_episode.name != "run_episode":
+        yield "rollout.custom_episode has a name, but no path"
+
+
+def _sft_problems(config: Config) -> Iterator[str]:
+    actor = config.actor
+    if config.data.truncation in ("left", "middle"):
+        yield "sft can cut a conversation only at its end: data.truncation=right"
+    unused = {
+        "rollout.temperature": config.rollout.temperature != 1,
+        "actor.ppo_epochs": actor.ppo_epochs != 1,
+        "actor.ppo_mini_batch_size": actor.ppo_mini_batch_size,
+        "actor.use_kl_loss": actor.use_kl_loss,
+        "actor.entropy_coeff": actor.entropy_coeff,
+    }
+    yield from (f"{name} has no place in sft; leave it at its default" for name, is_set in unused.items() if is_set)
 
 
 def _train_problems(config: Config) -> Iterator[str]:

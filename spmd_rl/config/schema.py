@@ -78,6 +78,33 @@ class ValidationConfig:
 
 
 @dataclass
+class MultiTurnConfig:
+    enable: bool = key(False, "Let tools or an interaction answer the model.")
+    tool_config_path: str | None = key(None, "A YAML file with tool classes and their schemas.", free=True)
+    function_tool_path: str | None = key(None, "A Python file whose public functions are tools.", free=True)
+    interaction_config_path: str | None = key(None, "A YAML file with interaction classes.", free=True)
+    format: str = key("hermes", "How calls are written: `hermes`, `qwen3_coder`, `llama3_json`, or FILE.py:FUNCTION.")
+    max_assistant_turns: int | None = key(None, "Most turns by the model.", least=1)
+    max_user_turns: int | None = key(None, "Most turns by tools and the interaction together.", least=0)
+    max_parallel_calls: int = key(8, "Most calls in a turn; further ones get an error message.", least=1)
+    max_tool_response_length: int = key(4096, "Characters of a reply; the middle of a longer one is cut.", least=1)
+    max_concurrent_calls: int = key(256, "Most tool calls at once per rank.", least=1, free=True)
+    tool_timeout: float = key(60.0, "Seconds that a call of a tool or an interaction may take.", above=0, free=True)
+    tokenization_sanity_check_mode: str = key(
+        "strict",
+        "Warn once if an episode's tokens differ from the render of its messages.",
+        choices=("strict", "ignore_strippable", "disable"),
+        free=True,
+    )
+
+
+@dataclass
+class EpisodeConfig:
+    path: str | None = key(None, "A Python file with an async function that replaces the episode.", free=True)
+    name: str = key("run_episode", "That function's name.")
+
+
+@dataclass
 class RolloutConfig:
     name: str = key("auto", "The engine; `auto` is SGLang on a GPU.", choices=("auto", "sglang", "hf"), free=True)
     n: int = key(8, "Samples per prompt; 1 by default in `generate` and `eval`.", least=1)
@@ -111,7 +138,13 @@ class RolloutConfig:
     engine_kwargs: dict[str, Any] = key({}, "SGLang: arguments passed to `sglang.Engine`.", free=True)
     max_logprob_gap: float = key(0.2, "Stop when `rollout/logprob_gap` is larger.", above=0, free=True)
     max_staleness: int = key(0, "Steps that a response may lag the weights; 0 is strictly on-policy.", least=0)
+    multi_turn: MultiTurnConfig = section(MultiTurnConfig)
+    custom_episode: EpisodeConfig = section(EpisodeConfig)
     val_kwargs: ValidationConfig = section(ValidationConfig)
+
+
+def is_multi_turn(rollout: RolloutConfig) -> bool:
+    return rollout.multi_turn.enable or bool(rollout.custom_episode.path)
 
 
 @dataclass

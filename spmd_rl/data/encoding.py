@@ -1,13 +1,14 @@
 """Turns one stored row into a Prompt: transform, fields, chat template, token ids."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.columns import MISSING, answer_keys, first_present, lookup, prompt_keys, refuse_media, structured
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import to_messages
+from spmd_rl.pretrained.chat import ChatFormat
 from spmd_rl.records import Message, Prompt
 from spmd_rl.usercode import load_function
 
@@ -18,7 +19,10 @@ _MOST_CHARACTERS_PER_TOKEN = 256
 class RowReader:
     """`needs_truth` is for the built-in grader; a user's reward function may do without."""
 
-    def __init__(self, config: DataConfig, needs_prompt: bool, needs_truth: bool) -> None:
+    def __init__(
+        self, config: DataConfig, needs_prompt: bool, needs_truth: bool, interactions: Sequence[str] = ()
+    ) -> None:
+        self._interactions = interactions
         self._config, self._needs_prompt, self._needs_truth = config, needs_prompt, needs_truth
         self._transform: Callable[..., Any] | None = None
         if config.transform.path:
@@ -41,7 +45,17 @@ class RowReader:
             refuse_media(row)
         source = lookup(row, "data_source")
         source = "default" if source is MISSING or source in (None, "") else str(source).strip()
-        return Prompt(number, self._messages(row), [], source, self._truth(row), _extra_info(row))
+        return Prompt(
+            number, self._messages(row), [], source, self._truth(row), self._with_interaction(_extra_info(row))
+        )
+
+    def _with_interaction(self, extra: dict[str, Any]) -> dict[str, Any]:
+        """Where there is only one, a row need not name it."""
+        arguments, known = extra.get("interaction_kwargs"), list(self._interactions)
+        name = arguments.get("name") if isinstance(arguments, dict) else arguments
+        if known and name not in known and (name or len(known) > 1):
+            raise RowError(f"field extra_info.interaction_kwargs.name is {name!r}; it must be one of {known}")
+        return extra
 
     def _messages(self, row: dict[str, Any]) -> list[Message]:
         key, prompt = first_present(row, prompt_keys(self._config))
@@ -61,17 +75,18 @@ class RowReader:
 
 
 class Tokeniser:
-    def __init__(self, tokenizer: Any, config: DataConfig, limit: int) -> None:
-        self._tokenizer, self._config, self.limit = tokenizer, config, limit
+    limit_keys = "data.max_prompt_length"
 
-    def render(self, messages: list[Message]) -> str:
+    def __init__(self, chat: ChatFormat, config: DataConfig, limit: int) -> None:
+        self._chat, self._tokenizer, self._config, self.limit = chat, chat.source.tokenizer, config, limit
+
+    def render(self, prompt: Prompt) -> str:
         if not self._tokenizer.chat_template:
-            if len(messages) > 1:
+            if len(prompt.messages) > 1:
                 raise RowError("the model has no chat template for these messages: set model.custom_chat_template")
-            return _checked(messages[0]["content"])
-        options = {"add_generation_prompt": True, **self._config.apply_chat_template_kwargs, "tokenize": False}
+            return _checked(prompt.messages[0]["content"])
         try:
-            return _checked(self._tokenizer.apply_chat_template(messages, **options))
+            return _checked(self._chat.render(prompt.messages))
         except Exception as error:
             raise RowError(f"the chat template refuses the prompt: {error}") from error
 
@@ -92,8 +107,8 @@ class Tokeniser:
             return None
         if self._config.truncation == "error":
             raise RowError(
-                f"the prompt has {len(ids)} tokens, and the limit is {self.limit}. Raise data.max_prompt_length, "
-                "or set data.filter_overlong_prompts=true or data.truncation=left"
+                f"the prompt has {len(ids)} tokens, and the limit is {self.limit}. Raise {self.limit_keys}, "
+                "or set data.filter_overlong_prompts=true or data.truncation"
             )
         head = {"left": 0, "right": self.limit, "middle": self.limit // 2}[self._config.truncation]
         return ids[:head] + ids[len(ids) - (self.limit - head) :]

@@ -18,6 +18,7 @@ ADDED_COLUMNS = {
     "finish_reasons": pa.list_(pa.string()),
     "token_ids": pa.list_(pa.list_(pa.int64())),
     "log_probs": pa.list_(pa.list_(pa.float64())),
+    "transcripts": pa.list_(pa.list_(pa.struct(dict.fromkeys(("role", "content", "name"), pa.string())))),
     "scores": pa.list_(pa.float64()),
     "extracted_answers": pa.list_(pa.string()),
 }

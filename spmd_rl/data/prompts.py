@@ -14,7 +14,7 @@ from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
-from spmd_rl.records import Prompt
+from spmd_rl.records import Prompt, Sample
 
 _BATCH = 512
 _DECIMAL_COMMA = re.compile(r"-?(\d[\d.\s]*,(\d{1,2}|\d{4,})|0,\d+)")
@@ -58,7 +58,7 @@ class PromptSet:
         row = int(self.rows[index])
         prompt = self._read(row)
         if prompt and self._tokeniser:
-            [ids] = self._tokeniser.encode([self._tokeniser.render(prompt.messages)])
+            [ids] = self._tokeniser.encode([self._tokeniser.render(prompt)])
             prompt.token_ids = self._tokeniser.fit(ids) or []
         if prompt is None or (self._tokeniser and not prompt.token_ids):
             raise UsageError(f"{self.table.locate(row)}: data.transform gave another result than before")
@@ -66,6 +66,15 @@ class PromptSet:
 
     def responses(self, row: int) -> list[str]:
         return _responses(self._reader.transformed(self.table[row]) or {})
+
+    def stored_samples(self, prompt: Prompt) -> list[Sample]:
+        """With what else `generate` wrote about them, so that a reward sees what it would have seen then."""
+        samples, row = [Sample(text=text) for text in self.responses(prompt.row)], self.table[prompt.row]
+        for sample, reason in zip(samples, _list_in(row, "finish_reasons"), strict=False):
+            sample.finish_reason = reason
+        for sample, transcript in zip(samples, _list_in(row, "transcripts"), strict=False):
+            sample.messages = transcript[len(prompt.messages) :]
+        return samples
 
     def describe_notes(self) -> str:
         return ", ".join(f"{count} {note}" for note, count in self.notes.items())
@@ -90,7 +99,7 @@ class PromptSet:
                 if (prompt := self._read(row)) is None:
                     survey.notes["dropped by data.transform"] += 1
                 elif self._tokeniser:
-                    texts.append(self._tokeniser.render(prompt.messages))
+                    texts.append(self._tokeniser.render(prompt))
                     prompts.append(prompt)
                 elif self.responses(row):
                     _keep(prompt, survey)
@@ -119,6 +128,10 @@ def _keep(prompt: Prompt, survey: _Survey) -> None:
         survey.empty_truths.append(prompt.row)
     elif _DECIMAL_COMMA.fullmatch(str(prompt.ground_truth)):
         survey.comma_truths.append(prompt.row)
+
+
+def _list_in(row: dict[str, Any], column: str) -> list[Any]:
+    return row[column] if isinstance(row.get(column), list) else []
 
 
 def has_responses(row: dict[str, Any]) -> bool:

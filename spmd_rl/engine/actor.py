@@ -62,6 +62,27 @@ class Actor:
         metrics["perf/rank_imbalance"] = _mean([mini_batch.imbalance for mini_batch in mini_batches])
         return metrics | {"actor/lr": lr} | self._usage(micro_batches, seconds)
 
+    def imitate(self, mini_batches: list[MiniBatch], lr: float) -> dict[str, float]:
+        """One update on the likelihood of the trained tokens."""
+        [micro_batches] = map(self._prepare, mini_batches)
+        with status.phase("update_actor"):
+            start, sums = time.perf_counter(), []
+            for micro in micro_batches:
+                self.policy.expect_more(micro is not micro_batches[-1])
+                loss = -(micro.counted(self.policy.log_probs(micro.row)[0]) * micro.weights).sum()
+                self._backward(loss)
+                sums.append(loss.detach())
+            self._check_norm(norm := self.optimizer.step(lr, self._settings.grad_clip))
+        metrics = {"train/loss": sum(self._ranks.gather(float(sum(sums)))), "train/grad_norm": norm, "train/lr": lr}
+        return metrics | self._usage(micro_batches, time.perf_counter() - start)
+
+    @torch.no_grad()
+    def log_likelihood(self, mini_batch: MiniBatch) -> float:
+        """Of the trained tokens of all ranks."""
+        total = sum(micro.counted(self.policy.log_probs(micro.row)[0]).sum() for micro in self._prepare(mini_batch))
+        self.policy.release_gathered()
+        return sum(self._ranks.gather(float(total)))
+
     def tensor_state(self) -> dict[str, Any]:
         """The live tensors by name, to save from or load into."""
         return {"model": self.policy.tensors, "optimizer": self.optimizer.moments}
@@ -123,15 +144,18 @@ class Actor:
             kl = kl_estimate(log_probs, micro.reference_log_probs, settings.kl_loss_type)
             losses = losses + settings.kl_loss_coef * kl
             terms["actor/kl_loss"] = kl * micro.weights
-        # FSDP averages gradients over ranks, and the weights already divide by the whole step's count.
-        ((losses * micro.weights).sum() * self._ranks.size).backward()
-        status.progress()
+        self._backward((losses * micro.weights).sum())
         terms["actor/entropy"], terms["actor/pg_clipfrac"] = entropy, clipped
         terms["actor/ppo_kl"] = micro.old_log_probs - log_probs
         terms["rollout/logprob_gap"] = (log_probs - micro.sampler_log_probs).abs() * ~micro.is_stale
         terms["rollout/importance_weight"] = correction * micro.is_stale
         terms |= {"tokens": torch.ones_like(log_probs), "fresh_tokens": ~micro.is_stale, "stale_tokens": micro.is_stale}
         return {name: values.detach().double().sum() for name, values in terms.items()}
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        # FSDP averages gradients over ranks, and the weights already divide by the whole step's count.
+        (loss * self._ranks.size).backward()
+        status.progress()
 
     def _reduce(self, sums: list[dict[str, torch.Tensor]]) -> dict[str, float]:
         totals: Counter[str] = Counter()

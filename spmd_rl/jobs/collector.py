@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from spmd_rl.data.order import index_of_draw
+from spmd_rl.config.schema import is_multi_turn
 from spmd_rl.jobs.sampler import new_group
 from spmd_rl.jobs.train_plan import TrainPlan
 from spmd_rl.parallel.status import status
-from spmd_rl.records import Group, samples_as_json, samples_from_json
+from spmd_rl.records import Group, Sample, samples_as_json, samples_from_json
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,11 @@ class Collector:
     def carried(self) -> list[dict[str, Any]]:
         """This rank's groups that no step has trained on, for a checkpoint. Those of a stopped step are drawn again."""
         return [
-            {"draw": group.draw, "prompt_ids": group.prompt.token_ids, "samples": samples_as_json(group.samples)}
+            {
+                "draw": group.draw,
+                "prompt_ids": group.prompt.token_ids,
+                "samples": samples_as_json(self._storable(group)),
+            }
             for group in self._held()
             if group.draw < self.draws
         ]
@@ -62,6 +66,11 @@ class Collector:
             if (group.prompt.token_ids, len(group.samples)) == (stored["prompt_ids"], len(stored["samples"])):
                 group.samples = samples_from_json(stored["samples"])
             self._pool.add(group)
+
+    def _storable(self, group: Group) -> list[Sample]:
+        """The state of an open episode's tools cannot be saved, so it will begin again."""
+        restarts = is_multi_turn(self._plan.config.rollout)
+        return [Sample() if restarts and sample.finish_reason is None else sample for sample in group.samples]
 
     def _held(self) -> list[Group]:
         return self._finished + self._pool.unfinished
@@ -99,6 +108,4 @@ class Collector:
         return self._plan.engine_name == "hf" and not self._staleness
 
     def _draw(self, draw: int) -> Group:
-        config, prompts = self._plan.config, self._plan.prompts
-        index = index_of_draw(draw, len(prompts), config.trainer.seed, config.data.shuffle)
-        return new_group(draw, prompts[index], self._plan.recipe)
+        return new_group(draw, self._plan.prompt_of(draw), self._plan.recipe)

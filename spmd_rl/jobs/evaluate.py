@@ -9,12 +9,11 @@ from contextlib import contextmanager
 from spmd_rl.config.schema import Config
 from spmd_rl.jobs.offline import OfflineJob
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.rollout.episode import single_turn
 
 
 def evaluate(config: Config, ranks: Ranks) -> None:
     with _output_to_stderr():
-        figures = OfflineJob(config, ranks, is_graded=True, episode=single_turn).run()
+        figures = OfflineJob(config, ranks, is_graded=True).run()
     if ranks.rank == 0:
         print(json.dumps(figures))
 

@@ -47,4 +47,5 @@ def add_advantages(batch: DataProto, config: Config) -> DataProto:
     batch.batch["advantage"] = grpo_advantages(batch.batch["score"], batch.batch["group"], divide_by_std)
     # Without an advantage a sample has no gradient, unless the loss has other terms.
     batch.batch["needs_pass"] = (batch.batch["advantage"] != 0) | bool(actor.entropy_coeff or actor.use_kl_loss)
+    batch.batch["needs_pass"] &= batch.batch["trained_tokens"] > 0  # an episode may end before it samples
     return batch

@@ -8,6 +8,7 @@ from spmd_rl.data.encoding import RowReader, Tokeniser
 from spmd_rl.data.prompts import PromptSet
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
+from spmd_rl.jobs.script import Script
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.reward.scorer import describe_grader
@@ -32,7 +33,7 @@ def sampling_recipe(config: Config, source: ModelSource, log_probs: bool) -> Rec
         log_probs=log_probs,
     )
     response = config.data.max_response_length
-    return Recipe(rollout.n, sampling, response, _total_limit(config, source, response), config.trainer.seed)
+    return Recipe(rollout.n, sampling, response, total_limit(config, source, response), config.trainer.seed)
 
 
 def validation_recipe(config: Config, source: ModelSource, training: Recipe) -> Recipe:
@@ -40,17 +41,17 @@ def validation_recipe(config: Config, source: ModelSource, training: Recipe) -> 
     sampling = replace(training.sampling, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
     response = own.max_response_length or training.max_response_length
     seed = derive_seed(training.seed, "validation")
-    return Recipe(own.n, replace(sampling, log_probs=False), response, _total_limit(config, source, response), seed)
+    return Recipe(own.n, replace(sampling, log_probs=False), response, total_limit(config, source, response), seed)
 
 
-def load_prompts(table: Table, config: Config, source: ModelSource | None, ranks: Ranks, is_graded: bool) -> PromptSet:
-    """Without a model the rows hold responses, and need no prompt."""
-    needs_truth = is_graded and not config.reward.custom_reward_function.path
-    reader = RowReader(config.data, needs_prompt=source is not None, needs_truth=needs_truth)
+def load_prompts(table: Table, config: Config, script: Script | None, ranks: Ranks, is_graded: bool) -> PromptSet:
+    """Without a script the rows hold responses, and need no prompt."""
+    needs_truth = is_graded and not (config.reward.custom_reward_function.path or config.rollout.custom_episode.path)
+    reader = RowReader(config.data, script is not None, needs_truth, script.interactions if script else ())
     tokeniser = None
-    if source:
-        limit = min(config.data.max_prompt_length, _total_limit(config, source, 1) - 1)
-        tokeniser = Tokeniser(source.tokenizer, config.data, limit)
+    if script:
+        limit = min(config.data.max_prompt_length, total_limit(config, script.chat.source, 1) - 1)
+        tokeniser = Tokeniser(script.chat, config.data, limit)
     prompts = PromptSet(table, reader, tokeniser, ranks)
     if needs_truth and (empty := prompts.empty_truths):
         if len(empty) == len(prompts):
@@ -70,12 +71,12 @@ def describe_prompts(prompts: PromptSet, config: Config, is_graded: bool) -> lis
     notes = f" ({prompts.describe_notes()})" * bool(prompts.notes)
     lines = [f"{prompts.table.key}: {len(prompts)} rows{longest}{notes}"]
     if is_graded:
-        grader = describe_grader(config.reward)
+        grader = "the episode, or else " * bool(config.rollout.custom_episode.path) + describe_grader(config.reward)
         lines += [f"  {name}: {count} rows, scored by {grader}" for name, count in prompts.sources.most_common(30)]
     return lines
 
 
-def _total_limit(config: Config, source: ModelSource, response_length: int) -> int:
+def total_limit(config: Config, source: ModelSource, response_length: int) -> int:
     asked, context = config.rollout.max_model_len, source.context_length
     if asked and context and asked > context:
         raise UsageError(f"rollout.max_model_len is {asked}, but the model has only {context} positions")

@@ -13,7 +13,7 @@ from spmd_rl.parallel.rendezvous import join
 from spmd_rl.parallel.supervisor import Supervisor
 
 Job = Callable[[Config, Ranks], None]
-_JOBS = {"train": "train", "check": "check", "generate": "generate", "eval": "evaluate"}
+_JOBS = {"train": "train", "sft": "sft", "check": "check", "generate": "generate", "eval": "evaluate"}
 
 
 def launch(command: str, arguments: Sequence[str], job: Job | None = None) -> NoReturn:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from spmd_rl.config.schema import Config
+from spmd_rl.config.schema import Config, is_multi_turn
 from spmd_rl.console import say
 from spmd_rl.data.output import parquet_schema, write_rows
 from spmd_rl.data.prompts import has_responses
@@ -43,7 +43,7 @@ _GIVE_UP_AFTER_FAILED_ROWS = 50
 
 
 class OfflineJob:
-    def __init__(self, config: Config, ranks: Ranks, is_graded: bool, episode: EpisodeFunction) -> None:
+    def __init__(self, config: Config, ranks: Ranks, is_graded: bool, episode: EpisodeFunction | None = None) -> None:
         self._config, self._ranks, self._is_graded, self._episode = config, ranks, is_graded, episode
         data = config.data
         self._table = Table(data.path, "data.path", data)
@@ -54,8 +54,8 @@ class OfflineJob:
             sampling_recipe(config, self._source, "log_probs" in data.output_fields) if self._source else None
         )
         self._engine_name = choose_engine(config.rollout, ranks.device) if self._source else ""
-        self._sampler = Sampler(config, ranks, is_graded)
-        self._prompts = load_prompts(self._table, config, self._source, ranks, is_graded)
+        self._sampler = Sampler(config, ranks, self._source, is_graded)
+        self._prompts = load_prompts(self._table, config, self._sampler.script, ranks, is_graded)
         self._columns, self._tally = self._added_columns(), Tally()
         is_parquet = (data.output_path or "").lower().endswith(".parquet")
         self._schema = ranks.on_first(lambda: parquet_schema(self._table, self._columns) if is_parquet else None)
@@ -94,6 +94,7 @@ class OfflineJob:
 
     def _added_columns(self) -> list[str]:
         sampled = ["responses", *self._config.data.output_fields, *["finish_reasons"] * self._is_graded]
+        sampled += ["transcripts", "finish_reasons"] * is_multi_turn(self._config.rollout)
         scored = ["scores", "extracted_answers"] * self._is_graded
         return list(dict.fromkeys(sampled * bool(self._source) + scored))
 
@@ -121,10 +122,10 @@ class OfflineJob:
         done_before = len(self._prompts) - len(todo)
         if self._source and self._recipe and len(todo):
             loads = [(len(todo), self._recipe)]
-            self._sampler.start_engine(self._engine_name, self._source, loads, self._episode, done_before, True)
+            self._sampler.start_engine(self._engine_name, loads, self._episode, done_before, True)
         status.can_stop_cleanly = self._output is not None
         try:
-            with status.phase("gen"):
+            with status.phase("gen"), self._sampler.ending_episodes():
                 if len(todo):
                     self._sweep(todo, done_before)
         except Stopped:
@@ -144,9 +145,7 @@ class OfflineJob:
         self._ranks.stop_if_asked()
 
     def _keep(self, group: Group, own_rows: int) -> None:
-        record: dict[str, Any] = {
-            "columns": {name: list(map(_PER_SAMPLE[name], group.samples)) for name in self._columns}
-        }
+        record: dict[str, Any] = {"columns": {name: _column(name, group) for name in self._columns}}
         if self._is_graded:
             scores = [sample.score for sample in group.samples]
             self._tally.add(group.prompt.data_source, scores)
@@ -163,6 +162,12 @@ class OfflineJob:
             if record is None and is_kept[row]:
                 raise RunError(f"row {row} is missing from the journal in {output.folder}; run the same command again")
             yield self._table[row] | (record["columns"] if record else {name: [] for name in self._columns})
+
+
+def _column(name: str, group: Group) -> list[Any]:
+    if name == "transcripts":
+        return [sample.conversation(group.prompt) for sample in group.samples]
+    return list(map(_PER_SAMPLE[name], group.samples))
 
 
 def _figures(tally: Tally) -> dict[str, Any]:

@@ -2,14 +2,15 @@
 
 import math
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any, Protocol
 
 from spmd_rl.console import say
 from spmd_rl.engine.actor import Actor
-from spmd_rl.jobs.collector import Collector, Rollout
-from spmd_rl.jobs.train_plan import TrainPlan
-from spmd_rl.jobs.validation import OVERALL, validate
+from spmd_rl.jobs.collector import Rollout
+from spmd_rl.jobs.run_plan import RunPlan
 from spmd_rl.parallel.status import status
 from spmd_rl.run.export import NOTE, export_model, save_metadata
 from spmd_rl.run.metrics import MetricsLog
@@ -20,14 +21,25 @@ from spmd_rl.storage import read_json
 
 _DEFAULT_SAVE_SECONDS = 1800
 _GROUPS_IN_RUN_FOLDER = 2
+Validation = Callable[[int], tuple[dict[str, float], float]]  # from a step to metrics, and a merit for `save_best`
+
+
+class DataPosition(Protocol):
+    draws: int
+
+    def carried(self) -> list[dict[str, Any]]: ...
+
+    def restore(self, draws: int, carried: list[dict[str, Any]]) -> None: ...
 
 
 class Recorder:
     """Knows how far the run has got: `step` updates are done."""
 
-    def __init__(self, plan: TrainPlan, actor: Actor, collector: Collector, start: Start) -> None:
+    def __init__(
+        self, plan: RunPlan, actor: Actor, collector: DataPosition, validate: Validation, start: Start
+    ) -> None:
         self._plan, self._actor, self._ranks, self._trainer = plan, actor, plan.ranks, plan.config.trainer
-        self._collector, self._log = collector, MetricsLog(plan.folder.metrics)
+        self._collector, self._run_validation, self._log = collector, validate, MetricsLog(plan.folder.metrics)
         describe = partial(save_metadata, source=plan.source, model=actor.policy.model, dtype=actor.policy.dtype)
         keep = self._trainer.max_actor_ckpt_to_keep
         self._saver = CheckpointSaver(plan.folder.checkpoints, keep, plan.ranks, describe)
@@ -44,13 +56,12 @@ class Recorder:
     def begin(self) -> None:
         """Validates before training, or where a stop cut the last step's validation short."""
         rows = self._ranks.on_first(lambda: self._log.read()[-1:])
-        if self._is_validation_due() and not any(OVERALL in row for row in rows):
+        if self._is_validation_due() and not any(name.startswith("val") for row in rows for name in row):
             metrics = self._validate()
             self._ranks.on_first(lambda: self._log.amend(self.step, metrics))
         status.take_timings()
 
-    def end_step(self, rollout: Rollout, metrics: dict[str, float]) -> None:
-        self._write_samples(rollout)
+    def end_step(self, metrics: dict[str, float]) -> None:
         self.step += 1
         if _is_multiple(self.step, self._trainer.snapshot_freq):
             self._export(self._plan.folder.snapshots / f"step_{self.step}")
@@ -92,11 +103,11 @@ class Recorder:
         return every > 0 and (is_last or _is_multiple(self.step, every))
 
     def _validate(self) -> dict[str, float]:
-        metrics, best = validate(self._plan, self.step), self._plan.folder.best
+        (metrics, merit), best = self._run_validation(self.step), self._plan.folder.best
         if self._trainer.save_best:
-            so_far = self._ranks.on_first(lambda: (read_json(best / NOTE) or {}).get("reward", -math.inf))
-            if metrics[OVERALL] > so_far:
-                self._export(best, reward=metrics[OVERALL])
+            so_far = self._ranks.on_first(lambda: (read_json(best / NOTE) or {}).get("merit", -math.inf))
+            if merit > so_far:
+                self._export(best, merit=merit)
         return metrics
 
     def _stage_checkpoint(self) -> None:
@@ -112,7 +123,7 @@ class Recorder:
         with status.phase("export"):
             export_model(folder, policy.named_weights(), source, policy.model, policy.dtype, note, self._ranks)
 
-    def _write_samples(self, rollout: Rollout) -> None:
+    def write_samples(self, rollout: Rollout) -> None:
         name, decode = f"{self.step + 1}.jsonl", self._plan.source.decode
         with status.phase("write_samples"):
             first = [group for group in rollout.groups if group.draw in rollout.draws[:_GROUPS_IN_RUN_FOLDER]]

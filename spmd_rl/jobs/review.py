@@ -10,7 +10,7 @@ from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.records import Group
 
 _FAILURES = ("timeout", "error", "invalid")
-_WITH_RANGE = ("critic/score", "response_length", "prompt_length", "rollout/staleness")
+_WITH_RANGE = ("critic/score", "response_length", "prompt_length", "rollout/staleness", "num_turns")
 
 
 class Reviewer:
@@ -56,6 +56,7 @@ def _observations(group: Group, version: int) -> Iterator[tuple[str, float]]:
         yield "response_length", len(sample.token_ids)
         yield "response_length/clip_ratio", sample.finish_reason == "length"
         yield "rollout/staleness", version - min(sample.weight_versions, default=version)
+        yield from sample.metrics.items()
         if sample.score.value is not None:
             yield "critic/score", sample.score.value
         yield from ((f"reward_extra/{name}", value) for name, value in sample.score.metrics.items())

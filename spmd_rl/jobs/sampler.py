@@ -1,14 +1,17 @@
 """Wires an engine and a scorer into a rollout pool. Training, validation, generate and eval all use it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 
 from spmd_rl.balance import ceildiv
-from spmd_rl.config.schema import Config
+from spmd_rl.config.schema import Config, is_multi_turn
 from spmd_rl.console import say
 from spmd_rl.data.prompts import PromptSet
+from spmd_rl.jobs.script import Script
 from spmd_rl.parallel.loop import BackgroundLoop
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
@@ -18,17 +21,19 @@ from spmd_rl.reward.scorer import Scorer
 from spmd_rl.rollout.engines import max_sequences, start_engine
 from spmd_rl.rollout.episode import EpisodeFunction, Recipe
 from spmd_rl.rollout.gate import Gate
-from spmd_rl.rollout.pool import RolloutPool, Writer
+from spmd_rl.rollout.pool import RolloutPool, Writer, end_open_episodes
 from spmd_rl.rollout.protocol import Engine, EngineLimits
 from spmd_rl.rollout.token_choice import derive_seed
 
 _ROWS_IN_FLIGHT_TO_SCORE = 256
+_CLEAN_UP_SECONDS = 10
 
 
 class Sampler:
-    def __init__(self, config: Config, ranks: Ranks, is_graded: bool) -> None:
+    def __init__(self, config: Config, ranks: Ranks, source: ModelSource | None, is_graded: bool) -> None:
         """Starts the reward workers, which checks the reward function. The engine comes later."""
         self._config, self._ranks = config, ranks
+        self.script = Script(config, source, ranks) if source else None
         self.loop = BackgroundLoop(ranks.device)
         scorer = Scorer(config.reward) if is_graded else None
         if scorer:
@@ -39,14 +44,14 @@ class Sampler:
     def start_engine(
         self,
         name: str,
-        source: ModelSource,
         loads: Sequence[tuple[int, Recipe]],
-        episode: EpisodeFunction,
+        episode: EpisodeFunction | None,
         start: int,
         from_disk: bool,
     ) -> Engine:
         """`loads` has (prompts at once over all ranks, recipe). `start` keeps a resumed job off old randomness."""
-        rollout, ranks = self._config.rollout, self._ranks
+        assert self.script
+        rollout, ranks, source = self._config.rollout, self._ranks, self.script.chat.source
         busiest = max(ceildiv(prompts, ranks.size) * recipe.n for prompts, recipe in loads)
         self._capacity = min(busiest, max_sequences(rollout, name))
         limits = EngineLimits(self._capacity, max(recipe.max_total_length for _, recipe in loads))
@@ -55,14 +60,24 @@ class Sampler:
             say("starting SGLang, which takes a minute or two")
         with status.phase("start_engine"):
             engine = self.loop.run(start_engine(name, rollout, source, ranks.device, limits, seed, from_disk))
-        self._engine, self._episode = engine, episode
-        self._decode = partial(source.decode, skip_special_tokens=rollout.skip_special_tokens)
+        decode = partial(source.decode, skip_special_tokens=rollout.skip_special_tokens)
+        self._engine = engine
+        self._writer = partial(Writer, chat=self.script.chat, episode=episode or self.script.episode, decode=decode)
         return engine
 
     def new_pool(self, recipe: Recipe | None) -> RolloutPool:
         """Without a recipe it only scores."""
-        writer = Writer(Gate(self._engine), recipe, self._episode, self._decode) if recipe else None
-        return RolloutPool(self.loop, writer, self._score)
+        return RolloutPool(self.loop, self._writer(Gate(self._engine), recipe=recipe) if recipe else None, self._score)
+
+    @contextmanager
+    def ending_episodes(self) -> Iterator[None]:
+        """When a stop or an error ends the job, lets open episodes release their tools, for a bounded time."""
+        try:
+            yield
+        except Exception:
+            if is_multi_turn(self._config.rollout):
+                futures.wait([self.loop.submit(end_open_episodes())], timeout=_CLEAN_UP_SECONDS)
+            raise
 
     def deal(self, count: int, under_way: int, recipe: Recipe, is_fixed: bool = False) -> tuple[Iterable[int], int]:
         """This rank's part of range(count), taken as its engine has room; and how many groups to have in flight."""
@@ -86,7 +101,7 @@ class Sampler:
 
 
 def _stored_group(prompt: Prompt, prompts: PromptSet) -> Group:
-    return Group(prompt.row, prompt, [Sample(text=text) for text in prompts.responses(prompt.row)])
+    return Group(prompt.row, prompt, prompts.stored_samples(prompt))
 
 
 def new_group(draw: int, prompt: Prompt, recipe: Recipe) -> Group:

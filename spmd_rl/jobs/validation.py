@@ -15,7 +15,7 @@ from spmd_rl.run.samples import write_samples
 OVERALL = "val-aux/reward/mean"  # over the rows of all sources
 
 
-def validate(plan: TrainPlan, step: int) -> dict[str, float]:
+def validate(plan: TrainPlan, step: int) -> tuple[dict[str, float], float]:
     prompts, folder = plan.val_prompts, plan.config.trainer.validation_data_dir
     assert prompts
     tally, kept = Tally(), []
@@ -30,7 +30,7 @@ def validate(plan: TrainPlan, step: int) -> dict[str, float]:
         metrics = _named(combine_tallies(tally, plan.ranks), plan.val_recipe.n)
     shown = [f"{name.removeprefix('val-core/')} {value:.3f}" for name, value in metrics.items() if "val-core" in name]
     say(f"validation at step {step}: {', '.join(shown)}")
-    return metrics
+    return metrics, metrics[OVERALL]
 
 
 def combine_tallies(own: Tally, ranks: Ranks) -> Tally:

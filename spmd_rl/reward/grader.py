@@ -13,7 +13,9 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> dict[str, Any]:
     """A list of ground truths accepts any of them. An empty one accepts nothing."""
-    answer = final_answer(solution_str)
+    # After several turns only the model's last counts: a tool's reply or a hint is not its answer.
+    said = [message["content"] for message in extra_info.get("messages", ()) if message["role"] == "assistant"]
+    answer = final_answer(said[-1] if said else solution_str)
     truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
     expected = [expected_answer(str(truth)) for truth in truths if truth is not None]
     is_right = answer is not None and any(truth and _equal(truth, answer) for truth in expected)

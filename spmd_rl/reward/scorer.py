@@ -14,7 +14,7 @@ from spmd_rl.config.schema import RewardConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.parallel.environment import cores_per_rank
 from spmd_rl.records import Prompt, Sample, Score
-from spmd_rl.reward.worker import frame, receive, timed_out
+from spmd_rl.reward.worker import as_score, frame, receive, timed_out
 
 _MOST_DEFAULT_WORKERS = 8
 _GRACE_SECONDS = 1  # lets an async call report its own timeout
@@ -123,13 +123,15 @@ class Scorer:
         for worker in self._workers:
             self._idle.put_nowait(worker)
 
-    async def score(self, prompt: Prompt, sample: Sample) -> Score:
-        messages = [*prompt.messages, {"role": "assistant", "content": sample.text}]
+    async def score(self, prompt: Prompt, sample: Sample, from_episode: Any = None) -> Score:
+        if from_episode is not None:
+            return as_score(from_episode, sample.text)
+        details = {"finish_reason": sample.finish_reason, "messages": sample.conversation(prompt), **sample.extra_info}
         arguments = {
             "data_source": prompt.data_source,
             "solution_str": sample.text,
             "ground_truth": prompt.ground_truth,
-            "extra_info": prompt.extra_info | {"finish_reason": sample.finish_reason, "messages": messages},
+            "extra_info": prompt.extra_info | details,
         }
         if self._shared:
             # When a shared process hangs or dies, nobody knows which call did it. Each tries again alone.

@@ -40,14 +40,14 @@ class _Caller:
     def call(self, arguments: dict[str, Any]) -> Score:
         try:
             result = self._function(**arguments, **self._extra)
-            return _as_score(asyncio.run(result) if inspect.iscoroutine(result) else result, arguments)
+            return as_score(asyncio.run(result) if inspect.iscoroutine(result) else result, arguments["solution_str"])
         except (Exception, SystemExit):
             return Score(failure="error", detail=traceback.format_exc())
 
     async def call_async(self, arguments: dict[str, Any]) -> Score:
         try:
             async with asyncio.timeout(self._timeout) as limit:
-                return _as_score(await self._function(**arguments, **self._extra), arguments)
+                return as_score(await self._function(**arguments, **self._extra), arguments["solution_str"])
         except Exception:
             if limit.expired():
                 return timed_out(self._timeout)
@@ -74,13 +74,13 @@ def _load(config: RewardConfig) -> Callable[..., Any]:
     return function
 
 
-def _as_score(result: Any, arguments: dict[str, Any]) -> Score:
+def as_score(result: Any, response: str) -> Score:
     entries = result if isinstance(result, Mapping) else {"score": result}
     metrics = {str(name): number for name, value in entries.items() if (number := _finite(value)) is not None}
     if "score" not in metrics:
         return Score(failure="invalid", detail=f"returned {result!r:.200}, not a finite number or a dict with `score`")
     metrics.pop("pred", None)
-    answer = entries["pred"] if "pred" in entries else final_answer(arguments["solution_str"])
+    answer = entries["pred"] if "pred" in entries else final_answer(response)
     return Score(metrics.pop("score"), None if answer is None else str(answer), metrics)
 
 

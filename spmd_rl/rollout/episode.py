@@ -1,10 +1,15 @@
 """An episode grows one sample. It is the only place where tokens are appended, so their masks stay right."""
 
+import copy
 import math
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-from spmd_rl.records import Prompt, Sample
+from spmd_rl.errors import OutOfRoom
+from spmd_rl.pretrained.chat import ChatFormat
+from spmd_rl.records import Group, Message
 from spmd_rl.rollout.gate import Gate
 from spmd_rl.rollout.protocol import Request, Sampling
 from spmd_rl.rollout.token_choice import derive_seed
@@ -21,11 +26,41 @@ class Recipe:
     seed: int
 
 
+@dataclass
+class Turn:
+    token_ids: list[int]
+    finish_reason: str  # "stop" or "length"
+    _chat: ChatFormat
+
+    @cached_property
+    def text(self) -> str:
+        """With any special tokens but the one that ended it."""
+        is_ended = bool(self.token_ids) and self.token_ids[-1] in self._chat.source.eos_token_ids
+        return self._chat.source.decode(self.token_ids[: len(self.token_ids) - is_ended])
+
+
 class Episode:
-    def __init__(self, gate: Gate, recipe: Recipe, prompt: Prompt, sample: Sample, draw: int, index: int) -> None:
-        self.prompt, self.sample, self.draw, self.index = prompt, sample, draw, index
-        self._gate, self._recipe = gate, recipe
-        self._turn = self._turn_start = 0
+    """docs/agents.md names the part of this that users' functions may rely on."""
+
+    def __init__(self, gate: Gate, chat: ChatFormat, recipe: Recipe, group: Group, index: int) -> None:
+        self.prompt, self.sample, self.draw, self.index = group.prompt, group.samples[index], group.draw, index
+        self.data_source, self.ground_truth = group.prompt.data_source, group.prompt.ground_truth
+        self.chat, self._gate, self._recipe = chat, gate, recipe
+        self.finish_reason = "stop"
+        self._closed: list[Message] = []
+        self._turn_start = 0  # where the assistant's open turn begins
+        self._calls = 0
+        self._restored = len(self.sample.token_ids)  # the beginning of its first call, from a checkpoint
+
+    @cached_property
+    def extra_info(self) -> dict[str, Any]:
+        return copy.deepcopy(self.prompt.extra_info)  # the group's other episodes have the same row
+
+    @property
+    def messages(self) -> list[Message]:
+        """The whole conversation so far."""
+        is_begun = len(self.sample.token_ids) > self._turn_start
+        return copy.deepcopy(self.prompt.messages + self._closed + [self._open_turn()] * is_begun)
 
     @property
     def room(self) -> int:
@@ -33,26 +68,57 @@ class Episode:
         limit = min(self._recipe.max_response_length, self._recipe.max_total_length - len(self.prompt.token_ids))
         return limit - len(self.sample.token_ids)
 
-    async def generate(self, max_tokens: int | None = None) -> None:
-        """Samples one turn, continuing from the exact ids so far. A pause of the pool only delays it."""
-        sample, recipe = self.sample, self._recipe
-        seed = derive_seed(recipe.seed, self.draw, self.index, self._turn)
-        end = min(len(sample.token_ids) + self.room, self._turn_start + (max_tokens or recipe.max_response_length))
-        reason = "abort"
+    async def generate(self, max_tokens: int | None = None, stop: str | Sequence[str] = ()) -> Turn:
+        """Samples on from the exact ids so far. A pause of the pool only delays it."""
+        sample, sampling = self.sample, self._recipe.sampling
+        start, self._restored = len(sample.token_ids) - self._restored, 0
+        if start == len(sample.token_ids):
+            self._need_room(1)
+        if stop:
+            sampling = replace(sampling, stop=(*sampling.stop, *([stop] if isinstance(stop, str) else stop)))
+        seed = derive_seed(self._recipe.seed, self.draw, self.index, self._calls)
+        end = min(len(sample.token_ids) + self.room, start + (max_tokens or self._recipe.max_response_length))
+        self._calls, reason = self._calls + 1, "abort"
         while reason == "abort" and (left := end - len(sample.token_ids)) > 0:
-            part = await self._gate.generate(
-                Request(self.prompt.token_ids + sample.token_ids, left, recipe.sampling, seed)
-            )
-            count, reason = len(part.token_ids), part.finish_reason
-            sample.token_ids += part.token_ids
-            sample.mask += [1] * count
-            sample.log_probs += part.log_probs if recipe.sampling.log_probs else [math.nan] * count
-            sample.weight_versions += [part.weight_version] * count
-        sample.finish_reason = "length" if reason == "abort" else reason
-        self._turn, self._turn_start = self._turn + 1, len(sample.token_ids)
+            part = await self._gate.generate(Request(self.prompt.token_ids + sample.token_ids, left, sampling, seed))
+            log_probs = part.log_probs if sampling.log_probs else [math.nan] * len(part.token_ids)
+            self._append(part.token_ids, 1, log_probs, part.weight_version)
+            reason = part.finish_reason
+        self.finish_reason = "length" if reason == "abort" else reason
+        return Turn(sample.token_ids[start:], self.finish_reason, self.chat)
+
+    def add_messages(self, *messages: Message) -> None:
+        """Ends the assistant's turn, adds the messages, and opens its next turn."""
+        last = self.sample.token_ids[-1] if len(self.sample.token_ids) > self._turn_start else None
+        turn = self._open_turn()
+        self._insert(self.chat.between_turns(last, list(messages)))
+        self._closed += [turn, *copy.deepcopy(messages)]
+        self._turn_start = len(self.sample.token_ids)
+
+    def add_text(self, text: str) -> None:
+        """Adds to the assistant's open turn."""
+        self._insert(self.chat.plain_text(text))
+
+    def _open_turn(self) -> Message:
+        return {"role": "assistant", "content": Turn(self.sample.token_ids[self._turn_start :], "", self.chat).text}
+
+    def _insert(self, token_ids: list[int]) -> None:
+        self._need_room(len(token_ids) + 1)  # and one to sample, or the model would never see them
+        self._append(token_ids, 0, [0.0] * len(token_ids), self._gate.version or 0)
+
+    def _need_room(self, tokens: int) -> None:
+        if tokens > self.room:
+            self.finish_reason = "length"
+            raise OutOfRoom
+
+    def _append(self, token_ids: list[int], mask: int, log_probs: list[float], version: int) -> None:
+        self.sample.token_ids += token_ids
+        self.sample.mask += [mask] * len(token_ids)
+        self.sample.log_probs += log_probs
+        self.sample.weight_versions += [version] * len(token_ids)
 
 
-EpisodeFunction = Callable[[Episode], Awaitable[None]]
+EpisodeFunction = Callable[[Episode], Awaitable[Any]]  # returns a reward, or None to leave that to the reward function
 
 
 async def single_turn(episode: Episode) -> None:

@@ -15,12 +15,12 @@ class Gate:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._is_open = asyncio.Event()
-        self._version: int | None = None
+        self.version: int | None = None
         self._in_engine = 0
 
     async def open(self, version: int | None) -> None:
         """`version` is the step whose weights the engine must hold; None if it read them from disk."""
-        self._version = version
+        self.version = version
         self._is_open.set()
 
     async def close(self) -> None:
@@ -43,10 +43,10 @@ class Gate:
         if completion.finish_reason == "abort" and self._is_open.is_set():
             raise RunError("the engine aborted a request, though no stop was asked for")
         # Weights a step old move log-probs less than rounding does, so the gap check cannot see them.
-        if self._version not in (None, completion.weight_version):
+        if self.version not in (None, completion.weight_version):
             raise RunError(
                 f"the engine sampled with the weights of step {completion.weight_version}, "
-                f"not step {self._version}: it was not synced"
+                f"not step {self.version}: it was not synced"
             )
         return completion
 

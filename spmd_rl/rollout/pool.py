@@ -7,15 +7,19 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
+from spmd_rl.errors import EnvironmentFailure
 from spmd_rl.parallel.loop import BackgroundLoop
 from spmd_rl.parallel.status import status
+from spmd_rl.pretrained.chat import ChatFormat
 from spmd_rl.records import Group, Prompt, Sample, Score
 from spmd_rl.rollout.episode import Episode, EpisodeFunction, Recipe
 from spmd_rl.rollout.gate import Gate
 
-ScoreFunction = Callable[[Prompt, Sample], Awaitable[Score]]
+ScoreFunction = Callable[[Prompt, Sample, Any], Awaitable[Score]]  # the third is what the episode returned
 _POLL_SECONDS = 0.05
+_TASK_NAME = "sample"
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Writer:
     """What turns an empty sample into text."""
 
     gate: Gate
+    chat: ChatFormat
     recipe: Recipe
     episode: EpisodeFunction
     decode: Callable[[list[int]], str]
@@ -80,15 +85,33 @@ class RolloutPool:
     async def _run_group(self, group: Group) -> None:
         if self._writer:
             await self._writer.gate.share_prompt(group.prompt.token_ids, len(group.samples))
-        await asyncio.gather(*(self._run_sample(group, index) for index in range(len(group.samples))))
+        samples = (self._run_sample(group, index) for index in range(len(group.samples)))
+        await asyncio.gather(*(asyncio.create_task(sample, name=_TASK_NAME) for sample in samples))
 
     async def _run_sample(self, group: Group, index: int) -> None:
-        sample = group.samples[index]
+        sample, reward = group.samples[index], None
         if writer := self._writer:
             if sample.finish_reason is None:
-                await writer.episode(Episode(writer.gate, writer.recipe, group.prompt, sample, group.draw, index))
-                self.last_token_time = time.perf_counter()
+                reward = await self._write(writer, group, index)
             sample.text = writer.decode(sample.token_ids)
         if self._score and sample.score == Score():
-            sample.score = await self._score(group.prompt, sample)
+            sample.score = await self._score(group.prompt, sample, reward)
             status.progress()
+
+    async def _write(self, writer: Writer, group: Group, index: int) -> Any:
+        episode = Episode(writer.gate, writer.chat, writer.recipe, group, index)
+        try:
+            reward = await writer.episode(episode)
+        except EnvironmentFailure as failure:
+            reward, episode.finish_reason = None, "error"
+            episode.sample.score = Score(failure="error", detail=str(failure))
+        episode.sample.finish_reason, self.last_token_time = episode.finish_reason, time.perf_counter()
+        return reward
+
+
+async def end_open_episodes() -> None:
+    """Cancels those of every pool on this loop, and waits until they have cleaned up."""
+    if tasks := [task for task in asyncio.all_tasks() if task.get_name() == _TASK_NAME]:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

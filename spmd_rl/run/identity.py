@@ -9,6 +9,10 @@ from spmd_rl.config.schema import Config, leaves
 from spmd_rl.storage import fingerprint
 
 Identity = dict[str, Any]
+_USER_FILES = (
+    *("data.transform.path", "reward.custom_reward_function.path", "rollout.custom_episode.path"),
+    *(f"rollout.multi_turn.{kind}_path" for kind in ("tool_config", "function_tool", "interaction_config")),
+)
 
 
 def identity_of(config: Config, prefixes: tuple[str, ...], contents: Mapping[str, Any]) -> Identity:
@@ -18,14 +22,9 @@ def identity_of(config: Config, prefixes: tuple[str, ...], contents: Mapping[str
         for name, definition, value in leaves(config)
         if name.startswith(prefixes) and not definition.metadata.get("free")
     }
-    code = {
-        "data.transform": config.data.transform,
-        "reward.custom_reward_function": config.reward.custom_reward_function,
-    }
-    for name, section in code.items():
-        if name.startswith(prefixes):
-            path = section.path  # type: ignore[attr-defined]
-            settings[f"content of {name}.path"] = path and fingerprint(Path(path).expanduser())
+    for name, _, path in leaves(config):
+        if name in _USER_FILES and name.startswith(prefixes):
+            settings[f"content of {name}"] = path and fingerprint(Path(path).expanduser())
     return json.loads(json.dumps(settings | dict(contents)))
 
 

@@ -44,6 +44,7 @@ def _rows(group: Group, decode: Callable[[list[int]], str]) -> Iterator[dict[str
             "extracted_answer": sample.score.answer,
             "reward_failure": sample.score.failure,
             "finish_reason": sample.finish_reason,
+            **({"messages": sample.conversation(prompt)} if sample.messages else {}),
             "prompt_ids": prompt.token_ids,
             "response_ids": sample.token_ids,
             "response_mask": sample.mask,

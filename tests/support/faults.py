@@ -17,7 +17,7 @@ PLACES = {
     "backward": "spmd_rl.engine.actor:Actor._forward_backward",
     "optimizer": "spmd_rl.engine.optimizer:Optimizer.step",
     "shard": "torch.distributed.checkpoint.filesystem:_write_files_from_queue",
-    "validation": "spmd_rl.jobs.recorder:validate",
+    "validation": "spmd_rl.jobs.train:validate",
     "journal": "spmd_rl.run.journal:Journal.append",
     "output": "spmd_rl.run.output_file:publish",
     "sync": "spmd_rl.rollout.handover:Handover.sync",

@@ -38,7 +38,7 @@ def engine_arguments(
         "device": device.type,
         "dtype": str(dtype).removeprefix("torch."),
         "random_seed": seed % 2**31,
-        "skip_tokenizer_init": not config.stop,  # only stop strings need text
+        "skip_tokenizer_init": not (config.stop or config.custom_episode.path),  # only stop strings need text
         "context_length": context,
         "max_running_requests": limits.sequences,
         "max_total_tokens": limits.sequences * context + _SPARE_CACHE,

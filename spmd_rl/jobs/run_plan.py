@@ -1,0 +1,92 @@
+"""What `train` and `sft` both check and decide before any weights load."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+
+from spmd_rl.balance import ceildiv
+from spmd_rl.config.schema import Config
+from spmd_rl.data.order import index_of_draw
+from spmd_rl.data.prompts import PromptSet
+from spmd_rl.data.table import Table
+from spmd_rl.errors import UsageError
+from spmd_rl.jobs.inputs import total_limit
+from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.records import Prompt
+from spmd_rl.run.folder import RunFolder
+from spmd_rl.run.identity import Identity, identity_of
+from spmd_rl.run.resume import Start, find_start
+
+
+class RunPlan(ABC):
+    command: str
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        self.config, self.ranks, self.folder = config, ranks, RunFolder.of(config.trainer)
+        data = config.data
+        train_table = Table(data.train_files, "data.train_files", data)
+        val_table = Table(data.val_files, "data.val_files", data) if data.val_files else None
+        self.source = ModelSource(config.model)
+        self.longest = total_limit(config, self.source, data.max_response_length)
+        self._check_budget()
+        self._prepare()
+        self.prompts = self._load(train_table)
+        self.val_prompts = self._load(val_table) if val_table else None
+        draws = config.trainer.total_epochs * len(self.prompts)
+        self.total_steps = config.trainer.total_training_steps or ceildiv(draws, data.train_batch_size)
+        self.source.fetch_weights()
+
+    @abstractmethod
+    def _prepare(self) -> None:
+        """Makes the command's own checks, and what `_load` needs."""
+
+    @abstractmethod
+    def _load(self, table: Table) -> PromptSet: ...
+
+    @abstractmethod
+    def _describe_work(self) -> list[str]: ...
+
+    @cached_property
+    def identity(self) -> Identity:
+        """All ranks must first ask for it together."""
+        return self.ranks.on_first(self._identity)
+
+    def find_start(self) -> Start:
+        trainer, identity = self.config.trainer, self.identity
+        return self.ranks.on_first(lambda: find_start(self.folder, trainer, identity, self.total_steps))
+
+    def prompt_of(self, draw: int) -> Prompt:
+        return self.prompts[index_of_draw(draw, len(self.prompts), self.config.trainer.seed, self.config.data.shuffle)]
+
+    def trace_file(self, step: int) -> Path | None:
+        return self.folder.trace(step, self.ranks.rank) if step in self.config.trainer.profile_steps else None
+
+    def describe(self, start: Start) -> str:
+        beginning = f"goes on after step {start.step}" if start.checkpoint else "new"
+        lines = [
+            f"model: {self.source.name} ({self.source.config.model_type})",
+            f"ranks: {self.ranks.size} on {self.ranks.device.type}",
+            *self._describe_work(),
+            f"run folder: {self.folder.path} ({'finished' if start.is_finished else beginning})",
+        ]
+        return "\n".join(lines)
+
+    def _check_budget(self) -> None:
+        asked = self.config.actor.ppo_max_token_len_per_gpu
+        if asked and asked < self.longest:
+            raise UsageError(
+                f"actor.ppo_max_token_len_per_gpu ({asked}) is below the longest allowed sequence ({self.longest}). "
+                "Raise it, or lower data.max_prompt_length or data.max_response_length"
+            )
+
+    def _identity(self) -> Identity:
+        optim = self.config.actor.optim
+        follows_total = optim.lr_scheduler_type != "constant" or optim.lr_warmup_steps_ratio > 0
+        contents = {
+            "command": self.command,
+            "content of model.path": self.source.fingerprint(),
+            "content of data.train_files": self.prompts.table.fingerprint(),
+            "steps of the learning-rate schedule": self.total_steps if follows_total else None,
+        }
+        return identity_of(self.config, ("",), contents)

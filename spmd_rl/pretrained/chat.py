@@ -1,0 +1,78 @@
+"""A model's chat template, as the tokens that go around what the model samples."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+from spmd_rl.errors import UsageError
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.records import Message
+
+# Letters only, so that they pass through a template's trim and tojson unchanged.
+_SAMPLED, _BREAK = "SampledTurnQzxjkw", "TokenBreakQzxjkw"
+
+
+class ChatFormat:
+    def __init__(self, source: ModelSource, options: dict[str, Any], tools: list[Any] | None = None) -> None:
+        self.source, self.tools, self._tokenizer, self._options = source, tools, source.tokenizer, options
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, is_open: bool = True) -> str:
+        """An open conversation ends where the assistant's next turn begins."""
+        options = {"add_generation_prompt": True, "tools": tools or self.tools, **self._options, "tokenize": False}
+        if not is_open:
+            options["add_generation_prompt"] = False
+        return self._tokenizer.apply_chat_template(messages, **options)
+
+    def between_turns(self, last_token: int | None, messages: list[Message]) -> list[int]:
+        """What ends the assistant's turn, says `messages`, and opens its next turn.
+
+        It is cut from the render of a stand-in conversation, since templates may rewrite earlier turns.
+        """
+        stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAMPLED}]
+        defused = [message | {"content": self._defused(message["content"])} for message in messages]
+        ids = self._encode(self.render(stand_in + defused).partition(_SAMPLED)[2])
+        is_ended = last_token in self.source.eos_token_ids
+        return ids[1:] if is_ended and ids and ids[0] in self.source.eos_token_ids else ids
+
+    def plain_text(self, text: str) -> list[int]:
+        """In which a special token's spelling stays text."""
+        return self._encode(self._defused(text))
+
+    def assistant_turn(self, messages: list[Message], tools: list[Any] | None) -> list[int]:
+        """The last message as the model would have sampled it, up to its stop token."""
+        before, after = self.render(messages[:-1], tools), self.render(messages, tools, is_open=False)
+        if not after.startswith(before):
+            raise ValueError("its generation prompt is not how it begins an assistant's turn")
+        ids = self._encode(after[len(before) :])
+        stops = [place for place, token in enumerate(ids) if token in self.source.eos_token_ids]
+        return ids[: stops[-1] + 1] if stops else ids
+
+    def check_turns(self) -> None:
+        """Refuses a template that could not show the model its tools, or their replies."""
+        if not self._tokenizer.chat_template:
+            raise UsageError("several turns need a chat template: set model.custom_chat_template")
+        if not self.tools:
+            return
+        try:
+            offer = self.render([{"role": "user", "content": "?"}])
+            reply = self.source.decode(self.between_turns(None, [{"role": "tool", "content": "12345"}]))
+        except Exception:  # Gemma's wants user and assistant to alternate
+            offer = reply = ""
+        if "12345" not in reply or not all(tool["function"]["name"] in offer for tool in self.tools):
+            raise UsageError("the model's chat template ignores tools or their replies: set model.custom_chat_template")
+
+    def _defused(self, text: str) -> str:
+        """Marks a break inside each such spelling. The pieces are encoded apart, and decode to the same text."""
+        return self._spellings.sub(lambda match: match[0] + _BREAK, text)
+
+    def _encode(self, text: str) -> list[int]:
+        # Behind a special token, or some tokenizers would begin each piece with a space.
+        lead = self._tokenizer.eos_token or ""
+        pieces = self._tokenizer([lead + piece for piece in text.split(_BREAK)], add_special_tokens=False)
+        return [token for ids in pieces["input_ids"] for token in ids[bool(lead) :]]
+
+    @cached_property
+    def _spellings(self) -> re.Pattern[str]:
+        """Matches the first character of any added token, such as <|im_end|> or </tool_response>."""
+        added = [token for token in self._tokenizer.get_added_vocab() if len(token) > 1 and token.strip()]
+        return re.compile(f"(?=(?:{'|'.join(map(re.escape, added)) or '(?!)'})).", re.DOTALL)

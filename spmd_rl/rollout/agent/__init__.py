@@ -1,0 +1,1 @@
+"""Episodes of several turns: tools, interactions, and users' own episode functions."""

@@ -1,0 +1,124 @@
+"""The episode that a config asks for: one turn, the loop of tools and interactions, or a user's function."""
+
+import asyncio
+import inspect
+import os
+import re
+import traceback
+import uuid
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+from spmd_rl.config.schema import RolloutConfig
+from spmd_rl.errors import EnvironmentFailure, OutOfRoom, RunError, UsageError
+from spmd_rl.records import Message
+from spmd_rl.rollout.agent.parsers import Parser
+from spmd_rl.rollout.agent.plugins import Plugin, load_interactions, load_tools
+from spmd_rl.rollout.agent.tools import ToolSession, present
+from spmd_rl.rollout.episode import Episode, EpisodeFunction
+from spmd_rl.usercode import load_function
+
+
+class Dialogue:
+    def __init__(self, config: RolloutConfig, warn_once: Callable[[str, str], None]) -> None:
+        """`warn_once` takes a topic and a message."""
+        self._config, self._warn_once = config.multi_turn, warn_once
+        self._tools, self.interactions = load_tools(config.multi_turn), load_interactions(config.multi_turn)
+        self.tool_schemas = [tool.schema for tool in self._tools.values() if tool.schema]
+        self._parse = Parser(config.multi_turn.format, self.tool_schemas)
+        self._slots = asyncio.Semaphore(config.multi_turn.max_concurrent_calls)
+        self._function = _custom_episode(config) or self._built_in
+        self._is_checked = config.multi_turn.tokenization_sanity_check_mode != "disable"
+
+    async def __call__(self, episode: Episode) -> Any:
+        """Raises EnvironmentFailure if the user's code does."""
+        try:
+            return await self._function(episode)
+        except OutOfRoom:
+            return None
+        except RunError:
+            raise
+        except Exception as error:
+            self._warn_once("episode", f"an episode failed:\n{traceback.format_exc()}")
+            raise EnvironmentFailure(traceback.format_exc()) from error
+        finally:
+            self._wrap_up(episode)
+
+    async def _built_in(self, episode: Episode) -> None:
+        tools, scores = ToolSession(self._tools, episode, self._config, self._slots), list[float]()
+        episode.sample.extra_info |= {"tool_rewards": tools.rewards, "turn_scores": scores}
+        async with AsyncExitStack() as ending:
+            ending.push_async_callback(tools.release, lambda message: self._warn_once("release", message))
+            partner = await self._start_interaction(episode, ending)
+            for replies_so_far in range(episode.room):
+                turn = await episode.generate()
+                if turn.finish_reason == "length" or not self._may_reply(replies_so_far):
+                    return
+                if self._tools and (calls := self._parse(turn.text)):
+                    episode.add_messages(*await tools.answer(calls))
+                elif partner and (reply := await partner(episode.messages, scores)):
+                    episode.add_messages(reply)
+                else:
+                    return
+
+    def _may_reply(self, replies_so_far: int) -> bool:
+        assistant, user = self._config.max_assistant_turns, self._config.max_user_turns
+        return (assistant is None or replies_so_far + 1 < assistant) and (user is None or replies_so_far < user)
+
+    async def _start_interaction(self, episode: Episode, ending: AsyncExitStack) -> Any:
+        """Returns a function from the conversation to the user's next message, or None."""
+        arguments = present(episode.extra_info.get("interaction_kwargs"))
+        if not self.interactions:
+            return None
+        plugin: Plugin = self.interactions[arguments.get("name") or next(iter(self.interactions))]
+        instance_id = uuid.uuid4().hex
+        ending.push_async_callback(lambda: plugin.call(plugin.target.finalize_interaction, instance_id))
+        instance_id = await plugin.call(plugin.target.start_interaction, instance_id, **arguments) or instance_id
+
+        async def respond(messages: list[Message], scores: list[float]) -> Message | None:
+            stop, text, score, _ = await plugin.call(
+                plugin.target.generate_response, instance_id, messages, **arguments
+            )
+            scores += [] if score is None else [float(score)]
+            return None if stop else {"role": "user", "content": text}
+
+        return respond
+
+    def _wrap_up(self, episode: Episode) -> None:
+        sample, messages = episode.sample, episode.messages
+        sample.messages = messages[len(episode.prompt.messages) :]
+        roles = "".join("a" if message["role"] == "assistant" else "u" for message in sample.messages)
+        # As verl counts: the prompt, each of the assistant's turns, and each run of replies.
+        sample.extra_info["num_turns"] = sample.metrics["num_turns"] = 1 + len(re.findall("a|u+", roles))
+        if self._is_checked and "u" in roles and (difference := self._difference(episode, messages)):
+            self._is_checked = False
+            self._warn_once("sanity", difference)
+
+    def _difference(self, episode: Episode, messages: list[Message]) -> str | None:
+        try:
+            rendered = episode.chat.render(messages, is_open=messages[-1]["role"] != "assistant")
+        except Exception as error:
+            rendered = f"(the template refuses these messages: {error})"
+        ids = episode.prompt.token_ids + episode.sample.token_ids
+        texts = [episode.chat.source.decode(ids[: len(ids) - (ids[-1] in episode.chat.source.eos_token_ids)]), rendered]
+        if self._config.tokenization_sanity_check_mode == "ignore_strippable":
+            texts = [re.sub(r"\s+", "", text) for text in texts]
+        if (place := len(os.path.commonprefix(texts))) == len(texts[0]):  # noqa: RUF071
+            return None
+        trained, expected = (text[max(0, place - 40) : place + 40] for text in texts)
+        return (
+            "an episode's tokens differ from the chat template's render of its messages, as they do where a template "
+            f"rewrites earlier turns. The tokens are what is trained on.\n  tokens:   {trained!r}\n  template: "
+            f"{expected!r}\nrollout.multi_turn.tokenization_sanity_check_mode=disable turns this check off"
+        )
+
+
+def _custom_episode(config: RolloutConfig) -> EpisodeFunction | None:
+    custom, key = config.custom_episode, "rollout.custom_episode"
+    if not custom.path:
+        return None
+    function = load_function(custom.path, custom.name, key)
+    if not inspect.iscoroutinefunction(function) or not inspect.signature(function).parameters:
+        raise UsageError(f"{key}: {custom.name} must be an `async def` that takes the episode")
+    return function

@@ -1,0 +1,118 @@
+"""Loads users' tools and interactions: classes by verl's contract, and plain functions."""
+
+import inspect
+import json
+import pkgutil
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.utils import chat_template_utils
+
+from spmd_rl.config.schema import MultiTurnConfig
+from spmd_rl.config.yaml_text import plain, read_yaml
+from spmd_rl.errors import UsageError
+from spmd_rl.rollout.agent.user_calls import UserCalls
+from spmd_rl.usercode import load_module
+
+_KEY = "rollout.multi_turn"
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """`target` is an instance of the user's class, or a function."""
+
+    target: Any
+    call: UserCalls
+    schema: dict[str, Any] | None = None
+
+
+def load_tools(config: MultiTurnConfig) -> dict[str, Plugin]:
+    found = [_class_tool(entry) for entry in _entries(config.tool_config_path, "tool_config_path", "tools")]
+    if config.function_tool_path:
+        found += [(function, _schema_of(function)) for function in _public_functions(config.function_tool_path)]
+    names = _unique([schema["function"]["name"] for _, schema in found], "tools")
+    return {
+        name: Plugin(target, UserCalls(name, config.tool_timeout), schema)
+        for name, (target, schema) in zip(names, found, strict=True)
+    }
+
+
+def load_interactions(config: MultiTurnConfig) -> dict[str, Plugin]:
+    key, methods = "interaction_config_path", ("start_interaction", "generate_response", "finalize_interaction")
+    entries = _entries(config.interaction_config_path, key, "interaction")
+    # verl's default name: Gsm8kInteraction is gsm8k.
+    defaults = [re.sub(r".*\.|Interaction$", "", entry["class_name"]).lower() for entry in entries]
+    names = _unique([str(e.get("name") or name) for e, name in zip(entries, defaults, strict=True)], "interactions")
+    return {
+        name: Plugin(_instantiate(entry, key, methods), UserCalls(name, config.tool_timeout))
+        for name, entry in zip(names, entries, strict=True)
+    }
+
+
+def _entries(path: str | None, key: str, section: str) -> list[dict[str, Any]]:
+    if not path:
+        return []
+    entries = plain(read_yaml(path)).get(section)
+    if not (entries and isinstance(entries, list)):
+        raise UsageError(f"{_KEY}.{key}: {path} needs a list under `{section}:`")
+    for number, entry in enumerate(entries):
+        if not (isinstance(entry, dict) and isinstance(entry.get("class_name"), str)):
+            raise UsageError(f"{_KEY}.{key}: {path}: {section}[{number}] has no class_name")
+    return entries
+
+
+def _class_tool(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    schema = entry.get("tool_schema")
+    function = schema.get("function") if isinstance(schema, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise UsageError(f"{_KEY}.tool_config_path: {entry['class_name']} needs a tool_schema with function.name")
+    schema = {"type": "function", "function": function}
+    return _instantiate(entry, "tool_config_path", ("create", "execute", "release"), schema), schema
+
+
+def _instantiate(entry: dict[str, Any], key: str, methods: tuple[str, ...], *more: Any) -> Any:
+    name = entry["class_name"]
+    try:
+        instance = pkgutil.resolve_name(name)(entry.get("config") or {}, *more)
+    except Exception as error:
+        hint = ". Is it on PYTHONPATH?" * isinstance(error, ImportError)
+        raise UsageError(f"{_KEY}.{key}: cannot make a {name}: {type(error).__name__}: {error}{hint}") from error
+    if missing := [method for method in methods if not hasattr(instance, method)]:
+        raise UsageError(f"{_KEY}.{key}: {name} lacks {', '.join(missing)}")
+    return instance
+
+
+def _public_functions(path: str) -> list[Callable[..., Any]]:
+    module = load_module(path, f"{_KEY}.function_tool_path")
+    functions: list[Callable[..., Any]] = [
+        value
+        for name, value in vars(module).items()
+        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
+    ]
+    if not functions:
+        raise UsageError(f"{_KEY}.function_tool_path: {path} defines no function")
+    return functions
+
+
+def _schema_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """transformers wants each argument described under `Args:`. Here the docstring may leave that out."""
+    doc = inspect.getdoc(function)
+    if doc and "Args:" not in doc:
+        arguments = "".join(f"    {name}: {name}\n" for name in inspect.signature(function).parameters)
+        function.__doc__ = f"{doc.partition('Returns:')[0]}\n\nArgs:\n{arguments}"
+    try:
+        schema = chat_template_utils.get_json_schema(function)
+    except Exception as error:
+        advice = "A tool needs type hints and a docstring; a helper's name begins with _"
+        raise UsageError(f"{_KEY}.function_tool_path: {function.__name__}: {error} {advice}") from error
+    schema["function"].pop("return", None)
+    return json.loads(json.dumps(schema))
+
+
+def _unique(names: list[str], what: str) -> list[str]:
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"{_KEY}: two {what} are named {name!r}")
+    return names

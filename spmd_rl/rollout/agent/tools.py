@@ -1,0 +1,112 @@
+"""One episode's use of tools. Whatever goes wrong with a call becomes its reply, and is counted."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+from spmd_rl.config.schema import MultiTurnConfig
+from spmd_rl.records import Message
+from spmd_rl.rollout.agent.parsers import ToolCall
+from spmd_rl.rollout.agent.plugins import Plugin
+from spmd_rl.rollout.episode import Episode
+
+COUNTS = ("calls", "malformed", "unknown", "errors", "timeouts")
+
+
+class ToolSession:
+    def __init__(
+        self, tools: dict[str, Plugin], episode: Episode, config: MultiTurnConfig, slots: asyncio.Semaphore
+    ) -> None:
+        self._tools, self._episode, self._config, self._slots = tools, episode, config, slots
+        self._instances: dict[str, asyncio.Task[Any]] = {}
+        self._counts = episode.sample.metrics
+        self._counts |= {f"tools/{name}": 0 for name in COUNTS if tools}
+        self.rewards: list[float] = []
+
+    async def answer(self, calls: list[ToolCall]) -> list[Message]:
+        """Makes the calls at once, and replies in their order."""
+        most = self._config.max_parallel_calls
+        calls = calls[:most] + [call._replace(problem=f"at most {most} calls a turn") for call in calls[most:]]
+        results = await asyncio.gather(*map(self._result, calls))
+        self.rewards += [reward for _, reward in results if reward is not None]
+        return [
+            {"role": "tool", "name": call.name, "content": _shortened(text, self._config.max_tool_response_length)}
+            for call, (text, _) in zip(calls, results, strict=True)
+        ]
+
+    async def release(self, report: Callable[[str], None]) -> None:
+        async def release_one(name: str, creation: asyncio.Task[Any]) -> None:
+            await asyncio.wait([creation])
+            if not creation.exception():
+                try:
+                    await self._tools[name].call(self._tools[name].target.release, creation.result())
+                except Exception as error:
+                    self._counts["tools/errors"] += 1
+                    report(f"releasing {name} failed: {error!r}")
+
+        await asyncio.gather(*(release_one(*entry) for entry in self._instances.items()))
+
+    async def _result(self, call: ToolCall) -> tuple[str, float | None]:
+        self._counts["tools/calls"] += 1
+        if call.problem:
+            return self._failure("malformed", call.problem)
+        if call.name not in self._tools:
+            return self._failure("unknown", f"there is no tool {call.name!r}; the tools are {', '.join(self._tools)}")
+        try:
+            async with self._slots:
+                return await self._execute(call, self._tools[call.name])
+        except TimeoutError:
+            return self._failure("timeouts", f"{call.name} did not answer in time")
+        except Exception as error:
+            return self._failure("errors", f"{call.name} failed: {type(error).__name__}: {error}")
+
+    async def _execute(self, call: ToolCall, tool: Plugin) -> tuple[str, float | None]:
+        if inspect.isfunction(tool.target):
+            return _as_text(await tool.call(tool.target, **call.arguments)), None
+        if call.name not in self._instances:
+            self._instances[call.name] = asyncio.create_task(self._create(call.name, tool))
+        instance_id = await asyncio.shield(self._instances[call.name])  # so that an abort still leads to a release
+        arguments = self._row_arguments(call.name, "execute_kwargs")
+        response, reward, metrics = await tool.call(tool.target.execute, instance_id, call.arguments, **arguments)
+        for name, value in (metrics or {}).items():
+            if isinstance(value, int | float):
+                key = f"tools/{call.name}/{name}"
+                self._counts[key] = self._counts.get(key, 0) + value
+        return _as_text(getattr(response, "text", response)), None if reward is None else float(reward)
+
+    async def _create(self, name: str, tool: Plugin) -> Any:
+        """Tools written for verl look for the row's arguments in either of two places."""
+        arguments = self._row_arguments(name, "create_kwargs")
+        if inspect.getfullargspec(tool.target.create).varkw:
+            arguments = arguments | {"create_kwargs": arguments}
+        created = await tool.call(tool.target.create, **arguments)
+        return created[0] if isinstance(created, tuple) else created
+
+    def _row_arguments(self, tool: str, kind: str) -> dict[str, Any]:
+        return present(present(present(self._episode.extra_info.get("tools_kwargs")).get(tool)).get(kind))
+
+    def _failure(self, kind: str, cause: str) -> tuple[str, None]:
+        self._counts[f"tools/{kind}"] += 1
+        return f"Error: {cause}", None
+
+
+def present(struct: dict[str, Any] | None) -> dict[str, Any]:
+    """Parquet gives a row the keys of all others, as nulls."""
+    return {name: value for name, value in (struct or {}).items() if value is not None}
+
+
+def _as_text(result: Any) -> str:
+    text = (
+        result
+        if isinstance(result, str)
+        else ""
+        if result is None
+        else json.dumps(result, ensure_ascii=False, default=str)
+    )
+    return text.encode(errors="replace").decode()  # a tokenizer refuses half of a character
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}...(cut)...{text[len(text) - (most - most // 2) :]}"

@@ -1,0 +1,80 @@
+"""Calls a user's tool or interaction away from the engine's loop, so that a call that blocks holds up no other."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from spmd_rl.console import say_here
+from spmd_rl.parallel.status import status
+
+_POLL_SECONDS, _POLLS_UNTIL_BLOCKED = 0.03, 4
+
+
+class UserCalls:
+    """A plain function gets a thread per call. An object's async methods share one loop, as its locks and sessions
+    expect, until one of them is seen to block that loop. From then on they get a thread per call too."""
+
+    def __init__(self, name: str, timeout: float) -> None:
+        self._name, self._timeout = name, timeout
+        self._loop = asyncio.new_event_loop()
+        self._blocks = False
+        threading.Thread(target=self._loop.run_forever, name=f"user-{name}", daemon=True).start()
+
+    async def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Raises what the function raises, or TimeoutError. A thread that never ends is left behind."""
+        call = partial(function, *args, **kwargs)
+        try:
+            async with asyncio.timeout(self._timeout):
+                is_shared = inspect.iscoroutinefunction(function) and not self._blocks
+                return await (self._on_shared_loop(call) if is_shared else _on_own_thread(call))
+        finally:
+            status.progress()
+
+    async def _on_shared_loop(self, call: Callable[[], Any]) -> Any:
+        claim = threading.Lock()  # whoever takes it makes the call
+
+        async def unless_taken() -> Any:
+            try:
+                return await call() if claim.acquire(blocking=False) else None
+            except SystemExit as error:  # it would end the loop
+                raise RuntimeError(f"it called exit({error.code})") from error
+
+        result = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(unless_taken(), self._loop))
+        running, polls = None, 0
+        try:
+            while not claim.locked():
+                await asyncio.wait([result], timeout=_POLL_SECONDS)
+                before, running = running, asyncio.current_task(self._loop)
+                polls = polls + 1 if running and running is before else 0
+                if (self._blocks or polls >= _POLLS_UNTIL_BLOCKED) and claim.acquire(blocking=False):
+                    self._note_blocking()
+                    return await _on_own_thread(call)
+            return await result
+        finally:
+            result.cancel()
+
+    def _note_blocking(self) -> None:
+        if not self._blocks:
+            self._blocks = True
+            say_here(f"warning: {self._name} blocks its event loop, so each of its calls now gets a thread")
+
+
+async def _on_own_thread(call: Callable[[], Any]) -> Any:
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            result = call()
+            outcome.set_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
+        except (SystemExit, StopIteration, asyncio.CancelledError) as error:  # a future cannot carry these
+            outcome.set_exception(RuntimeError(repr(error)))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
