@@ -47,8 +47,9 @@ chaos: install ## 30 random kills, a 300-step run, and learning to use a tool
 bench: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Speed and memory on a GPU
 	$(PYTHON) -m benchmarks.gpu $(or $(ARGS),short context tail partial generate)
 
-bench-scale: install ## Time and memory at a million rows, and planning for 1,024 ranks
+bench-scale: install ## A million rows, planning for 1,024 ranks, and slow tools; needs no GPU
 	$(BIN)/python -m benchmarks.scale $(ARGS)
+	$(BIN)/python -m benchmarks.episodes
 
 docs: install ## Write docs/config.md from the schema
 	$(BIN)/python -m tests.support.config_page > docs/config.md

@@ -14,7 +14,7 @@
 #   --requeue           under Slurm: requeue the job after a SIGUSR1
 #
 # In a Slurm allocation it runs itself on every node, and needs no rendezvous options.
-# SIGUSR1, SIGTERM and Ctrl-C make the ranks save and exit.
+# SIGUSR1, SIGTERM and Ctrl-C make the ranks save and exit. A second Ctrl-C gives them 30 s more.
 set -euo pipefail
 
 original=("$@")
@@ -75,13 +75,15 @@ send_warning() {
 # Runs a command to its end. A warning is repeated each second, since a rank that is starting up cannot hear yet.
 supervise() {
   trap 'received=USR1' USR1
-  trap 'received=TERM' TERM
-  trap 'received=INT' INT
+  trap 'received=TERM' TERM HUP
+  trap 'if [[ $received == INT ]]; then kill -TERM "$child"; fi; received=INT' INT
+  set -m # a process group of its own, so that a terminal's Ctrl-C reaches only this script
   (
     trap '' USR1
-    exec "$@"
+    exec "$@" </dev/null
   ) &
   child=$!
+  set +m
   while kill -0 "$child" 2>/dev/null; do
     if [[ -n $received ]]; then send_warning "$1"; fi
     sleep 1 &

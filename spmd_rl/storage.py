@@ -96,6 +96,13 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def require_writable(folder: Path, key: str) -> None:
+    """It need not exist yet."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(f"{key}: cannot write in {folder}: {nearest} is not a writable folder")
+
+
 def lock_folder(folder: Path, advice: str) -> IO[str] | None:
     """Held until the returned file closes or the process dies. None where the file system has no locks."""
     try:

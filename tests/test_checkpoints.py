@@ -204,3 +204,42 @@ def test_export_names_experts_as_on_disk(digits, here, tmp_path):
     assert (
         largest_difference(tmp_path / "out", tmp_path / "run/model") == 0 < largest_difference(tmp_path / "out", model)
     )
+
+
+def test_a_users_own_files_in_the_run_folder_are_never_replaced(command, model, here, tmp_path):
+    shutil.copytree(model, tmp_path / "model")
+    for settings, message in (
+        ([], "was not written by a run"),
+        ([f"model.path={tmp_path}/model"], "lies where this run"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            here(*command(tmp_path, *settings, "trainer.resume_mode=disable"))
+    (tmp_path / "model").rename(tmp_path / "base")
+    (tmp_path / "config.yaml").write_text("# mine")
+    here(*command(tmp_path, f"model.path={tmp_path}/base"))
+    assert (tmp_path / "set_aside_1/config.yaml").read_text() == "# mine"
+
+
+def test_a_stop_file_from_before_the_start_counts(command, halfway):
+    (halfway / "STOP").touch()
+    assert "stopped after step" in run(*command(halfway), fault=("slow", "rollout", 1)).stderr
+    assert not (halfway / "STOP").exists()
+
+
+def test_a_named_checkpoint_must_fit_and_leave_something_to_do(command, unbroken, here, tmp_path):
+    with pytest.raises(UsageError, match="is of step 9, and the run ends at step 9"):
+        here(*command(tmp_path, f"trainer.resume_from_path={unbroken}"))
+    other = [f"model.path={make_model(tmp_path / 'shallow', num_hidden_layers=1)}"]
+    with pytest.raises(UsageError, match=r"another architecture.*layers\.1\."):
+        here(*command(tmp_path, f"trainer.resume_from_path={unbroken}/checkpoints/step_2", *other))
+
+
+def test_going_back_sets_the_later_steps_aside(model, digits, here, tmp_path):
+    keep = ["trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=9", "trainer.snapshot_freq=1"]
+    command = ["train", *small_run(model, digits, tmp_path), *keep]
+    here(*command)
+    here(*command, f"trainer.resume_from_path={tmp_path}/checkpoints/step_1", "trainer.total_training_steps=2")
+    assert (steps_logged(tmp_path), steps_logged(tmp_path / "set_aside_1")) == ([1, 2], [1, 2, 3])
+    assert not (tmp_path / "snapshots/step_3").exists() and (tmp_path / "set_aside_1/snapshots/step_2").exists()
+    (tmp_path / "checkpoints/step_2/.metadata").unlink()
+    assert Checkpoint.named_by_user(str(tmp_path), "CHECKPOINT").step == 1

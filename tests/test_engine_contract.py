@@ -202,6 +202,23 @@ def test_samples_of_a_prefilled_prompt_are_right(harness):
         harness.assert_sampled_from(0, completion, prompt=PROMPT * 9)
 
 
+def test_a_shared_prompt_and_a_later_turn_hit_sglangs_prefix_cache(harness, monkeypatch):
+    if harness.config.rollout.name != "sglang":
+        pytest.skip("only SGLang has a prefix cache")
+    cached, generate = [], harness.engine._engine.async_generate
+
+    async def watched(**arguments):
+        output = await generate(**arguments)
+        cached.append(output["meta_info"]["cached_tokens"])
+        return output
+
+    monkeypatch.setattr(harness.engine._engine, "async_generate", watched)
+    harness.loop.run(harness.engine.prefill(prompt := PROMPT * 9))
+    first, _ = harness.many([Request(prompt, 10, Sampling(), seed) for seed in range(2)])
+    harness.one(prompt=prompt + first.token_ids + PROMPT)
+    assert cached[:3] == [0, len(prompt) - 1, len(prompt) - 1] and cached[3] >= len(prompt) + 9
+
+
 def test_a_closed_gate_gets_back_running_and_waiting_requests(harness):
     async def interrupted():
         gate = Gate(harness.engine)

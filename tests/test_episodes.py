@@ -128,6 +128,7 @@ def test_the_ids_are_those_of_the_whole_conversation_in_rl_and_in_sft(stage, cap
         {"role": "assistant", "content": "It is the end."},
     ]
     expected = played.tokenizer.apply_chat_template(conversation, tools=[PROBE], tokenize=False).removesuffix("\n")
+    assert played.source.decode(played.prompt.token_ids + sample.token_ids) == expected
     assert played.prompt.token_ids + sample.token_ids == played.ids(expected)
     assert (
         played.text(sample, mask=[1]) == f"{call}{played.tokenizer.eos_token}It is the end.{played.tokenizer.eos_token}"
@@ -225,7 +226,7 @@ def test_each_bad_call_becomes_a_message_and_a_count(stage):
 
 @pytest.mark.parametrize("slow", [hermes(say="", wait=2), hermes(say="", block=2), hermes("nap", seconds=2)])
 def test_a_slow_or_blocking_tool_holds_up_only_its_own_episode(stage, slow):
-    quick = [hermes(say="", wait=0.01) + hermes("nap", seconds=0)] * 3
+    quick = [hermes(say="") + hermes("nap", seconds=0)] * 3
     samples = stage(partner=["tool_config", "function_tool"]).play([slow, "slow"], *[[*quick, "quick"]] * 5)
     assert [sample.messages[-1]["content"] for sample in samples] == ["quick"] * 5 + ["slow"]
     assert sum(sample.metrics["tools/errors"] for sample in samples) == 0 and len(happened("release")) >= 5

@@ -1,6 +1,7 @@
 """scripts/launch.sh, without Slurm."""
 
 import json
+import os
 import signal
 import socket
 import sys
@@ -11,7 +12,7 @@ from tests.support.jobs import Job, largest_difference, read_samples, small_run,
 
 
 def launch(*arguments, **options):
-    return Job(*arguments, program=["scripts/launch.sh", f"--python={sys.executable}"], **options)
+    return Job(*arguments, program=["setsid", "scripts/launch.sh", f"--python={sys.executable}"], **options)
 
 
 def arguments_seen(tmp_path, *arguments, env=None):
@@ -51,9 +52,12 @@ def test_two_nodes_are_warned_through_one_while_another_job_runs(model, digits, 
     pair, alone, endless = tmp_path / "two nodes", tmp_path / "alone", "trainer.total_training_steps=100000"
     nodes = [launch(*rendezvous, f"--node-rank={n}", "train", *small_run(model, digits, pair), endless) for n in (0, 1)]
     other = launch("--nproc=1", "train", *small_run(model, digits, alone), endless, "trainer.snapshot_freq=2")
-    for job, folder, number, code in ((nodes[1], pair, signal.SIGUSR1, 0), (other, alone, signal.SIGTERM, 143)):
-        job.wait_until(lambda folder=folder: 3 in steps_logged(folder)).process.send_signal(number)
+    for job, folder, number, code in ((nodes[1], pair, signal.SIGUSR1, 0), (other, alone, signal.SIGINT, 130)):
+        os.killpg(
+            job.wait_until(lambda folder=folder: 3 in steps_logged(folder)).process.pid, number
+        )  # as a terminal does
         job.wait(code, seconds=60).assert_nothing_survives()
+        assert "Traceback" not in job.stderr
         assert (folder / f"checkpoints/step_{steps_logged(folder)[-1]}").exists()
     assert "ranks: 2 on cpu" in nodes[0].wait().stderr
     assert read_samples(pair / "samples/3.jsonl") == read_samples(alone / "samples/3.jsonl")

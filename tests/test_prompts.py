@@ -87,6 +87,7 @@ def test_empty_ground_truths_are_reported_and_do_not_block(load, capsys):
         ({"prompt": [{"role": "user", "content": [{"type": "image_url"}]}], "answer": "1"}, "part of type 'image_url'"),
         ({"prompt": [{"role": "narrator", "content": "a"}], "answer": "1"}, r"prompt\[0\] has the role 'narrator'"),
         ({"prompt": '[{"role": "user", "con', "answer": "1"}, "field prompt starts like JSON"),
+        ({"prompt": "a", "answer": "1", "decoded_image": {"bytes": "a"}}, "column 'decoded_image' holds images"),
         ({"prompt": " ", "answer": "1"}, "field prompt is empty"),
         ({"Prompt": "a", "PROMPT": "b", "answer": "1"}, "could each be 'prompt'"),
         ({"prompt": "a", "answer": "1", "extra_info": 3}, "field extra_info must be an object"),

@@ -145,6 +145,7 @@ def test_verl_rows_mean_the_same_in_parquet_and_json_lines(tmp_path):
         ("a.csv", 'question,answer\n"open,2\nnext,3\n', "line 2: a quote is unclosed"),
         ("a.csv", "question,answer,answer\n1,2,3\n", "two columns are named 'answer'"),
         ("a.csv", "question,answer\n", "no rows"),
+        ("a.tsv", 'question\tanswer\n"to be\t1\nor\t2\n5 ft 2"\t3\n', "line 2: a quote .* join 3 lines"),
         ("a.parquet", "version https://git-lfs", "cannot read .*a.parquet as parquet"),
         ("a.xlsx", "PK", "must end in one of .parquet"),
         ("a.jsonl", '{"prompt": "a", "deep": ' + "[" * 70 + "]" * 70 + "}", "nested deeper than the limit of 64"),
@@ -184,3 +185,9 @@ def test_home_folder_and_unknown_scheme(tmp_path, monkeypatch):
     assert list(table_of("~/a[1].jsonl")) == ROWS
     with pytest.raises(UsageError, match="cannot read nowhere:"):
         table_of("nowhere://a.jsonl")
+
+
+def test_a_cells_indentation_stays(tmp_path):
+    assert list(table_of(save(tmp_path, "a.csv", "question,answer\n    return 1,  2\n"))) == [
+        {"question": "    return 1", "answer": "  2"}
+    ]

@@ -78,7 +78,9 @@ def test_final_best_and_snapshot_models(finished, model):
     folder, _ = finished
     rewards = {row["step"]: row.get("val-aux/reward/mean", 0) for row in read_jsonl(folder / "metrics.jsonl")}
     best = max(rewards, key=rewards.get)
-    assert json.loads((folder / "best/spmd_rl.json").read_text()) == {"step": best, "merit": rewards[best]}
+    assert (
+        json.loads((folder / "best/spmd_rl.json").read_text()).items() >= {"step": best, "merit": rewards[best]}.items()
+    )
     assert (
         largest_difference(folder / "best", {0: model, 2: folder / "snapshots/step_2", 3: folder / "model"}[best]) == 0
     )
@@ -181,6 +183,8 @@ def test_a_skipped_sync_stops_the_run(model, digits, here, tmp_path, monkeypatch
         ("actor.ppo_max_token_len_per_gpu=23", r"\(23\) is below the longest allowed sequence \(24\)"),
         ("model.override_config.hiden_size=3", "Did you mean hidden_size"),
         ("model.path=/nowhere", "is not a folder"),
+        ("data.answer_key=answr", "no column 'answr'; the columns are"),
+        ("trainer.rollout_data_dir=/dev/null/samples", "/dev/null is not a writable folder"),
         ("rollout.stop_token_ids=64", "vocabulary has no"),
         ("rollout.max_model_len=513", "only 512 positions"),
         ("data.val_files=absent.jsonl", "data.val_files: no data file"),

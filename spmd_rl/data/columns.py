@@ -11,7 +11,10 @@ from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.limits import TOO_DEEP, RowError, check_depth
 
 MISSING: Any = object()
-_MEDIA_COLUMN = re.compile(r"(image|img|video|audio)s?(_?\d+|_(url|path|file)s?)?|pixel_values|multi_modal_data")
+_MEDIA_COLUMN = re.compile(
+    r"((de|en)coded_|input_|raw_)?(image|img|picture|photo|video|audio)s?"
+    r"(_?\d+|_(url|path|file|byte|data|base64|b64)s?)?|pixel_values|multi_modal_data"
+)
 
 
 @lru_cache(maxsize=4096)

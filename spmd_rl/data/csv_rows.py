@@ -24,7 +24,8 @@ def csv_rows(file: DataFile, expected: frozenset[str]) -> Iterator[tuple[int, di
         if not any(line.strip() for line in head):
             return
         start, delimiter = _find_header(head, "\t,;|" if file.format == "tsv" else ",;\t|", expected)
-        records = _records(chain(head[start:], rest), delimiter, start, file)
+        is_spaced = f"{delimiter} " in head[start]  # elsewhere a cell's leading spaces are its own
+        records = _records(chain(head[start:], rest), delimiter, is_spaced, start, file)
         header = _check_header(next(records)[1], f"{file.name}, line {start + 1}")
         for line, cells in records:
             if any(cell.strip(" \t\n\x1a") for cell in cells) and [c.strip() for c in cells] != header:
@@ -46,19 +47,25 @@ def _find_header(head: list[str], delimiters: str, expected: frozenset[str]) -> 
     return number, delimiters[preference]
 
 
-def _records(source: Iterable[str], delimiter: str, skipped: int, file: DataFile) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    source: Iterable[str], delimiter: str, is_spaced: bool, skipped: int, file: DataFile
+) -> Iterator[tuple[int, list[str]]]:
     pending: list[str] = []  # the lines of the record being read
 
     def remember(line: str) -> str:
         pending.append(line)
         return line
 
-    reader = csv.reader(map(remember, source), delimiter=delimiter, strict=True, skipinitialspace=True)
+    reader = csv.reader(map(remember, source), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     while True:
         pending.clear()
         line = skipped + reader.line_num + 1
         try:
-            yield line, next(reader)
+            cells = next(reader)
+            tabs = {text.count("\t") for text in pending}
+            if delimiter == "\t" and len(pending) > 1 and tabs == {len(cells) - 1} != {0}:
+                raise csv.Error(f"it would join {len(pending)} lines that each look like a row")
+            yield line, cells
         except StopIteration:
             return
         except csv.Error as error:

@@ -20,9 +20,17 @@ class RowReader:
     """`needs_truth` is for the built-in grader; a user's reward function may do without."""
 
     def __init__(
-        self, config: DataConfig, needs_prompt: bool, needs_truth: bool, interactions: Sequence[str] = ()
+        self,
+        config: DataConfig,
+        needs_prompt: bool,
+        needs_truth: bool,
+        interactions: Sequence[str] = (),
+        is_graded: bool = False,
     ) -> None:
         self._interactions = interactions
+        self._needs_column = needs_truth or (
+            is_graded and config.answer_key != "answer"
+        )  # or a typo would go unnoticed
         self._config, self._needs_prompt, self._needs_truth = config, needs_prompt, needs_truth
         self._transform: Callable[..., Any] | None = None
         if config.transform.path:
@@ -67,7 +75,7 @@ class RowReader:
 
     def _truth(self, row: dict[str, Any]) -> Any:
         key, truth = first_present(row, answer_keys(self._config))
-        if self._needs_truth and truth is MISSING:
+        if self._needs_column and truth is MISSING:
             raise _no_column(row, self._config.answer_key, "data.answer_key, or give a reward function")
         if self._needs_truth and isinstance(truth, dict):
             raise RowError(f"field {key} is a struct, which only a reward.custom_reward_function can grade")

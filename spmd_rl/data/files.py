@@ -2,7 +2,7 @@
 
 import glob
 import gzip
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -22,6 +22,7 @@ FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
+Skip = Callable[[Any, str], bool]  # takes a file system and a path
 _DATASET_NOTES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -44,12 +45,12 @@ class DataFile:
             yield gzip.GzipFile(fileobj=file) if is_zipped else file
 
 
-def find_files(patterns: Sequence[str], key: str) -> list[DataFile]:
-    """In the order given, and by name within a folder or glob."""
+def find_files(patterns: Sequence[str], key: str, skip: Skip | None = None) -> list[DataFile]:
+    """In the order given, and by name within a folder or glob. Only there does `skip` leave files out."""
     files = []
     for pattern in patterns:
         try:
-            found = _expand(pattern)
+            found = _expand(pattern, skip)
         except (OSError, ValueError, ImportError) as error:
             raise UsageError(f"{key}: cannot read {pattern}: {error}") from error
         if not found:
@@ -61,7 +62,7 @@ def find_files(patterns: Sequence[str], key: str) -> list[DataFile]:
     return files
 
 
-def _expand(pattern: str) -> list[DataFile]:
+def _expand(pattern: str, skip: Skip | None) -> list[DataFile]:
     system, path = fsspec.core.url_to_fs(pattern)
     if system.isfile(path):
         return [DataFile(system, path, pattern)]
@@ -73,7 +74,7 @@ def _expand(pattern: str) -> list[DataFile]:
         if not _is_hidden(inner[len(_fixed_part(path, is_folder=matches == [path])) :])
     }
     files = [DataFile(system, p, system.unstrip_protocol(p) if is_url(pattern) else p) for p in sorted(paths)]
-    return [file for file in files if file.format]
+    return [file for file in files if file.format and not (skip and skip(system, file.path))]
 
 
 def _fixed_part(path: str, is_folder: bool) -> str:

@@ -25,7 +25,7 @@ ADDED_COLUMNS = {
 _BATCH_ROWS, _BATCH_CHARACTERS = 4096, 1 << 24
 
 
-def parquet_schema(table: Table, added: list[str]) -> pa.Schema:
+def parquet_schema(table: Table, added: list[str], dropped: set[str]) -> pa.Schema:
     """Call this before sampling: it refuses rows that Parquet could not hold."""
     try:
         if len(table.schemas) == len(table.files):
@@ -34,7 +34,7 @@ def parquet_schema(table: Table, added: list[str]) -> pa.Schema:
             schemas = list({_infer(batch): None for batch in _batches(iter(table))})
         columns = pa.unify_schemas(schemas, promote_options="permissive")
         schema = pa.schema(
-            [column.with_nullable(True) for column in columns if column.name not in added]
+            [column.with_nullable(True) for column in columns if column.name not in {*added, *dropped}]
             + [(name, ADDED_COLUMNS[name]) for name in added]
         )
         pq.ParquetWriter(pa.BufferOutputStream(), schema).close()

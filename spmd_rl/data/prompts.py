@@ -65,7 +65,8 @@ class PromptSet:
         return prompt
 
     def responses(self, row: int) -> list[str]:
-        return _responses(self._reader.transformed(self.table[row]) or {})
+        changed = self._reader.transformed(self.table[row]) or {}
+        return _responses(changed if has_responses(changed) else self.table[row])
 
     def stored_samples(self, prompt: Prompt) -> list[Sample]:
         """With what else `generate` wrote about them, so that a reward sees what it would have seen then."""
@@ -141,7 +142,7 @@ def has_responses(row: dict[str, Any]) -> bool:
 def _responses(row: dict[str, Any]) -> list[str]:
     stored = lookup(row, "responses")
     if stored is MISSING:
-        raise RowError("no column 'responses', though the first row has one")
+        raise RowError("no column 'responses' to score")
     if isinstance(stored, str):
         is_list = stored.lstrip().replace(" ", "").startswith(('["', "['", "[]", '[\n"'))
         stored = structured(stored, "responses") if is_list else [stored]

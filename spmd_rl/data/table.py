@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.columns import expected_names
 from spmd_rl.data.csv_rows import csv_rows
-from spmd_rl.data.files import DataFile, find_files
+from spmd_rl.data.files import DataFile, Skip, find_files
 from spmd_rl.data.json_rows import json_rows
 from spmd_rl.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_LARGE, RowError, check_depth
 from spmd_rl.errors import UsageError
@@ -24,8 +24,8 @@ from spmd_rl.parallel.status import status
 class Table:
     """Rows are kept pickled: a fraction of the memory of Python objects, and each reader gets its own copy."""
 
-    def __init__(self, patterns: Sequence[str], key: str, config: DataConfig) -> None:
-        self.key, self.files = key, find_files(patterns, key)
+    def __init__(self, patterns: Sequence[str], key: str, config: DataConfig, skip: Skip | None = None) -> None:
+        self.key, self.files = key, find_files(patterns, key, skip)
         self.schemas: list[pa.Schema] = []  # of the Parquet files
         self._rows: list[bytes] = []
         self._lines = array("Q")
@@ -98,4 +98,16 @@ class Table:
             parquet = pq.ParquetFile(raw, pre_buffer=False)
             self.schemas.append(parquet.schema_arrow)
             for batch in parquet.iter_batches(batch_size=256, use_threads=False):
-                yield from ((0, row) for row in batch.to_pylist(maps_as_pydicts="strict"))
+                columns = [
+                    _values(column, name) for name, column in zip(batch.schema.names, batch.columns, strict=True)
+                ]
+                yield from ((0, dict(zip(batch.schema.names, row, strict=True))) for row in zip(*columns, strict=True))
+
+
+def _values(column: pa.Array, name: str) -> list[Any]:
+    try:
+        return column.to_pylist(maps_as_pydicts="strict")
+    except (ValueError, KeyError, OverflowError) as error:
+        if pa.types.is_temporal(column.type):  # nanoseconds, say: as whole numbers they go back into Parquet exactly
+            return column.view(f"int{column.type.bit_width}").to_pylist()
+        raise pa.ArrowInvalid(f"column {name!r}: {error}") from error

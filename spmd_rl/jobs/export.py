@@ -11,6 +11,7 @@ from spmd_rl.pretrained.instantiate import as_on_disk, saved_tensors, skeleton
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.run.checkpoint import METADATA_FOLDER, Checkpoint
 from spmd_rl.run.export import export_model
+from spmd_rl.storage import require_writable
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 
@@ -21,6 +22,7 @@ def export(checkpoint_path: str, output: str, dtype_name: str, trust_remote_code
         raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype_name!r}")
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UsageError(f"OUTPUT_DIR: {output} exists already, and is not an empty folder")
+    require_writable(folder.parent, "OUTPUT_DIR")
     checkpoint = Checkpoint.named_by_user(checkpoint_path, "CHECKPOINT")
     source = ModelSource(ModelConfig(str(checkpoint.folder / METADATA_FOLDER), trust_remote_code))
     dtype = source.config.dtype if dtype_name == "auto" else getattr(torch, dtype_name)

@@ -47,7 +47,7 @@ def validation_recipe(config: Config, source: ModelSource, training: Recipe) -> 
 def load_prompts(table: Table, config: Config, script: Script | None, ranks: Ranks, is_graded: bool) -> PromptSet:
     """Without a script the rows hold responses, and need no prompt."""
     needs_truth = is_graded and not (config.reward.custom_reward_function.path or config.rollout.custom_episode.path)
-    reader = RowReader(config.data, script is not None, needs_truth, script.interactions if script else ())
+    reader = RowReader(config.data, script is not None, needs_truth, script.interactions if script else (), is_graded)
     tokeniser = None
     if script:
         limit = min(config.data.max_prompt_length, total_limit(config, script.chat.source, 1) - 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from spmd_rl.config.schema import Config, is_multi_turn
 from spmd_rl.console import say
-from spmd_rl.data.output import parquet_schema, write_rows
+from spmd_rl.data.output import ADDED_COLUMNS, parquet_schema, write_rows
 from spmd_rl.data.prompts import has_responses
 from spmd_rl.data.table import Table
 from spmd_rl.errors import RunError, Stopped, UsageError
@@ -46,9 +46,10 @@ class OfflineJob:
     def __init__(self, config: Config, ranks: Ranks, is_graded: bool, episode: EpisodeFunction | None = None) -> None:
         self._config, self._ranks, self._is_graded, self._episode = config, ranks, is_graded, episode
         data = config.data
-        self._table = Table(data.path, "data.path", data)
-        inputs = [(file.system, file.path) for file in self._table.files]
-        self._output = OutputFile(data.output_path, inputs) if data.output_path else None
+        self._output = OutputFile(data.output_path) if data.output_path else None
+        self._table = Table(data.path, "data.path", data, skip=self._output.is_own if self._output else None)
+        if self._output:
+            self._output.check_apart_from([(file.system, file.path) for file in self._table.files])
         self._source = ModelSource(config.model) if self._needs_sampling() else None
         self._recipe = (
             sampling_recipe(config, self._source, "log_probs" in data.output_fields) if self._source else None
@@ -57,11 +58,17 @@ class OfflineJob:
         self._sampler = Sampler(config, ranks, self._source, is_graded)
         self._prompts = load_prompts(self._table, config, self._sampler.script, ranks, is_graded)
         self._columns, self._tally = self._added_columns(), Tally()
+        # New responses outdate what was known about the old ones.
+        self._outdated = set(ADDED_COLUMNS) if self._source and has_responses(self._table[0]) else set()
         is_parquet = (data.output_path or "").lower().endswith(".parquet")
-        self._schema = ranks.on_first(lambda: parquet_schema(self._table, self._columns) if is_parquet else None)
+        self._schema = ranks.on_first(
+            lambda: parquet_schema(self._table, self._columns, self._outdated) if is_parquet else None
+        )
         say("\n".join(describe_prompts(self._prompts, config, is_graded)))
         if self._source:
             self._source.fetch_weights()
+        elif config.reward.custom_reward_function.path and "finish_reasons" not in self._table[0]:
+            say("data.path has no `finish_reasons`, so the reward function gets None as each finish_reason")
 
     def run(self) -> dict[str, Any]:
         """Returns the figures of `eval`; none if the job is not graded."""
@@ -85,6 +92,8 @@ class OfflineJob:
         is_answered = has_responses(self._table[0])
         if is_answered and not self._is_graded and not self._config.data.overwrite:
             raise UsageError("data.path has a `responses` column already. Set data.overwrite=true to replace it")
+        if not self._config.model.path and self._config.data.transform.path:
+            return False  # the transform may make the column
         if not is_answered and not self._config.model.path:
             columns = ", ".join(map(repr, self._table[0]))
             raise UsageError(f"data.path has no `responses` column (it has {columns}), so model.path is required")
@@ -111,12 +120,17 @@ class OfflineJob:
         """Which prompts an earlier attempt left undone. Tallies the others."""
         is_done = np.zeros(len(self._table), dtype=bool)
         for row, record in enumerate(output.journal.in_order(len(self._table))):
-            is_done[row] = record is not None
-            if record and self._is_graded:
+            is_done[row] = record is not None and not self._deserves_retry(record)
+            if is_done[row] and record and self._is_graded:
                 self._tally.add(record["source"], [Score(**score) for score in record["scores"]])
         if is_done.any():
             say(f"going on: {is_done.sum()} rows are done already")
         return np.flatnonzero(~is_done[self._prompts.rows])
+
+    def _deserves_retry(self, record: dict[str, Any]) -> bool:
+        """Its reward failed, perhaps in an outage. Sampling again where only some failed would bias the figures."""
+        failures = [score["failure"] for score in record.get("scores", ())]
+        return any(failures) and (all(failures) or not self._source)
 
     def _work(self, todo: np.ndarray) -> dict[str, Any]:
         done_before = len(self._prompts) - len(todo)
@@ -161,7 +175,8 @@ class OfflineJob:
         for row, record in enumerate(output.journal.in_order(len(self._table))):
             if record is None and is_kept[row]:
                 raise RunError(f"row {row} is missing from the journal in {output.folder}; run the same command again")
-            yield self._table[row] | (record["columns"] if record else {name: [] for name in self._columns})
+            kept = {name: value for name, value in self._table[row].items() if name not in self._outdated}
+            yield kept | (record["columns"] if record else {name: [] for name in self._columns})
 
 
 def _column(name: str, group: Group) -> list[Any]:

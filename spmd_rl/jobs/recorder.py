@@ -1,6 +1,5 @@
 """What happens between training steps: samples, snapshots, validation, metrics and checkpoints."""
 
-import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -105,9 +104,13 @@ class Recorder:
     def _validate(self) -> dict[str, float]:
         (metrics, merit), best = self._run_validation(self.step), self._plan.folder.best
         if self._trainer.save_best:
-            so_far = self._ranks.on_first(lambda: (read_json(best / NOTE) or {}).get("merit", -math.inf))
-            if merit > so_far:
-                self._export(best, merit=merit)
+            assert self._plan.val_prompts
+            rows, so_far = (
+                self._plan.val_prompts.table.fingerprint(),
+                self._ranks.on_first(lambda: read_json(best / NOTE)),
+            )
+            if not so_far or so_far["validation_rows"] != rows or merit > so_far["merit"]:
+                self._export(best, merit=merit, validation_rows=rows)
         return metrics
 
     def _stage_checkpoint(self) -> None:
@@ -118,7 +121,7 @@ class Recorder:
             )
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
-    def _export(self, folder: Path, **note: float) -> None:
+    def _export(self, folder: Path, **note: Any) -> None:
         policy, source, note = self._actor.policy, self._plan.source, {"step": self.step, **note}
         with status.phase("export"):
             export_model(folder, policy.named_weights(), source, policy.model, policy.dtype, note, self._ranks)

@@ -12,11 +12,13 @@ from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.inputs import total_limit
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.pretrained.instantiate import saved_tensors, skeleton
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.records import Prompt
 from spmd_rl.run.folder import RunFolder
 from spmd_rl.run.identity import Identity, identity_of
-from spmd_rl.run.resume import Start, find_start
+from spmd_rl.run.resume import NEW_FOLDER, Start, find_start
+from spmd_rl.storage import require_writable
 
 
 class RunPlan(ABC):
@@ -30,6 +32,7 @@ class RunPlan(ABC):
         self.source = ModelSource(config.model)
         self.longest = total_limit(config, self.source, data.max_response_length)
         self._check_budget()
+        self._check_folders()
         self._prepare()
         self.prompts = self._load(train_table)
         self.val_prompts = self._load(val_table) if val_table else None
@@ -54,7 +57,10 @@ class RunPlan(ABC):
 
     def find_start(self) -> Start:
         trainer, identity = self.config.trainer, self.identity
-        return self.ranks.on_first(lambda: find_start(self.folder, trainer, identity, self.total_steps))
+        start = self.ranks.on_first(lambda: find_start(self.folder, trainer, identity, self.total_steps))
+        if start.checkpoint and start.checkpoint.state["identity"] != identity:
+            start.checkpoint.check_fits(saved_tensors(skeleton(self.source.config, self.source.trust_remote_code)))
+        return start
 
     def prompt_of(self, draw: int) -> Prompt:
         return self.prompts[index_of_draw(draw, len(self.prompts), self.config.trainer.seed, self.config.data.shuffle)]
@@ -79,6 +85,14 @@ class RunPlan(ABC):
                 f"actor.ppo_max_token_len_per_gpu ({asked}) is below the longest allowed sequence ({self.longest}). "
                 "Raise it, or lower data.max_prompt_length or data.max_response_length"
             )
+
+    def _check_folders(self) -> None:
+        require_writable(self.folder.path, "trainer.default_local_dir")
+        for name in ("rollout_data_dir", "validation_data_dir"):
+            if path := getattr(self.config.trainer, name):
+                require_writable(Path(path).expanduser(), f"trainer.{name}")
+        if any(self.source.folder.resolve().is_relative_to(path.resolve()) for path in self.folder.contents()):
+            raise UsageError(f"model.path lies where this run writes, in {self.folder.path}. {NEW_FOLDER}")
 
     def _identity(self) -> Identity:
         optim = self.config.actor.optim

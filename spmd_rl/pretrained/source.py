@@ -73,7 +73,13 @@ class ModelSource:
             self.folder = model_folder(self.name, with_weights=True)
 
     def fingerprint(self) -> str:
-        names = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+        names = (
+            "config.json",
+            "generation_config.json",
+            "tokenizer.json",
+            "tokenizer_config.json",
+            "chat_template.jinja",
+        )
         present = [self.folder / name for name in names if (self.folder / name).exists()]
         return fingerprint(*present, *weight_files(self.folder))
 

@@ -15,7 +15,9 @@ _CHECKING = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:our|the|my|t
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+([^\s$]+)")
 _DELIMITED = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 _SEPARATOR = re.compile(r"(?:[\s,;$*]|\b(?:or|and|maybe)\b|\\q?quad|\\[][(), ])*")
-_ALTERNATIVE = re.compile(rf"\b(?:or|and|maybe)\s+(?:maybe\s+)?({_NUMBER})")
+_ALTERNATIVE = re.compile(rf"(?:\b(?:or|maybe|perhaps)\s+(?:[^\W\d]+\s+){{0,3}}|\band\s+|[,;]\s+)({_NUMBER})")
+_MAGNITUDES = {"thousand": 3, "million": 6, "billion": 9}
+_SPELLED_SIZE = re.compile(rf"(?<![\w.,])({_DIGITS}) ?({'|'.join(_MAGNITUDES)})\b")
 _WORDS = re.compile(r"(?<![\\\w])[^\W\d]{3,}")
 _LAST_CHARACTERS = 20_000
 
@@ -29,6 +31,8 @@ class _Found(NamedTuple):
 def final_answer(response: str) -> str | None:
     """The last marked answer, else the last number. Several answers side by side count as one list."""
     text = response.rpartition("</think>")[2][-_LAST_CHARACTERS:].replace("\u2212", "-")
+    text = _SPELLED_SIZE.sub(lambda m: f"{Decimal(m[1].replace(',', '')).scaleb(_MAGNITUDES[m[2]]):f}", text)
+    text = re.sub(r"(?<=\d) ?pi\b", r"\\pi", text)
     found = _marked(text) or [_Found(*match.span(), match[0]) for match in _PLAIN.finditer(text)]
     if not found:
         return None
@@ -36,6 +40,12 @@ def final_answer(response: str) -> str | None:
     while found and _SEPARATOR.fullmatch(text, found[-1].end, max(found[-1].end, listed[-1].start)):
         listed.append(found.pop())
     return ", ".join(dict.fromkeys(canonical(answer.text) for answer in reversed(listed))) or None
+
+
+def literal_answer(response: str) -> str:
+    """All that follows the only marker, or the whole response: an answer in words need not hold a number."""
+    parts = _MARKER.split(response.rpartition("</think>")[2][-_LAST_CHARACTERS:])
+    return parts[-1].strip().strip("* ").rstrip(".") if len(parts) <= 2 else ""
 
 
 def expected_answer(truth: str) -> str:
@@ -79,7 +89,10 @@ def _answer_in(line: str) -> str:
     line = re.sub(r"</answer>.*|<\|.*|\*\*|`", "", line).strip()
     if leading := _NUMBER_THEN_WORDS.match(line):
         if not re.match(r"\d+\.\s+[A-Z][^.]*:$", line):  # "#### 2. Add them up:" is a heading
-            return ", ".join([leading[1], *_ALTERNATIVE.findall(line.split(". ")[0])])
+            sentence = re.sub(r"\([^()]*=[^()]*\)", "", line.split(". ")[0])
+            if result := re.fullmatch(rf"[^=,]*=\s*({_NUMBER})\D*", sentence):  # "4 times 5 = 20"
+                return result[1]
+            return ", ".join([leading[1], *_ALTERNATIVE.findall(sentence)])
         return ""
     if delimited := [next(filter(None, parts)) for parts in _DELIMITED.findall(line)]:
         return ", ".join(delimited)

@@ -6,7 +6,7 @@ from typing import Any
 
 import math_verify
 
-from spmd_rl.reward.answers import as_number, expected_answer, final_answer
+from spmd_rl.reward.answers import as_number, expected_answer, final_answer, literal_answer
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
@@ -15,9 +15,12 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     """A list of ground truths accepts any of them. An empty one accepts nothing."""
     # After several turns only the model's last counts: a tool's reply or a hint is not its answer.
     said = [message["content"] for message in extra_info.get("messages", ()) if message["role"] == "assistant"]
-    answer = final_answer(said[-1] if said else solution_str)
+    response = said[-1] if said else solution_str
     truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
-    expected = [expected_answer(str(truth)) for truth in truths if truth is not None]
+    expected = [expected_answer(str(truth)) for truth in truths if truth is not None and truth == truth]  # nor NaN
+    answer, literal = final_answer(response), literal_answer(response)
+    if literal and literal.casefold() in (truth.casefold().rstrip(".") for truth in expected):
+        return {"score": 1.0, "pred": literal}
     is_right = answer is not None and any(truth and _equal(truth, answer) for truth in expected)
     return {"score": float(is_right), "pred": answer}
 
@@ -28,7 +31,7 @@ def _equal(truth: str, answer: str) -> bool:
         return numbers[0] == numbers[1]
     if _bare(truth) == _bare(answer):
         return True
-    if re.fullmatch(r"[^\W\d]{3,}[\w ]*", truth):  # as a product of letters, a word would equal its anagrams
+    if re.fullmatch(r"[Nn]o|[^\W\d]{3,}[\w ]*", truth):  # as a product of letters, a word would equal its anagrams
         return truth.casefold() == _bare(answer, keep_spaces=True).casefold()
     return math_verify.verify(_parse(truth), _parse(answer))
 

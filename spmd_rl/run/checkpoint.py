@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
 from spmd_rl.storage import read_json
 
@@ -53,15 +54,35 @@ class Checkpoint:
         folder = Path(path).expanduser()
         if not folder.is_dir():
             raise UsageError(f"{key}: {path} is not a folder")
-        folder = [folder, *list_checkpoints(folder), *list_checkpoints(folder / "checkpoints")][-1]
+        *older, newest = list_checkpoints(folder) + list_checkpoints(folder / "checkpoints") or [folder]
+        checkpoint, _ = cls.newest_whole([*older, newest]) if older else (None, [])
         try:
-            return cls.open(folder.resolve())
+            return cls.open((checkpoint.folder if checkpoint else newest).resolve())
         except DamagedCheckpoint as damage:
-            raise UsageError(f"{key}: {folder} is no whole checkpoint: {damage}") from None
+            raise UsageError(f"{key}: {newest} is no whole checkpoint: {damage}") from None
+
+    @classmethod
+    def newest_whole(cls, folders: list[Path]) -> tuple["Checkpoint | None", list[Path]]:
+        """And the damaged ones that are newer."""
+        damaged: list[Path] = []
+        for folder in reversed(folders):
+            try:
+                return cls.open(folder), damaged
+            except DamagedCheckpoint as damage:
+                warn(f"{folder} is damaged ({damage}); falling back to the checkpoint before it")
+                damaged.append(folder)
+        return None, damaged
 
     @property
     def step(self) -> int:
         return self.state["step"]
+
+    def check_fits(self, tensors: dict[str, torch.Tensor]) -> None:
+        """Refuses a model whose tensors have other names or shapes."""
+        entries: Any = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
+        stored = {(name.removeprefix("model."), e.size) for name, e in entries.items() if name.startswith("model.")}
+        if odd := sorted({name for name, _ in stored ^ {(name, tensor.shape) for name, tensor in tensors.items()}}):
+            raise UsageError(f"{self.folder} holds another architecture than model.path: {odd[0]} differs")
 
     def carried(self, rank: int, size: int) -> list[Any]:
         """One rank's share of them."""

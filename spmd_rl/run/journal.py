@@ -26,7 +26,8 @@ class Journal:
     def append(self, row: int, record: dict[str, Any]) -> None:
         if self._own is None:
             self._folder.mkdir(exist_ok=True)
-            self._own = (self._folder / uuid.uuid4().hex).open("ab")
+            name = f"{len(list(self._folder.iterdir())):08}-{uuid.uuid4().hex}"  # a later attempt's record wins
+            self._own = (self._folder / name).open("ab")
         payload = json.dumps(record).encode()
         self._own.write(b"%d %d %s\n" % (row, zlib.crc32(payload, row), payload))
         self._own.flush()

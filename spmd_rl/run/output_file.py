@@ -25,10 +25,9 @@ def work_folder(output: str) -> Path:
 
 
 class OutputFile:
-    def __init__(self, output: str, inputs: Sequence[tuple[Any, str]]) -> None:
-        """`inputs` holds (file system, path) of the files that are being read."""
+    def __init__(self, output: str) -> None:
         self.name, self.folder = output, work_folder(output)
-        self.journal = Journal(self.folder / "journal")
+        self.journal, self._draft = Journal(self.folder / "journal"), self.folder / "output.tmp"
         try:
             self._system, self._path = fsspec.core.url_to_fs(output)
             is_folder = self._system.isdir(self._path)
@@ -36,17 +35,26 @@ class OutputFile:
             raise UsageError(f"data.output_path: cannot use {output}: {error}") from error
         if is_folder:
             raise UsageError(f"data.output_path: {output} is a folder")
-        if any(system is self._system and self._is_same_file(path) for system, path in inputs):
-            raise UsageError(f"data.output_path: {output} is also an input. {OTHER_OUTPUT}")
+
+    def is_own(self, system: Any, path: str) -> bool:
+        """Whether that file is this output, as an earlier attempt left it."""
+        return self._is_same_file(system, path) and (self.folder / "job.json").exists()
+
+    def check_apart_from(self, inputs: Sequence[tuple[Any, str]]) -> None:
+        if any(self._is_same_file(system, path) for system, path in inputs):
+            raise UsageError(f"data.output_path: {self.name} is also an input. {OTHER_OUTPUT}")
 
     def open(self, identity: Identity, overwrite: bool) -> dict[str, Any] | None:
         """Returns the summary stored with the output if this very job has finished before."""
         record = read_json(self.folder / "job.json") or {}
         changes = differences(record["identity"], identity) if record else []
+        if "size" in record and not changes and self._draft.exists():
+            self._deliver()  # a kill came just before this
         exists = self._system.exists(self._path)
         if exists and not changes and record.get("size") == self._system.size(self._path):
             self.journal.clear()
-            return record["summary"]
+            if not overwrite:
+                return record["summary"]
         if not overwrite and (exists or (changes and not self.journal.is_empty())):
             found = "exists already" if exists else "was begun by another job"
             raise UsageError("\n".join([f"data.output_path: {self.name} {found}.", *changes, _WAYS_ON]))
@@ -57,25 +65,26 @@ class OutputFile:
         return None
 
     def finish(self, write: Callable[[IO[bytes]], None], summary: dict[str, Any]) -> None:
-        draft = self.folder / "output.tmp"
-        with draft.open("wb") as file:
+        with self._draft.open("wb") as file:
             write(file)
         # Noted first, so that after a kill at any point the output is known to be this job's.
-        write_json(self.folder / "job.json", self._record | {"size": draft.stat().st_size, "summary": summary})
-        if is_url(self.name):
-            self._upload(draft)
-        else:
-            publish(draft, local_path(self.name))
+        write_json(self.folder / "job.json", self._record | {"size": self._draft.stat().st_size, "summary": summary})
+        self._deliver()
         self.journal.clear()
 
-    def _upload(self, draft: Path) -> None:
+    def _deliver(self) -> None:
+        if not is_url(self.name):
+            publish(self._draft, local_path(self.name))
+            return
         parent, _, name = self._path.rpartition("/")
         self._system.makedirs(parent, exist_ok=True)
-        self._system.put_file(str(draft), f"{parent}/.{name}.tmp")
+        self._system.put_file(str(self._draft), f"{parent}/.{name}.tmp")
         self._system.mv(f"{parent}/.{name}.tmp", self._path)
-        draft.unlink()
+        self._draft.unlink()
 
-    def _is_same_file(self, path: str) -> bool:
+    def _is_same_file(self, system: Any, path: str) -> bool:
+        if system is not self._system:
+            return False
         if is_url(self.name) or not Path(self._path).exists():
             return path == self._path
         return Path(path).samefile(self._path)

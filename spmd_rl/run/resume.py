@@ -1,13 +1,16 @@
 """Decides where a run starts, and readies its folder for that."""
 
+import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
-from spmd_rl.run.checkpoint import FORMAT_VERSION, Checkpoint, DamagedCheckpoint, list_checkpoints, step_of
+from spmd_rl.pretrained.instantiate import some_of
+from spmd_rl.run.checkpoint import FORMAT_VERSION, Checkpoint, list_checkpoints, step_of
 from spmd_rl.run.export import NOTE
 from spmd_rl.run.folder import RunFolder
 from spmd_rl.run.identity import Identity, differences
@@ -15,6 +18,7 @@ from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.storage import read_json, write_json
 
 NEW_FOLDER = "For a new run, set trainer.experiment_name or trainer.default_local_dir"
+_OWN_LEFTOVER = re.compile(r"\.(model|best|step_\d+)\.(tmp|old)")
 
 
 @dataclass
@@ -32,17 +36,22 @@ class Start:
 def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, total_steps: int) -> Start:
     """Changes nothing on disk."""
     record = read_json(folder.record) or {}
-    if trainer.resume_mode == "disable" or not (_has_progress(folder) or trainer.resume_from_path):
-        return Start(obsolete=folder.contents() if _has_progress(folder) else [])
-    origin = trainer.resume_from_path
-    if origin and (origin != record.get("origin") or not _has_progress(folder)):
-        return _branch_from(origin, folder, identity)
+    _refuse_foreign_files(folder, record)
+    if not _has_progress(folder):
+        start = _branch_from(origin, folder, identity, total_steps) if (origin := trainer.resume_from_path) else Start()
+        # A failed attempt's best model, or a config.yaml of the user's own.
+        start.obsolete = [path for path in [folder.best] + [folder.config] * (not record) if path.exists()]
+        return start
+    if trainer.resume_mode == "disable":
+        return Start(obsolete=folder.contents())
+    if (origin := trainer.resume_from_path) and origin != record.get("origin"):
+        return _branch_from(origin, folder, identity, total_steps)
     # From here on this is the same command again, so the folder's own checkpoints come before `origin`.
-    start = _newest_whole(folder)
-    start.origin = record.get("origin")
+    checkpoint, damaged = Checkpoint.newest_whole(list_checkpoints(folder.checkpoints))
+    start = Start(checkpoint, record.get("origin"), obsolete=damaged)
     stored = record.get("identity") or (start.checkpoint.state["identity"] if start.checkpoint else identity)
     _check_unchanged(folder, differences(stored, identity), is_forced=trainer.resume_mode == "force")
-    exported = (read_json(folder.model / NOTE) or {}).get("step", 0)
+    exported = _exported_step(folder.model)
     start.is_finished = exported >= total_steps
     if start.checkpoint is None and not start.is_finished:
         if origin:
@@ -57,14 +66,27 @@ def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, to
 
 def prepare_folder(folder: RunFolder, start: Start, identity: Identity) -> None:
     if start.obsolete:
-        names = ", ".join(str(path.relative_to(folder.path)) for path in start.obsolete)
-        warn(f"moved {names} to {folder.set_aside(start.obsolete)}")
-    for parent in (folder.path, folder.checkpoints, folder.snapshots):
-        for leftover in (*parent.glob(".*.tmp"), *parent.glob(".*.old")):
-            _clear_leftover(leftover)
-    folder.stop_file.unlink(missing_ok=True)
-    MetricsLog(folder.metrics).forget_after(start.step if start.checkpoint else -1)
+        names = some_of([str(path.relative_to(folder.path)) for path in start.obsolete])
+        aside = folder.set_aside(start.obsolete)
+        if folder.metrics.exists():  # its later steps are about to go
+            shutil.copy(folder.metrics, aside)
+        warn(f"moved {names} to {aside}")
     write_json(folder.record, {"format_version": FORMAT_VERSION, "identity": identity, "origin": start.origin})
+    for parent in (folder.path, folder.checkpoints, folder.snapshots):
+        for leftover in filter(_OWN_LEFTOVER.fullmatch, (path.name for path in parent.glob(".*"))):
+            _clear_leftover(parent / leftover)
+    MetricsLog(folder.metrics).forget_after(start.step if start.checkpoint else -1)
+
+
+def _refuse_foreign_files(folder: RunFolder, record: dict[str, Any]) -> None:
+    """A run replaces what has these names, so they must be a run's."""
+    foreign = [path for path in (folder.model, folder.best) if path.exists() and not (path / NOTE).exists()]
+    if record and "identity" not in record:
+        foreign.append(folder.record)
+    if not record and not list_checkpoints(folder.checkpoints):
+        foreign += [path for path in (folder.metrics, folder.samples, folder.snapshots) if path.exists()]
+    if foreign:
+        raise UsageError(f"{foreign[0]} was not written by a run, and this run would replace it. {NEW_FOLDER}")
 
 
 def _clear_leftover(path: Path) -> None:
@@ -82,29 +104,28 @@ def _has_progress(folder: RunFolder) -> bool:
     return bool(any(steps) or list_checkpoints(folder.checkpoints) or folder.model.exists())
 
 
-def _newest_whole(folder: RunFolder) -> Start:
-    start = Start()
-    for path in reversed(list_checkpoints(folder.checkpoints)):
-        try:
-            start.checkpoint = Checkpoint.open(path)
-            break
-        except DamagedCheckpoint as damage:
-            warn(f"{path} is damaged ({damage}); falling back to the checkpoint before it")
-            start.obsolete.append(path)
-    return start
-
-
-def _branch_from(origin: str, folder: RunFolder, identity: Identity) -> Start:
+def _branch_from(origin: str, folder: RunFolder, identity: Identity, total_steps: int) -> Start:
     """Naming a checkpoint is consent to go on from it with other settings."""
     checkpoint = Checkpoint.named_by_user(origin, "trainer.resume_from_path")
+    if checkpoint.step >= total_steps:
+        raise UsageError(
+            f"trainer.resume_from_path: {origin} is of step {checkpoint.step}, and the run ends at step {total_steps}. "
+            "Raise trainer.total_training_steps; or, to start a new count, `spmd_rl export` it and set model.path"
+        )
     if changes := differences(checkpoint.state["identity"], identity):
         warn("\n".join([f"going on from {checkpoint.folder} with changes:", *changes]))
     if checkpoint.folder.parent != folder.checkpoints.resolve():
         if _has_progress(folder):
             raise UsageError(f"{folder.path} holds another run than {origin}. {NEW_FOLDER}")
         return Start(checkpoint, origin)
-    later = [path for path in list_checkpoints(folder.checkpoints) if step_of(path) > checkpoint.step]
-    return Start(checkpoint, origin, obsolete=later + [folder.model] * folder.model.exists())
+    numbered = list_checkpoints(folder.checkpoints) + list_checkpoints(folder.snapshots)
+    later = [path for path in numbered if step_of(path) > checkpoint.step]
+    later += [path for path in (folder.model, folder.best) if _exported_step(path) > checkpoint.step]
+    return Start(checkpoint, origin, obsolete=later)
+
+
+def _exported_step(model: Path) -> int:
+    return (read_json(model / NOTE) or {}).get("step", 0)
 
 
 def _check_unchanged(folder: RunFolder, changes: list[str], is_forced: bool) -> None:

@@ -23,7 +23,10 @@ def make_chat_model(folder, family):
     merges = [("t", "h"), ("th", "e"), ("Ċ", "Ċ"), (".", "Ċ")]
     words = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     core = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, merges))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer, core.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        decoders.ByteLevel(),
+    )
     core.add_special_tokens([*special, *filter(None, [bos])])
     core.add_tokens(added)
     if bos:

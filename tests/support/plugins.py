@@ -20,7 +20,8 @@ class Probe:
     async def execute(self, instance_id, parameters, **kwargs):
         EVENTS.append(("execute", instance_id))
         time.sleep(parameters.get("block", 0))
-        await asyncio.sleep(parameters.get("wait", 0))
+        if "wait" in parameters:
+            await asyncio.sleep(parameters["wait"])
         if parameters.get("lock"):
             async with self._lock:
                 await asyncio.sleep(0.01)

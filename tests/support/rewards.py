@@ -27,6 +27,10 @@ def fails_on_odd_checksums(data_source, solution_str, ground_truth, extra_info):
     }
 
 
+def reads_a_file(data_source, solution_str, ground_truth, extra_info):
+    return float(Path(ground_truth).read_text()) * (extra_info["finish_reason"] == "stop")
+
+
 def always_fails(data_source, solution_str, ground_truth, extra_info):
     raise KeyError("no such rubric")
 

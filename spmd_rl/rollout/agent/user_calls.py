@@ -3,8 +3,9 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,27 +36,26 @@ class UserCalls:
             status.progress()
 
     async def _on_shared_loop(self, call: Callable[[], Any]) -> Any:
-        claim = threading.Lock()  # whoever takes it makes the call
+        claim, outcome = threading.Lock(), _new_outcome()  # whoever takes the claim makes the call
 
-        async def unless_taken() -> Any:
-            try:
-                return await call() if claim.acquire(blocking=False) else None
-            except SystemExit as error:  # it would end the loop
-                raise RuntimeError(f"it called exit({error.code})") from error
+        async def unless_taken() -> None:
+            if claim.acquire(blocking=False):
+                with _failing_into(outcome):  # set here: a task's own result would queue behind a call that blocks
+                    outcome.set_result(await call())
 
-        result = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(unless_taken(), self._loop))
-        running, polls = None, 0
+        task, result = asyncio.run_coroutine_threadsafe(unless_taken(), self._loop), asyncio.wrap_future(outcome)
         try:
+            busy_polls = 0
             while not claim.locked():
                 await asyncio.wait([result], timeout=_POLL_SECONDS)
-                before, running = running, asyncio.current_task(self._loop)
-                polls = polls + 1 if running and running is before else 0
-                if (self._blocks or polls >= _POLLS_UNTIL_BLOCKED) and claim.acquire(blocking=False):
+                busy_polls = busy_polls + 1 if asyncio.current_task(self._loop) else 0
+                if (self._blocks or busy_polls >= _POLLS_UNTIL_BLOCKED) and claim.acquire(blocking=False):
                     self._note_blocking()
                     return await _on_own_thread(call)
             return await result
         finally:
             result.cancel()
+            task.cancel()
 
     def _note_blocking(self) -> None:
         if not self._blocks:
@@ -64,17 +64,28 @@ class UserCalls:
 
 
 async def _on_own_thread(call: Callable[[], Any]) -> Any:
-    outcome: Future[Any] = Future()
-    outcome.set_running_or_notify_cancel()
+    outcome = _new_outcome()
 
     def work() -> None:
-        try:
+        with _failing_into(outcome):
             result = call()
             outcome.set_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
-        except (SystemExit, StopIteration, asyncio.CancelledError) as error:  # a future cannot carry these
-            outcome.set_exception(RuntimeError(repr(error)))
-        except Exception as error:
-            outcome.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
     return await asyncio.wrap_future(outcome)
+
+
+def _new_outcome() -> Future[Any]:
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()  # so that it can still be set after the caller gave up
+    return outcome
+
+
+@contextmanager
+def _failing_into(outcome: Future[Any]) -> Iterator[None]:
+    try:
+        yield
+    except (SystemExit, StopIteration, asyncio.CancelledError) as error:  # a future cannot carry these
+        outcome.set_exception(RuntimeError(repr(error)))
+    except Exception as error:
+        outcome.set_exception(error)
