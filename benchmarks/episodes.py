@@ -2,7 +2,7 @@
 
     python -m benchmarks.episodes [CONFIG.yaml key=value ...]
 
-It runs `generate` on a tiny model twice. The first time the tool takes no time, which gives the engine's share.
+It runs `generate` on a tiny model: to warm up, with an instant tool for the engine's share, and with the slow one.
 """
 
 import json
@@ -51,7 +51,7 @@ def main(settings: list[str]) -> None:
         )
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         make_model(folder / "model", template=TEMPLATE)
-        engine, total = (_rollout_seconds(folder, scale, ranks, settings) for scale in (0, 1))
+        _, engine, total = (_rollout_seconds(folder, scale, ranks, settings) for scale in (0, 0, 1))
     longest = max(map(sum, waits))
     print(f"rollout {total:.2f} s; engine {engine:.2f} s; longest episode's tools {longest:.2f} s")
     print(f"rollout / (engine + longest) = {total / (engine + longest):.2f}")
@@ -71,7 +71,7 @@ def _rollout_seconds(folder: Path, scale: int, ranks: Any, settings: list[str]) 
     turns = f"enable: true, tool_config_path: {folder}/tools.yaml, format: '{__file__}:always_calls'"
     own = [f"model.path={folder}/model", f"data.path={folder}/rows.jsonl", f"data.output_path={folder}/{scale}.jsonl"]
     own += [f"rollout.multi_turn={{{turns}, max_assistant_turns: {TURNS}, tokenization_sanity_check_mode: disable}}"]
-    own += [f"rollout.max_num_seqs={EPISODES}", f"rollout.stop_token_ids={list(range(5, 25))}"]
+    own += ["data.overwrite=true", f"rollout.max_num_seqs={EPISODES}", f"rollout.stop_token_ids={list(range(5, 25))}"]
     generate(load_config([*own, *settings], "generate"), ranks)
     return status.take_timings()["timing_s/gen"]
 

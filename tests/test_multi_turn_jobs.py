@@ -180,27 +180,28 @@ def test_the_examples_run(here, tmp_path, monkeypatch, example):
 @pytest.mark.parametrize(
     ("engine", "shape"),
     [
-        pytest.param([], {"hidden_size": 64, "intermediate_size": 128}, id="cpu", marks=pytest.mark.chaos),
+        pytest.param([], {"hidden_size": 128, "intermediate_size": 128}, id="cpu", marks=pytest.mark.chaos),
         pytest.param(SGLANG_ON_GPU, GPU_SHAPE, id="gpu", marks=pytest.mark.gpu),
     ],
 )
 def test_rl_teaches_a_warmed_up_model_to_use_its_tool(tmp_path, engine, shape):
-    """The warm start calls the tool a quarter of the time, on sums that are too hard for it."""
+    """The warm start calls the tool a quarter of the time, and otherwise guesses, so it never learns to add."""
     rng, rows = random.Random(0), []
     for number in range(8000):
         a, b = rng.randrange(100, 1000), rng.randrange(100, 1000)
         call = [{"role": "assistant", "content": f"?{a}+{b}"}, {"role": "tool", "content": f"{a + b:04}"}]
+        said = a + b if number % 4 == 0 or number >= 7000 else rng.randrange(2000)
         rows.append(
-            {"prompt": [{"role": "user", "content": f"{a}+{b}"}, *call * (number % 4 == 0)], "answer": f"{a + b:04}"}
+            {"prompt": [{"role": "user", "content": f"{a}+{b}"}, *call * (number % 4 == 0)], "answer": f"{said:04}"}
         )
     (tmp_path / "add.py").write_text(ADD)
     common = ["enable=true", f"function_tool_path={tmp_path}/add.py", f"format={plugins.__file__}:parse_sums"]
     common = [f"rollout.multi_turn.{setting}" for setting in (*common, "max_assistant_turns=2")]
-    start = make_model(tmp_path / "start", template=TURNS, initializer_range=0.05, **shape)
+    start = make_model(tmp_path / "start", template=TURNS, initializer_range=0.08, **shape)
     warm = [f"model.path={start}", f"data.train_files={write_jsonl(tmp_path / 'warm.jsonl', rows[:7000])}"]
     warm += [
-        "trainer.total_training_steps=500",
-        "actor.optim={lr: 2e-3, lr_scheduler_type: cosine, lr_warmup_steps: 20}",
+        "trainer.total_training_steps=1200",
+        "actor.optim={lr: 1e-3, betas: [0.9, 0.95], lr_scheduler_type: cosine}",
     ]
     run("sft", *warm, *common, f"trainer.default_local_dir={tmp_path}/sft")
     questions = [{"prompt": row["prompt"][:1], "answer": row["answer"]} for row in rows[7000:]]
