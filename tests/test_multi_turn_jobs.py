@@ -207,10 +207,10 @@ def test_rl_teaches_a_warmed_up_model_to_use_its_tool(tmp_path, engine, shape):
     questions = [{"prompt": row["prompt"][:1], "answer": row["answer"]} for row in rows[7000:]]
     rl = [f"model.path={tmp_path}/sft/model", f"data.train_files={write_jsonl(tmp_path / 'sums.jsonl', questions)}"]
     rl += [
-        "trainer.total_training_steps=30",
+        "trainer.total_training_steps=70",
         "data.train_batch_size=8",
         "data.max_response_length=24",
-        "actor.optim.lr=1e-4",
+        "actor.optim.lr=2e-4",
     ]
     run("train", *rl, *common, *engine, f"trainer.default_local_dir={tmp_path}/rl")
     steps = read_jsonl(tmp_path / "rl/metrics.jsonl")
