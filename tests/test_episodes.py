@@ -8,6 +8,7 @@ import yaml
 
 from spmd_rl.config.load import load_config
 from spmd_rl.data.conversations import ConversationTokeniser
+from spmd_rl.data.limits import RowError
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.script import Script
 from spmd_rl.parallel.loop import BackgroundLoop
@@ -267,6 +268,44 @@ def test_a_failing_interaction_fails_only_its_sample_and_is_finalized(stage):
     samples = stage(partner=["interaction_config"]).play(["break"], ["a", "stop"])
     assert [(s.finish_reason, s.score.failure) for s in samples] == [("error", "error"), ("stop", None)]
     assert "the user hung up" in samples[0].score.detail and sorted(happened("finalize")) == sorted(happened("start"))
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        ("text", "has ended its turn"),
+        ("role", "not 'env'"),
+        ("twice", "has not spoken yet"),
+        ("together", "one thing at a time"),
+        ("cancel", "CancelledError"),
+        ("exit", "SystemExit"),
+    ],
+)
+def test_a_misused_episode_fails_its_sample(stage, misuse, message):
+    played = stage(
+        f"rollout.custom_episode.path={plugins.__file__}", "rollout.custom_episode.name=misusing", partner=[]
+    )
+    assert message in played.play([misuse, "a", "b"])[0].score.detail
+
+
+def test_a_format_that_the_template_does_not_write_is_refused(stage):
+    with pytest.raises(UsageError, match="writes calls as llama3_json"):
+        stage(family="llama3_1")
+
+
+def test_a_tool_with_a_lock_stays_on_its_loop_when_it_blocks(stage):
+    locking = [hermes(say="a", lock=True)] * 2
+    samples = stage().play([locking[0], hermes(say="a", block=0.4), "ok"], *[[*locking, "ok"]] * 6)
+    assert [replies(sample) for sample in samples] == [["a", "a"]] * 7
+
+
+def test_sft_refuses_tool_calls_that_the_template_would_drop(stage):
+    played = stage(family="gemma", partner=["interaction_config"])
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "probe", "arguments": {}}}]}
+    with pytest.raises(RowError, match="ignores tool calls"):
+        ConversationTokeniser(played.script.chat, played.config.data, 99).render(
+            Prompt(0, [*QUESTION, call], [], "", 0, {})
+        )
 
 
 def test_a_custom_episode_adds_text_in_mid_turn(stage):

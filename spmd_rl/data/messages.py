@@ -28,7 +28,7 @@ def to_messages(prompt: Any, key: str, template: str | None) -> list[Message]:
 def _message(stored: Any, key: str) -> Message:
     if not isinstance(stored, dict):
         raise RowError(f"field {key} must be a message with a role and content, not {stored!r:.80}")
-    fields = {str(name).strip().lower(): value for name, value in _without_nulls(stored).items()}
+    fields = {str(name).strip().lower(): value for name, value in without_nulls(stored).items()}
     role = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
     role = _SHAREGPT_ROLES.get(role, role)
     if role not in _ROLES:
@@ -51,8 +51,8 @@ def _text(content: Any, key: str) -> str:
     return _text(content["text"], key)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Parquet gives every struct the keys of all others, as nulls, which a chat template would print."""
     if isinstance(value, dict):
-        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value

@@ -12,6 +12,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.parallel.status import status
 from spmd_rl.storage import json_line
 
+_NUMBERS = pa.list_(pa.float64())
 ADDED_COLUMNS = {
     "responses": pa.list_(pa.string()),
     "token_counts": pa.list_(pa.int64()),
@@ -19,6 +20,7 @@ ADDED_COLUMNS = {
     "token_ids": pa.list_(pa.list_(pa.int64())),
     "log_probs": pa.list_(pa.list_(pa.float64())),
     "transcripts": pa.list_(pa.list_(pa.struct(dict.fromkeys(("role", "content", "name"), pa.string())))),
+    "turn_details": pa.list_(pa.struct({"num_turns": pa.int64(), "tool_rewards": _NUMBERS, "turn_scores": _NUMBERS})),
     "scores": pa.list_(pa.float64()),
     "extracted_answers": pa.list_(pa.string()),
 }

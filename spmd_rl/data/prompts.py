@@ -10,6 +10,7 @@ import numpy as np
 from spmd_rl.data.columns import MISSING, lookup, structured
 from spmd_rl.data.encoding import RowReader, Tokeniser, is_empty_truth
 from spmd_rl.data.limits import RowError
+from spmd_rl.data.messages import without_nulls
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.parallel.ranks import Ranks
@@ -75,6 +76,8 @@ class PromptSet:
             sample.finish_reason = reason
         for sample, transcript in zip(samples, _list_in(row, "transcripts"), strict=False):
             sample.messages = transcript[len(prompt.messages) :]
+        for sample, details in zip(samples, _list_in(row, "turn_details"), strict=False):
+            sample.extra_info = without_nulls(details)
         return samples
 
     def describe_notes(self) -> str:

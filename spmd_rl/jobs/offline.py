@@ -34,6 +34,7 @@ _PER_SAMPLE = {
     "finish_reasons": lambda sample: sample.finish_reason,
     "token_ids": lambda sample: sample.token_ids,
     "log_probs": lambda sample: sample.log_probs,
+    "turn_details": lambda sample: sample.extra_info,
     "scores": lambda sample: sample.score.value,
     "extracted_answers": lambda sample: sample.score.answer,
 }
@@ -103,7 +104,7 @@ class OfflineJob:
 
     def _added_columns(self) -> list[str]:
         sampled = ["responses", *self._config.data.output_fields, *["finish_reasons"] * self._is_graded]
-        sampled += ["transcripts", "finish_reasons"] * is_multi_turn(self._config.rollout)
+        sampled += ["transcripts", "turn_details", "finish_reasons"] * is_multi_turn(self._config.rollout)
         scored = ["scores", "extracted_answers"] * self._is_graded
         return list(dict.fromkeys(sampled * bool(self._source) + scored))
 

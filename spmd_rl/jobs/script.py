@@ -6,6 +6,7 @@ from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.pretrained.chat import ChatFormat
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.rollout.agent.dialogue import Dialogue
+from spmd_rl.rollout.agent.parsers import check_format
 from spmd_rl.rollout.episode import EpisodeFunction, single_turn
 
 
@@ -19,6 +20,8 @@ class Script:
         self.chat = ChatFormat(source, config.data.apply_chat_template_kwargs, tools or None)
         if config.rollout.multi_turn.enable:
             self.chat.check_turns()
+        if tools:
+            check_format(config.rollout.multi_turn.format, self.chat.written_call(tools[0]["function"]["name"]))
 
     def describe(self) -> str:
         if custom := self._rollout.custom_episode.path:

@@ -1,6 +1,7 @@
 """A model's chat template, as the tokens that go around what the model samples."""
 
 import re
+import uuid
 from functools import cached_property
 from typing import Any
 
@@ -8,8 +9,9 @@ from spmd_rl.errors import UsageError
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.records import Message
 
-# Letters only, so that they pass through a template's trim and tojson unchanged.
-_SAMPLED, _BREAK = "SampledTurnQzxjkw", "TokenBreakQzxjkw"
+# Letters and digits only, so that they pass through a template's trim and tojson; and new in each process.
+_SAMPLED, _BREAK = (f"{name}{uuid.uuid4().hex}" for name in ("sampled", "break"))
+_QUESTION: Message = {"role": "user", "content": "?"}
 
 
 class ChatFormat:
@@ -28,7 +30,7 @@ class ChatFormat:
 
         It is cut from the render of a stand-in conversation, since templates may rewrite earlier turns.
         """
-        stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAMPLED}]
+        stand_in = [_QUESTION, {"role": "assistant", "content": _SAMPLED}]
         defused = [message | {"content": self._defused(message["content"])} for message in messages]
         ids = self._encode(self.render(stand_in + defused).partition(_SAMPLED)[2])
         is_ended = last_token in self.source.eos_token_ids
@@ -38,14 +40,28 @@ class ChatFormat:
         """In which a special token's spelling stays text."""
         return self._encode(self._defused(text))
 
-    def assistant_turn(self, messages: list[Message], tools: list[Any] | None) -> list[int]:
+    def assistant_turn(self, messages: list[Message], tools: list[Any] | None, replies: list[Message]) -> list[int]:
         """The last message as the model would have sampled it, up to its stop token."""
         before, after = self.render(messages[:-1], tools), self.render(messages, tools, is_open=False)
         if not after.startswith(before):
             raise ValueError("its generation prompt is not how it begins an assistant's turn")
-        ids = self._encode(after[len(before) :])
-        stops = [place for place, token in enumerate(ids) if token in self.source.eos_token_ids]
-        return ids[: stops[-1] + 1] if stops else ids
+        calls = messages[-1].get("tool_calls") or ()
+        if any(call.get("function", call)["name"] not in after[len(before) :] for call in calls):
+            raise ValueError("it ignores tool calls")
+        ids, stops = self._encode(after[len(before) :]), self.source.eos_token_ids
+        if stops.isdisjoint(ids):  # some models stop on the token that opens the reply
+            opening = self.between_turns(None, replies or [_QUESTION])
+            return ids + ([token for token in opening[:1] if token in stops] or [self._tokenizer.eos_token_id])
+        return ids[: next(place for place, token in enumerate(ids) if token in stops) + 1]
+
+    def written_call(self, name: str) -> str:
+        """How the template writes a call of that tool; empty if it does not."""
+        call = {"type": "function", "function": {"name": name, "arguments": {}}}
+        try:
+            ids = self.assistant_turn([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], None, [])
+        except Exception:
+            return ""
+        return self.source.decode(ids[:-1])
 
     def check_turns(self) -> None:
         """Refuses a template that could not show the model its tools, or their replies."""
@@ -54,7 +70,7 @@ class ChatFormat:
         if not self.tools:
             return
         try:
-            offer = self.render([{"role": "user", "content": "?"}])
+            offer = self.render([_QUESTION])
             reply = self.source.decode(self.between_turns(None, [{"role": "tool", "content": "12345"}]))
         except Exception:  # Gemma's wants user and assistant to alternate
             offer = reply = ""

@@ -15,9 +15,10 @@ _CHECKING = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:our|the|my|t
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+([^\s$]+)")
 _DELIMITED = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 _SEPARATOR = re.compile(r"(?:[\s,;$*]|\b(?:or|and|maybe)\b|\\q?quad|\\[][(), ])*")
-_ALTERNATIVE = re.compile(rf"(?:\b(?:or|maybe|perhaps)\s+(?:[^\W\d]+\s+){{0,3}}|\band\s+|[,;]\s+)({_NUMBER})")
+_ALTERNATIVE = re.compile(rf"\b(?:or|and|maybe|perhaps)\s+(?:(?:maybe|perhaps|possibly|even|it|is)\s+)*({_NUMBER})")
+_CALCULATION = re.compile(rf"\s+(?:times|plus|minus|(?:divided|multiplied) by)\b[^=,]*=\s*({_NUMBER})\D*")
 _MAGNITUDES = {"thousand": 3, "million": 6, "billion": 9}
-_SPELLED_SIZE = re.compile(rf"(?<![\w.,])({_DIGITS}) ?({'|'.join(_MAGNITUDES)})\b")
+_SPELLED_SIZE = re.compile(rf"(?<![\w.,/])({_DIGITS}) ?({'|'.join(_MAGNITUDES)})\b")
 _WORDS = re.compile(r"(?<![\\\w])[^\W\d]{3,}")
 _LAST_CHARACTERS = 20_000
 
@@ -89,10 +90,7 @@ def _answer_in(line: str) -> str:
     line = re.sub(r"</answer>.*|<\|.*|\*\*|`", "", line).strip()
     if leading := _NUMBER_THEN_WORDS.match(line):
         if not re.match(r"\d+\.\s+[A-Z][^.]*:$", line):  # "#### 2. Add them up:" is a heading
-            sentence = re.sub(r"\([^()]*=[^()]*\)", "", line.split(". ")[0])
-            if result := re.fullmatch(rf"[^=,]*=\s*({_NUMBER})\D*", sentence):  # "4 times 5 = 20"
-                return result[1]
-            return ", ".join([leading[1], *_ALTERNATIVE.findall(sentence)])
+            return _with_rivals(leading[1], line[leading.end() :].split(". ")[0])
         return ""
     if delimited := [next(filter(None, parts)) for parts in _DELIMITED.findall(line)]:
         return ", ".join(delimited)
@@ -100,6 +98,15 @@ def _answer_in(line: str) -> str:
     if len(numbers) == 1 and _WORDS.search(line) and "\\" not in line and not re.match(r"step\b", line, re.I):
         return numbers[0]  # "Answer: she makes $18 a day"
     return line.rstrip(".")
+
+
+def _with_rivals(number: str, rest: str) -> str:
+    """A number and those that the rest of its sentence offers instead: after "or", or in the same unit."""
+    if result := _CALCULATION.fullmatch(rest):
+        return result[1]
+    unit = re.match(r"\s+([^\W\d]+)[,;]", rest)
+    in_same_unit = re.findall(rf"[,;]\s+({_NUMBER})\s+{unit[1]}(?=[,;.]|$)", rest) if unit else []
+    return ", ".join([number, *in_same_unit, *_ALTERNATIVE.findall(rest)])
 
 
 def _boxes(text: str) -> list[_Found]:

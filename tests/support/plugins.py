@@ -10,7 +10,7 @@ EVENTS = []
 
 class Probe:
     def __init__(self, config, tool_schema):
-        self._greeting, self._lock, self._created = config.get("greeting", ""), asyncio.Lock(), 0
+        self._greeting, self._created = config.get("greeting", ""), 0
 
     async def create(self, instance_id=None, **kwargs):
         self._created += 1
@@ -23,7 +23,7 @@ class Probe:
         if "wait" in parameters:
             await asyncio.sleep(parameters["wait"])
         if parameters.get("lock"):
-            async with self._lock:
+            async with vars(self).setdefault("_lock", asyncio.Lock()):
                 await asyncio.sleep(0.01)
         EVENTS.append(("done", parameters["say"]))
         return ToolResponse(text=self._greeting + parameters["say"]), parameters.get("reward", 0), {"said": 1}
@@ -58,20 +58,32 @@ async def searching(episode):
     episode.add_text(f"[{turn.text.upper()}<|im_end|>]")
     await episode.generate()
     try:
-        episode.add_text("x" * 10_000)
+        episode.add_messages({"role": "user", "content": "x" * 10_000})
     except OutOfRoom:
         return {"score": 0.25, "turns": len(episode.messages)}
 
 
 async def chatting(episode):
-    """Three turns, with text in the middle of the second."""
+    """Three turns, of which the second begins with given text."""
     await episode.generate(max_tokens=4)
     episode.add_messages({"role": "user", "content": "go on"})
-    await episode.generate(max_tokens=3)
     episode.add_text(" = ")
     await episode.generate(max_tokens=3, stop=["7", "k"])
     episode.add_messages({"role": "user", "content": episode.ground_truth})
     return sum((await episode.generate(max_tokens=4)).token_ids) % 7
+
+
+async def misusing(episode):
+    turn = await episode.generate()
+    hint = {"role": "user", "content": "a"}
+    if turn.text == "text":
+        episode.add_text("a")
+    episode.add_messages(hint | {"role": "env"} if turn.text == "role" else hint)
+    if turn.text == "twice":
+        episode.add_messages(hint)
+    if turn.text == "together":
+        await asyncio.gather(episode.generate(), episode.generate())
+    raise {"cancel": asyncio.CancelledError, "exit": SystemExit}[turn.text]
 
 
 def parse_sums(text, schemas):
@@ -79,5 +91,5 @@ def parse_sums(text, schemas):
 
 
 def count_turns(data_source, solution_str, ground_truth, extra_info):
-    assert extra_info.get("num_turns") in (None, len(extra_info["messages"]))
+    assert extra_info["num_turns"] == len(extra_info["messages"])
     return len(extra_info["messages"])

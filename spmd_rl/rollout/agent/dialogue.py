@@ -39,7 +39,9 @@ class Dialogue:
             return None
         except RunError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():  # the job is ending
+                raise
             self._warn_once("episode", f"an episode failed:\n{traceback.format_exc()}")
             raise EnvironmentFailure(traceback.format_exc()) from error
         finally:

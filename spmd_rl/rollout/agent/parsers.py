@@ -39,6 +39,13 @@ class Parser:
         return calls
 
 
+def check_format(name: str, written_call: str) -> None:
+    """Refuses a built-in format where another one reads the chat template's own calls."""
+    fitting = [other for other in _FORMATS if any(not call.problem for call in Parser(other, [])(written_call))]
+    if name in _FORMATS and fitting and name not in fitting:
+        raise UsageError(f"{_KEY} is {name}, but the model's chat template writes calls as {fitting[0]}")
+
+
 def _as_call(found: Any) -> ToolCall:
     if isinstance(found, ValueError):
         return ToolCall("", {}, str(found))

@@ -34,7 +34,7 @@ def load_tools(config: MultiTurnConfig) -> dict[str, Plugin]:
         found += [(function, _schema_of(function)) for function in _public_functions(config.function_tool_path)]
     names = _unique([schema["function"]["name"] for _, schema in found], "tools")
     return {
-        name: Plugin(target, UserCalls(name, config.tool_timeout), schema)
+        name: Plugin(target, UserCalls(name, target, config.tool_timeout), schema)
         for name, (target, schema) in zip(names, found, strict=True)
     }
 
@@ -46,8 +46,8 @@ def load_interactions(config: MultiTurnConfig) -> dict[str, Plugin]:
     defaults = [re.sub(r".*\.|Interaction$", "", entry["class_name"]).lower() for entry in entries]
     names = _unique([str(e.get("name") or name) for e, name in zip(entries, defaults, strict=True)], "interactions")
     return {
-        name: Plugin(_instantiate(entry, key, methods), UserCalls(name, config.tool_timeout))
-        for name, entry in zip(names, entries, strict=True)
+        name: Plugin(target, UserCalls(name, target, config.tool_timeout))
+        for name, target in zip(names, (_instantiate(entry, key, methods) for entry in entries), strict=True)
     }
 
 
@@ -89,7 +89,10 @@ def _public_functions(path: str) -> list[Callable[..., Any]]:
     functions: list[Callable[..., Any]] = [
         value
         for name, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
+        if callable(value)
+        and inspect.isfunction(inspect.unwrap(value))
+        and value.__module__ == module.__name__
+        and not name.startswith("_")
     ]
     if not functions:
         raise UsageError(f"{_KEY}.function_tool_path: {path} defines no function")

@@ -31,10 +31,7 @@ class ToolSession:
         calls = calls[:most] + [call._replace(problem=f"at most {most} calls a turn") for call in calls[most:]]
         results = await asyncio.gather(*map(self._result, calls))
         self.rewards += [reward for _, reward in results if reward is not None]
-        return [
-            {"role": "tool", "name": call.name, "content": _shortened(text, self._config.max_tool_response_length)}
-            for call, (text, _) in zip(calls, results, strict=True)
-        ]
+        return [self._reply(call, text) for call, (text, _) in zip(calls, results, strict=True)]
 
     async def release(self, report: Callable[[str], None]) -> None:
         async def release_one(name: str, creation: asyncio.Task[Any]) -> None:
@@ -63,7 +60,7 @@ class ToolSession:
             return self._failure("errors", f"{call.name} failed: {type(error).__name__}: {error}")
 
     async def _execute(self, call: ToolCall, tool: Plugin) -> tuple[str, float | None]:
-        if inspect.isfunction(tool.target):
+        if inspect.isfunction(inspect.unwrap(tool.target)):
             return _as_text(await tool.call(tool.target, **call.arguments)), None
         if call.name not in self._instances:
             self._instances[call.name] = asyncio.create_task(self._create(call.name, tool))
@@ -86,6 +83,11 @@ class ToolSession:
 
     def _row_arguments(self, tool: str, kind: str) -> dict[str, Any]:
         return present(present(present(self._episode.extra_info.get("tools_kwargs")).get(tool)).get(kind))
+
+    def _reply(self, call: ToolCall, text: str) -> Message:
+        """Some templates print the name, so it is never one that the model made up."""
+        name, content = call.name if call.name in self._tools else "unknown", _as_text(text)
+        return {"role": "tool", "name": name, "content": _shortened(content, self._config.max_tool_response_length)}
 
     def _failure(self, kind: str, cause: str) -> tuple[str, None]:
         self._counts[f"tools/{kind}"] += 1

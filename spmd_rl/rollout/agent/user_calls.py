@@ -13,16 +13,17 @@ from spmd_rl.console import say_here
 from spmd_rl.parallel.status import status
 
 _POLL_SECONDS, _POLLS_UNTIL_BLOCKED = 0.03, 4
+_BOUND_TO_A_LOOP = ("asyncio", "_asyncio", "aio", "anyio", "httpx", "openai")  # packages of locks and clients
 
 
 class UserCalls:
-    """A plain function gets a thread per call. An object's async methods share one loop, as its locks and sessions
-    expect, until one of them is seen to block that loop. From then on they get a thread per call too."""
+    """A plain function gets a thread per call. An object's async methods share one loop, until one is seen to block
+    it. From then on they get a thread per call too, unless the object holds locks or clients that need that loop."""
 
-    def __init__(self, name: str, timeout: float) -> None:
-        self._name, self._timeout = name, timeout
+    def __init__(self, name: str, target: Any, timeout: float) -> None:
+        self._name, self._target, self._timeout = name, target, timeout
         self._loop = asyncio.new_event_loop()
-        self._blocks = False
+        self._leaves_loop: bool | None = None  # decided when it first blocks
         threading.Thread(target=self._loop.run_forever, name=f"user-{name}", daemon=True).start()
 
     async def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +31,7 @@ class UserCalls:
         call = partial(function, *args, **kwargs)
         try:
             async with asyncio.timeout(self._timeout):
-                is_shared = inspect.iscoroutinefunction(function) and not self._blocks
+                is_shared = inspect.iscoroutinefunction(function) and not self._leaves_loop
                 return await (self._on_shared_loop(call) if is_shared else _on_own_thread(call))
         finally:
             status.progress()
@@ -49,18 +50,21 @@ class UserCalls:
             while not claim.locked():
                 await asyncio.wait([result], timeout=_POLL_SECONDS)
                 busy_polls = busy_polls + 1 if asyncio.current_task(self._loop) else 0
-                if (self._blocks or busy_polls >= _POLLS_UNTIL_BLOCKED) and claim.acquire(blocking=False):
-                    self._note_blocking()
+                if self._leaves_loop is None and busy_polls >= _POLLS_UNTIL_BLOCKED:
+                    self._decide()
+                if self._leaves_loop and claim.acquire(blocking=False):
                     return await _on_own_thread(call)
             return await result
         finally:
             result.cancel()
             task.cancel()
 
-    def _note_blocking(self) -> None:
-        if not self._blocks:
-            self._blocks = True
-            say_here(f"warning: {self._name} blocks its event loop, so each of its calls now gets a thread")
+    def _decide(self) -> None:
+        owners = self._target, type(self._target), inspect.getmodule(self._target)
+        held = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+        self._leaves_loop = not any(type(value).__module__.startswith(_BOUND_TO_A_LOOP) for value in held)
+        outcome = "each of its calls now gets a thread" if self._leaves_loop else "it holds up its other calls"
+        say_here(f"warning: {self._name} blocks its event loop, so {outcome}. Use asyncio.to_thread in it")
 
 
 async def _on_own_thread(call: Callable[[], Any]) -> Any:
