@@ -141,11 +141,13 @@ def test_a_stop_string_may_span_tokens(harness):
 
 
 @pytest.mark.parametrize(
-    ("presence", "frequency", "repetition"), [(1.5, 0, 1), (0, 0.7, 1), (0, 0, 1.8), (0.4, 0.3, 1.3)]
+    ("presence", "frequency", "repetition"), [(1.5, 0, 1), (0, 0.7, 1), (0, 0, 1.8), (0.4, 0.3, 1), (0.4, 0.3, 1.3)]
 )
 def test_penalties_count_only_the_response(harness, presence, frequency, repetition):
     if not harness.is_exact:
         pytest.skip("SGLang's overlap scheduler applies penalties a token late")
+    if harness.config.rollout.name == "sglang" and presence and repetition != 1:
+        pytest.skip("SGLang subtracts and scales in the order of a set, which differs from process to process")
     sampling = replace(GREEDY, presence_penalty=presence, frequency_penalty=frequency, repetition_penalty=repetition)
     expected = []
     for _ in range(25):

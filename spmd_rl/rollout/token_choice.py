@@ -26,7 +26,7 @@ def choose_token(logits: torch.Tensor, request: Request, sampled: list[int]) -> 
 
 
 def _penalise(logits: torch.Tensor, sampling: Sampling, sampled: list[int]) -> torch.Tensor:
-    """As in SGLang, only the response's tokens count, and the subtractions come first."""
+    """As in SGLang on a GPU, only the response's tokens count, and the subtractions come first."""
     penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
     if not sampled or penalties == (0, 0, 1):
         return logits
