@@ -8,10 +8,10 @@ PYTHON ?= $(GPU_BIN)/python
 ARGS ?=
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo lint test test-sglang test-gpu test-slurm chaos bench bench-scale docs
+.PHONY: help install demo lint test test-sglang test-verl test-gpu test-slurm chaos bench bench-scale bench-learning docs
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
 
 install: .venv/installed ## Set up .venv from pinned versions
 
@@ -34,6 +34,9 @@ test-sglang: .venv-sglang/installed ## The engine contract and whole jobs on rea
 	PYTHONPATH=$(CURDIR)/tests/sglang_stand_ins SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1 \
 		SGLANG_HOST_IP=127.0.0.1 $(SGLANG_BIN)/pytest -m sglang $(ARGS)
 
+test-verl: .venv-verl/installed ## The formulas against verl's
+	.venv-verl/bin/pytest -m verl tests/test_verl.py $(ARGS)
+
 test-gpu: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Learning, syncs, preemption and kills, on a Hopper GPU
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 
@@ -51,12 +54,16 @@ bench-scale: install ## A million rows, planning for 1,024 ranks, and slow tools
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 	$(BIN)/python -m benchmarks.episodes
 
+bench-learning: install ## Each example algorithm on a small task, 3 seeds; draws docs/algorithms.png
+	$(BIN)/python -m benchmarks.learning
+
 docs: install ## Write docs/config.md from the schema
 	$(BIN)/python -m tests.support.config_page > docs/config.md
 
 .venv/installed: requirements/dev.txt
 .venv-sglang/installed: requirements/sglang-cpu.txt
-.venv/installed .venv-sglang/installed: requirements/torch.txt pyproject.toml
+.venv-verl/installed: requirements/verl.txt
+.venv/installed .venv-sglang/installed .venv-verl/installed: requirements/torch.txt pyproject.toml
 	$(BASE_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -r requirements/torch.txt
 	$(@D)/bin/pip install --quiet --no-deps -r $(filter-out requirements/torch.txt pyproject.toml,$^) -e .
@@ -64,4 +71,4 @@ docs: install ## Write docs/config.md from the schema
 
 $(GPU_BIN)/python: pyproject.toml
 	$(BASE_PYTHON) -m venv .venv-gpu
-	$(GPU_BIN)/pip install --quiet -e '.[sglang]' pytest pytest-timeout hypothesis trl==1.20.0 || (rm -r .venv-gpu; false)
+	$(GPU_BIN)/pip install --quiet -e '.[sglang,lora]' pytest pytest-timeout hypothesis trl==1.20.0 || (rm -r .venv-gpu; false)

@@ -61,12 +61,15 @@ def export(
     output_dir: str,
     dtype: Annotated[str, typer.Option(help="auto (as sampled), bfloat16, float16 or float32.")] = "auto",
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's code.")] = False,
+    base_model: Annotated[
+        str | None, typer.Option(help="LoRA: where the run's model.path is, if it has moved.")
+    ] = None,
 ) -> None:
     """Turn a checkpoint into a Hugging Face model folder. Needs no GPU."""
     from spmd_rl.jobs.export import export as run
 
     with _usage_errors():
-        run(checkpoint, output_dir, dtype, trust_remote_code)
+        run(checkpoint, output_dir, dtype, trust_remote_code, base_model)
 
 
 def _launch(command: str, settings: list[str]) -> None:

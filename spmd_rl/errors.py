@@ -9,6 +9,10 @@ class RunError(RuntimeError):
     """A failure whose cause the message explains. Exit status 1."""
 
 
+class NothingToLearn(RunError):
+    """Raised on all ranks together, so the run can still save."""
+
+
 class Stopped(Exception):
     """Raised on all ranks together, after a signal or a stop file."""
 

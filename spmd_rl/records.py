@@ -62,6 +62,7 @@ class Group:
     draw: int
     prompt: Prompt
     samples: list[Sample]
+    greedy: Sample | None = None  # ReMax's baseline, which is not trained on
 
 
 def samples_as_json(samples: list[Sample]) -> list[dict[str, Any]]:

@@ -1,9 +1,10 @@
 """Loads a user's Python file, or a function from it."""
 
 import importlib.util
+import inspect
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -12,13 +13,18 @@ from typing import Any
 from spmd_rl.errors import UsageError
 
 
-def load_function(path: str, name: str, key: str) -> Callable[..., Any]:
-    """`key` is the config section that named the function, for messages."""
+def load_function(path: str, name: str, key: str, keywords: Sequence[str] = ()) -> Callable[..., Any]:
+    """`key` is the config section that named the function, for messages. `keywords` are those it is called with."""
     module = load_module(path, f"{key}.path")
     function = getattr(module, name, None)
     if not callable(function):
         found = [n for n, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
         raise UsageError(f"{key}.name: {path} has no function {name!r}; it has: {', '.join(found) or 'none'}")
+    try:
+        if keywords:
+            inspect.signature(function).bind(**dict.fromkeys(keywords))
+    except TypeError as error:
+        raise UsageError(f"{key}: {name} is called with the keywords {', '.join(keywords)}, but: {error}") from error
     return function
 
 

@@ -65,7 +65,7 @@ def test_compiled_bfloat16_gradient_is_close_and_no_length_recompiles(ranks, tmp
     folder = make_model(tmp_path, name, dtype=torch.bfloat16, initializer_range=0.06, **GPU_SHAPE)
     rig = Rig(ranks, folder, [f"model.enable_gradient_checkpointing={name == 'qwen2-window'}"])
     expected = plain_gradient(folder, make_groups())
-    assert rig.actor.policy.packing_obstacle is None
+    assert rig.policy.packing_obstacle is None
     errors = [relative_error(rig.gradient(make_groups(), 4096), expected)]
     with torch.compiler.set_stance("fail_on_recompile"):
         for budget, share_prefix in ((104, True), (150, False), (200, True)):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from spmd_rl.records import Sample, Score
 from tests.support.gradients import (
     SHAPES,
     Rig,
@@ -13,9 +14,11 @@ from tests.support.gradients import (
     plain_gradient,
     plain_terms,
     relative_error,
+    rig_config,
 )
 from tests.support.jobs import on_ranks
 from tests.support.models import ARCHITECTURES, make_model, plain_model
+from tests.support.plain_algorithms import move, plain_gradients
 
 BUDGETS = (104, 150, 4096)
 MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
@@ -32,6 +35,33 @@ PPO = (
     "actor.fsdp_config.optimizer_offload=true",
 )
 LR = 3e-3
+ESTIMATOR, LOSS = "algorithm.adv_estimator=", "actor.policy_loss.loss_mode="
+KL_IN_REWARD = "algorithm.use_kl_in_reward=true algorithm.kl_ctrl.kl_coef=0.05"
+ALGORITHMS = {
+    "dr-grpo, gspo": f"algorithm.norm_adv_by_std_in_grpo=false {LOSS}gspo actor.clip_ratio_low=0.01",
+    "grpo, KL in the reward": f"{KL_IN_REWARD} algorithm.kl_penalty=k3 algorithm.rollout_correction.rollout_is=token",
+    "rloo, cispo": f"{ESTIMATOR}rloo {LOSS}cispo reward.overlong_buffer.len=85",
+    "opo, sapo": f"{ESTIMATOR}opo {LOSS}sapo actor.entropy_coeff=0.1",
+    "reinforce++": f"{ESTIMATOR}reinforce_plus_plus algorithm.gamma=0.9 {KL_IN_REWARD}",
+    "reinforce++ baseline": f"{ESTIMATOR}reinforce_plus_plus_baseline algorithm.rollout_correction.rollout_is=sequence",
+    "remax": f"{ESTIMATOR}remax",
+    "remax, KL in the reward": f"{ESTIMATOR}remax {KL_IN_REWARD}",
+    "ppo": f"{ESTIMATOR}gae algorithm.gamma=0.95 algorithm.lam=0.8 critic.cliprange_value=0.05 {KL_IN_REWARD}",
+    "ppo, another critic": f"{ESTIMATOR}gae critic.model.path={{gemma2}} actor.loss_agg_mode=seq-mean-token-mean",
+    "distillation": f"{ESTIMATOR}distillation distillation.teacher_path={{gpt2}}",
+    "lora": "model.lora_rank=4 actor.use_kl_loss=true actor.kl_loss_coef=0.3 model.enable_gradient_checkpointing=true",
+}
+
+
+def algorithm_settings(name, folders):
+    return [*ALGORITHMS[name].format_map(folders).split(), "data.train_batch_size=4", "actor.ppo_mini_batch_size=2"]
+
+
+def groups_with_greedy(name):
+    groups = make_groups()
+    for group in groups if "remax" in name else ():
+        group.greedy = Sample([1], score=Score(group.draw / 4))
+    return groups
 
 
 def measure(ranks, folders):
@@ -39,7 +69,7 @@ def measure(ranks, folders):
     results, groups = {}, make_groups()
     for name, folder in folders.items():
         rig = Rig(ranks, folder)
-        results[name, "obstacle"] = rig.actor.policy.packing_obstacle
+        results[name, "obstacle"] = rig.policy.packing_obstacle
         results[name] = [rig.gradient(groups, budget) for budget in BUDGETS]
         results[name].append(rig.gradient(groups, 150, share_prefix=False))
     for mode in MODES:
@@ -54,9 +84,12 @@ def measure(ranks, folders):
         results[mode, "uneven"] = rig.gradient(make_uneven_groups(), 4096, share_prefix=False), rig.metrics
     rig = Rig(ranks, folders["llama"])
     results["few"] = [rig.gradient(make_groups(shapes), 104) for shapes in (LOPSIDED, TWO_ROWS)]
-    rig = Rig(ranks, folders["llama"], PPO)
-    results["ppo metrics"] = rig.update(groups, 104, lr=LR)
-    results["ppo weights"] = {name: tensor.clone() for name, tensor in rig.actor.policy.named_weights()}
+    rig = Rig(ranks, folders["llama"], [*PPO, f"actor.optim.lr={LR}"])
+    results["ppo metrics"] = rig.update(groups, 104)
+    results["ppo weights"] = {name: tensor.clone() for name, tensor in rig.policy.named_weights()}
+    for name in ALGORITHMS:
+        rigs = {budget: Rig(ranks, folders["llama"], algorithm_settings(name, folders)) for budget in (104, 4096)}
+        results[name] = [rig.gradients(groups_with_greedy(name), budget, move=move) for budget, rig in rigs.items()]
     return results if ranks.rank == 0 else None
 
 
@@ -121,3 +154,14 @@ def test_mini_batches_epochs_clipping_and_kl_equal_a_plain_ppo_loop(measured, fo
     assert relative_error(moved, {name: t - before[name] for name, t in model.state_dict().items()}) < 2e-3
     assert measured["ppo metrics"]["actor/grad_norm"] == pytest.approx(sum(norms) / 4, rel=1e-4)
     assert measured["ppo metrics"]["actor/pg_clipfrac"] > 0.05
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_each_algorithm_gives_the_gradients_of_a_plain_loop(measured, folders, name):
+    expected = plain_gradients(
+        rig_config(folders["llama"], algorithm_settings(name, folders)), groups_with_greedy(name)
+    )
+    for actual in measured[name]:
+        assert actual.keys() == expected.keys()
+        for learner, steps in expected.items():
+            assert max(relative_error(*pair) for pair in zip(actual[learner], steps, strict=True)) < 1e-4

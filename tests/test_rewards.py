@@ -15,10 +15,12 @@ from spmd_rl.reward.scorer import Scorer
 from spmd_rl.reward.tally import Tally
 from tests.support.jobs import REWARDS
 
+KEY = "reward.custom_reward_function"
+
 
 def score_all(name, texts, truth="1", path=REWARDS, extra=None, **kwargs):
     async def work():
-        scorer = Scorer(RewardConfig(RewardFunctionConfig(path, name, kwargs), timeout=1.5, num_workers=2))
+        scorer = Scorer(RewardConfig(timeout=1.5, num_workers=2), RewardFunctionConfig(path, name, kwargs), KEY)
         prompt = Prompt(0, [{"role": "user", "content": "q"}], [], "source", truth, extra or {})
         await scorer.start()
         return await asyncio.gather(*(scorer.score(prompt, Sample(text=t, finish_reason="stop")) for t in texts))
@@ -82,7 +84,7 @@ def test_a_bad_function_is_refused_at_start(path, name, message):
 def test_workers_follow_the_affinity_mask_and_the_ranks_on_the_node(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(12)))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert cores_per_rank() == len(Scorer(RewardConfig())._workers) == 3
+    assert cores_per_rank() == len(Scorer(RewardConfig(), RewardFunctionConfig(), KEY)._workers) == 3
 
 
 def test_figures_against_counting_by_hand():

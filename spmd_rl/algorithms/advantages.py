@@ -1,20 +1,56 @@
-"""From rewards to advantages."""
+"""From rewards to advantages: within a group, or along each sequence's tokens."""
+
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
+
+from spmd_rl.algorithms.sequences import discounted_sums, next_in_sequence
+
+GroupEstimator = Callable[[Tensor, Tensor], Tensor]  # from one group's rewards and lengths
 
 
-def grpo_advantages(rewards: torch.Tensor, groups: torch.Tensor, divide_by_std: bool = True) -> torch.Tensor:
-    """Each reward against its group's mean and unbiased std. A group of one has mean 0 and std 1."""
-    _, member_of, sizes = groups.unique(return_inverse=True, return_counts=True)
-    size = sizes[member_of]
+def centred(rewards: Tensor, lengths: Tensor) -> Tensor:
+    return rewards - rewards.mean() if len(rewards) > 1 else rewards
 
-    def group_sum(values: torch.Tensor) -> torch.Tensor:
-        return values.new_zeros(len(sizes)).index_add(0, member_of, values)[member_of]
 
+def grpo(rewards: Tensor, lengths: Tensor) -> Tensor:
+    return centred(rewards, lengths) / ((rewards.std() if len(rewards) > 1 else 1) + 1e-6)
+
+
+def rloo(rewards: Tensor, lengths: Tensor) -> Tensor:
+    return centred(rewards, lengths) * len(rewards) / max(1, len(rewards) - 1)
+
+
+def opo(rewards: Tensor, lengths: Tensor) -> Tensor:
+    return rewards - (lengths * rewards).sum() / lengths.sum().clamp(min=1) if len(rewards) > 1 else rewards
+
+
+def by_group(estimator: GroupEstimator, rewards: Tensor, lengths: Tensor, groups: Tensor) -> Tensor:
+    """The rows of a group are adjacent."""
+    if not len(rewards):
+        return rewards
+    sizes = groups.unique_consecutive(return_counts=True)[1].tolist()
     # Doubles, so that equal rewards give exactly 0 and not rounding noise divided by 1e-6.
-    rewards = rewards.float().double()
-    centred = rewards - torch.where(size > 1, group_sum(rewards) / size, 0.0)
-    if not divide_by_std:
-        return centred.float()
-    std = torch.where(size > 1, (group_sum(centred**2) / (size - 1).clamp(min=1)).sqrt(), 1.0)
-    return (centred / (std + 1e-6)).float()
+    return torch.cat(list(map(estimator, rewards.float().double().split(sizes), lengths.split(sizes)))).float()
+
+
+def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
+    """Before whitening. The tensors hold no masked tokens, so it carries on across a tool's reply."""
+    return discounted_sums(rewards + gamma * next_in_sequence(values, lengths) - values, lengths, gamma * lam)
+
+
+def moments(values: Tensor) -> Tensor:
+    """Count, sum and sum of squares. Those of a batch's parts add up."""
+    return torch.stack([values.double().pow(power).sum() for power in range(3)])
+
+
+def whiten(values: Tensor, batch_moments: Tensor) -> Tensor:
+    count, total, squares = batch_moments.tolist()
+    variance = max(0, squares - total**2 / count) / max(1, count - 1)
+    return ((values.double() - total / count) / (variance + 1e-8) ** 0.5).float()
+
+
+def overlong_penalty(lengths: Tensor, max_length: int, buffer: int, factor: float) -> Tensor:
+    """DAPO's: it grows from 0 to -factor over the last `buffer` tokens."""
+    return ((max_length - buffer - lengths) / buffer * factor).clamp(max=0)

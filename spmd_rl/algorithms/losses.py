@@ -1,47 +1,60 @@
 """Losses per token, and each token's weight in an optimizer step."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
+
+from spmd_rl.algorithms.sequences import sequence_sums
+from spmd_rl.config.schema import ActorConfig
+
+Clipped = tuple[Tensor, Tensor]  # the losses, and where a clip was active
+PolicyLoss = Callable[[Tensor, Tensor, Tensor, Tensor, ActorConfig], Clipped]
 
 
-def clipped_policy_loss(
-    log_probs: torch.Tensor,
-    old_log_probs: torch.Tensor,
-    advantages: torch.Tensor,
-    low: float,
-    high: float,
-    ceiling: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """PPO's loss with a dual clip, and where the first clip was active."""
-    ratio = (log_probs - old_log_probs).clamp(-20, 20).exp()
-    unclipped = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - low, 1 + high)
-    loss = torch.maximum(unclipped, clipped)
-    return torch.where(advantages < 0, torch.minimum(loss, -ceiling * advantages), loss), clipped > unclipped
+def vanilla(new: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, settings: ActorConfig) -> Clipped:
+    """PPO's, with a second clip where the advantage is negative. `new` and `old` are log-probs."""
+    losses, clipped = _pessimistic(_ratio(new - old), advantages, settings)
+    return torch.where(advantages < 0, torch.minimum(losses, -settings.clip_ratio_c * advantages), losses), clipped
 
 
-def importance_weights(old_log_probs: torch.Tensor, sampler_log_probs: torch.Tensor, threshold: float) -> torch.Tensor:
-    """Corrects for tokens that other weights sampled, truncated to bound the variance."""
-    return (old_log_probs - sampler_log_probs).exp().clamp(max=threshold)
+def gspo(new: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, settings: ActorConfig) -> Clipped:
+    """Each token has its sequence's mean ratio as value, and its own gradient."""
+    means = (sequence_sums(new.detach() - old, lengths) / lengths).repeat_interleave(lengths)
+    return _pessimistic((new - new.detach() + means).clamp(max=10).exp(), advantages, settings)
 
 
-def kl_estimate(log_probs: torch.Tensor, reference_log_probs: torch.Tensor, kind: str) -> torch.Tensor:
-    difference = log_probs - reference_log_probs
-    match kind:
-        case "k1" | "kl":
-            return difference
-        case "abs":
-            return difference.abs()
-        case "k2" | "mse":
-            return difference.square() / 2
-        case "k3" | "low_var_kl":
-            reverse = (-difference).clamp(-20, 20)
-            return (reverse.exp() - reverse - 1).clamp(-10, 10)
-    raise ValueError(f"unknown KL estimator {kind!r}")
+def cispo(new: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, settings: ActorConfig) -> Clipped:
+    ratio = _ratio(new.detach() - old)
+    bounded = _bounded(ratio, settings)
+    return -bounded * advantages * new, bounded != ratio
+
+
+def sapo(new: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, settings: ActorConfig) -> Clipped:
+    tau = torch.where(advantages > 0, settings.tau_pos, settings.tau_neg)
+    return -advantages * 4 / tau * torch.sigmoid(tau * (_ratio(new - old) - 1)), torch.zeros_like(new, dtype=torch.bool)
+
+
+POLICY_LOSSES: dict[str, PolicyLoss] = {"vanilla": vanilla, "gspo": gspo, "cispo": cispo, "sapo": sapo}
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Clipped:
+    plain, bounded = (
+        (each - returns).square() for each in (values, values.clamp(old_values - clip, old_values + clip))
+    )
+    return torch.maximum(plain, bounded) / 2, bounded > plain
+
+
+def importance_weights(log_ratios: Tensor, lengths: Tensor, level: str | None, threshold: float) -> Tensor:
+    """Corrects for what sampled the tokens, truncated to bound the variance."""
+    if level == "sequence":
+        log_ratios = sequence_sums(log_ratios, lengths).repeat_interleave(lengths)
+    return _ratio(log_ratios).clamp(max=threshold)
 
 
 def token_weights(
-    mode: str, tokens_in_sequence: torch.Tensor, total_tokens: int, total_sequences: int, max_response_length: int
-) -> torch.Tensor:
+    mode: str, tokens_in_sequence: Tensor, total_tokens: int, total_sequences: int, max_response_length: int
+) -> Tensor:
     """The loss is sum(token loss x weight). The totals span the whole step, so placement cannot matter."""
     lengths = tokens_in_sequence.float()
     match mode:
@@ -54,3 +67,16 @@ def token_weights(
         case "seq-mean-token-sum-norm":
             return torch.ones_like(lengths) / (total_sequences * max_response_length)
     raise ValueError(f"unknown aggregation mode {mode!r}")
+
+
+def _ratio(log_ratios: Tensor) -> Tensor:
+    return log_ratios.clamp(-20, 20).exp()
+
+
+def _bounded(ratio: Tensor, settings: ActorConfig) -> Tensor:
+    return ratio.clamp(1 - settings.clip_ratio_low, 1 + settings.clip_ratio_high)
+
+
+def _pessimistic(ratio: Tensor, advantages: Tensor, settings: ActorConfig) -> Clipped:
+    plain, bounded = -advantages * ratio, -advantages * _bounded(ratio, settings)
+    return torch.maximum(plain, bounded), bounded > plain

@@ -40,6 +40,8 @@ class Balancer:
     def distribute(self, batch: DataProto) -> list[MiniBatch]:
         """Rows gain a `unit` column: adjacent rows with one value share their prompt's computation."""
         outline, own_rows = self._gather_outline(batch)
+        if not len(outline["group"]):
+            raise RunError("the rewards of this step left no sample to train on")
         steps = [np.flatnonzero(outline["mini_batch"] == n) for n in np.unique(outline["mini_batch"])]
         spans = [_to_compute(outline, step) for step in steps]
         plans = [self._plan(outline, span) for span in spans]

@@ -4,11 +4,16 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from spmd_rl.config.schema import Config, RolloutConfig, leaves
+from spmd_rl.config.combinations import algorithm_problems, changed_keys, reward_problems
+from spmd_rl.config.schema import Config, OptimConfig, RolloutConfig, leaves
 from spmd_rl.errors import UsageError
 from spmd_rl.storage import is_url
 
 OUTPUT_SUFFIXES = (".parquet", ".jsonl")
+_NOT_IN_SFT = (
+    *("rollout.temperature", "algorithm.", "actor.policy_loss", "actor.custom_loss"),
+    *("actor.ppo_epochs", "actor.ppo_mini_batch_size", "actor.use_kl_loss", "actor.entropy_coeff"),
+)
 
 
 def check_config(config: Config, command: str) -> None:
@@ -19,7 +24,7 @@ def check_config(config: Config, command: str) -> None:
         if item is not None and (problem := _broken_rule(item, definition.metadata))
     ]
     if not problems:
-        problems += [*_shared_problems(config), *_turn_problems(config.rollout)]
+        problems += [*_shared_problems(config), *_turn_problems(config.rollout), *reward_problems(config)]
         problems += _offline_problems(config, command) if command in ("generate", "eval") else _train_problems(config)
         problems += _sft_problems(config) if command == "sft" else ()
     if problems:
@@ -43,15 +48,16 @@ def _broken_rule(value: Any, rules: Mapping[str, Any]) -> str | None:
 
 
 def _shared_problems(config: Config) -> Iterator[str]:
-    template, function = config.data.prompt_template, config.reward.custom_reward_function
+    template = config.data.prompt_template
     if template is not None and "{prompt}" not in template:
         yield "data.prompt_template must contain {prompt}, where the prompt goes"
     if config.rollout.ignore_eos and config.rollout.stop_token_ids:
         yield "rollout.ignore_eos turns off every stop token, so rollout.stop_token_ids would do nothing"
-    if not function.path and (function.reward_kwargs or function.name != "compute_score"):
-        yield "reward.custom_reward_function has a name or reward_kwargs, but no path"
-    if not config.data.transform.path and config.data.transform.name != "transform":
-        yield "data.transform has a name, but no path"
+    changed = changed_keys(config)
+    for name in changed:
+        section, _, last = name.rpartition(".")
+        if last in ("name", "reward_kwargs") and section != "rollout" and f"{section}.path" not in changed:
+            yield f"{section} has {'a name' if last == 'name' else last}, but no path"
 
 
 def _turn_problems(rollout: RolloutConfig) -> Iterator[str]:
@@ -65,22 +71,14 @@ def _turn_problems(rollout: RolloutConfig) -> Iterator[str]:
         yield "rollout.custom_episode replaces the loop of rollout.multi_turn: set only one of them"
     if turns.enable and rollout.ignore_eos:
         yield "with rollout.ignore_eos no turn would end, so rollout.multi_turn would do nothing"
-    if not rollout.custom_episode.path and rollout.custom_episode.name != "run_episode":
-        yield "rollout.custom_episode has a name, but no path"
 
 
 def _sft_problems(config: Config) -> Iterator[str]:
-    actor = config.actor
     if config.data.truncation in ("left", "middle"):
         yield "sft can cut a conversation only at its end: data.truncation=right"
-    unused = {
-        "rollout.temperature": config.rollout.temperature != 1,
-        "actor.ppo_epochs": actor.ppo_epochs != 1,
-        "actor.ppo_mini_batch_size": actor.ppo_mini_batch_size,
-        "actor.use_kl_loss": actor.use_kl_loss,
-        "actor.entropy_coeff": actor.entropy_coeff,
-    }
-    yield from (f"{name} has no place in sft; leave it at its default" for name, is_set in unused.items() if is_set)
+    for name in changed_keys(config):
+        if name.startswith(_NOT_IN_SFT):
+            yield f"{name} has no place in sft; leave it at its default"
 
 
 def _train_problems(config: Config) -> Iterator[str]:
@@ -90,6 +88,7 @@ def _train_problems(config: Config) -> Iterator[str]:
         yield "data.train_files is required: the prompts to train on"
     yield from _train_sampling_problems(config.rollout)
     yield from _update_problems(config)
+    yield from algorithm_problems(config)
     yield from _run_problems(config)
 
 
@@ -104,13 +103,18 @@ def _train_sampling_problems(rollout: RolloutConfig) -> Iterator[str]:
 
 
 def _update_problems(config: Config) -> Iterator[str]:
-    actor, optim, batch = config.actor, config.actor.optim, config.data.train_batch_size
+    actor, batch = config.actor, config.data.train_batch_size
     if batch % (actor.ppo_mini_batch_size or batch):
         yield f"actor.ppo_mini_batch_size ({actor.ppo_mini_batch_size}) must divide data.train_batch_size ({batch})"
+    yield from _optimizer_problems("actor.optim", actor.optim)
+    yield from _optimizer_problems("critic.optim", config.critic.optim)
+
+
+def _optimizer_problems(section: str, optim: OptimConfig) -> Iterator[str]:
     if len(optim.betas) != 2 or max(optim.betas) >= 1:
-        yield f"actor.optim.betas must be two numbers below 1, not {optim.betas}"
+        yield f"{section}.betas must be two numbers below 1, not {optim.betas}"
     if optim.lr_warmup_steps and optim.lr_warmup_steps_ratio:
-        yield "set only one of actor.optim.lr_warmup_steps and actor.optim.lr_warmup_steps_ratio"
+        yield f"set only one of {section}.lr_warmup_steps and {section}.lr_warmup_steps_ratio"
 
 
 def _run_problems(config: Config) -> Iterator[str]:

@@ -5,14 +5,26 @@ from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
+_KL_FORMS = ("k1", "kl", "abs", "k2", "mse", "k3", "low_var_kl")
+_ESTIMATORS = (
+    "grpo",
+    "rloo",
+    "opo",
+    "reinforce_plus_plus",
+    "reinforce_plus_plus_baseline",
+    "remax",
+    "gae",
+    "distillation",
+)
+
 
 def key(default: Any, doc: str, **rules: Any) -> Any:
     """Rules: `choices`, `least`, `above`, `most`; and `free` for a key that does not change results."""
     return field(default_factory=lambda: copy.deepcopy(default), metadata={"doc": doc, **rules})
 
 
-def section(kind: type) -> Any:
-    return field(default_factory=kind)
+def section(kind: type, **defaults: Any) -> Any:
+    return field(default_factory=lambda: kind(**defaults))
 
 
 def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
@@ -26,12 +38,21 @@ def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]
 
 
 @dataclass
+class PluginConfig:
+    path: str | None = key(None, "A Python file with [your own](algorithms.md#your-own).", free=True)
+    name: str = key("", "The function in it.")
+
+
+@dataclass
 class ModelConfig:
     path: str | None = key(None, "A Hugging Face model: a folder, a hub name or an fsspec URL.", free=True)
     trust_remote_code: bool = key(False, "Run Python code that comes with the model.", free=True)
     enable_gradient_checkpointing: bool = key(False, "Recompute layers in backward to save memory.", free=True)
     custom_chat_template: str | None = key(None, "A Jinja template that replaces the tokenizer's.")
     override_config: dict[str, Any] = key({}, "Changes to the model's config.json, for trainer and engine.")
+    lora_rank: int = key(0, "Train LoRA adapters of this rank; 0 trains all weights.", least=0)
+    lora_alpha: int = key(16, "An adapter is scaled by this over `lora_rank`.", least=1)
+    target_modules: list[str] = key(["all-linear"], "The linear layers that get adapters, such as `[q_proj,v_proj]`.")
 
 
 @dataclass
@@ -164,6 +185,11 @@ class FsdpConfig:
 
 
 @dataclass
+class PolicyLossConfig:
+    loss_mode: str = key("vanilla", "The policy's loss.", choices=("vanilla", "gspo", "cispo", "sapo"))
+
+
+@dataclass
 class ActorConfig:
     optim: OptimConfig = section(OptimConfig)
     fsdp_config: FsdpConfig = section(FsdpConfig)
@@ -181,44 +207,112 @@ class ActorConfig:
         "How token losses add up over an update.",
         choices=("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"),
     )
+    policy_loss: PolicyLossConfig = section(PolicyLossConfig)
+    custom_loss: PluginConfig = section(PluginConfig, name="compute_loss")
     clip_ratio_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", least=0, most=1)
     clip_ratio_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", least=0)
-    clip_ratio_c: float = key(3.0, "Bounds the ratio where the advantage is negative.", above=1)
+    clip_ratio_c: float = key(3.0, "`vanilla`: bounds the ratio where the advantage is negative.", above=1)
+    tau_pos: float = key(1.0, "`sapo`: the gate's temperature where the advantage is positive.", above=0)
+    tau_neg: float = key(1.05, "`sapo`: the same elsewhere.", above=0)
     entropy_coeff: float = key(0.0, "Weight of the entropy bonus.")
     use_kl_loss: bool = key(False, "Add a KL term against the starting model.")
     kl_loss_coef: float = key(0.001, "Weight of the KL term.", least=0)
-    kl_loss_type: str = key(
-        "low_var_kl", "The KL estimator.", choices=("k1", "kl", "abs", "k2", "mse", "k3", "low_var_kl")
-    )
+    kl_loss_type: str = key("low_var_kl", "The KL term's estimator.", choices=_KL_FORMS)
     share_prefix: bool = key(True, "Compute a prompt once for the samples that share it.", free=True)
     use_torch_compile: bool = key(True, "Compile the layers and the head, on a GPU.", free=True)
     max_skipped_updates: int = key(3, "Stop at this many non-finite gradients in a row.", least=1, free=True)
 
 
 @dataclass
+class CriticModelConfig:
+    path: str | None = key(None, "A model with the policy's tokenizer; by default `model.path`.", free=True)
+
+
+@dataclass
+class CriticConfig:
+    model: CriticModelConfig = section(CriticModelConfig)
+    optim: OptimConfig = section(OptimConfig, lr=1e-5)
+    grad_clip: float = key(1.0, "Largest gradient norm.", above=0)
+    cliprange_value: float = key(0.5, "A value is clipped this far from the one before the update.", above=0)
+
+
+@dataclass
+class DistillationConfig:
+    teacher_path: str | None = key(None, "The teacher: a model with the policy's tokenizer.", free=True)
+
+
+@dataclass
 class CorrectionConfig:
-    rollout_is_threshold: float = key(2.0, "Caps the importance weight of a token that older weights sampled.", least=1)
+    rollout_is: str | None = key(
+        None, "Weight all tokens by importance, not only those of older weights.", choices=("token", "sequence")
+    )
+    rollout_is_threshold: float = key(2.0, "Caps an importance weight.", least=1)
+
+
+@dataclass
+class KlControlConfig:
+    type: str = key("fixed", "Whether the weight follows `target_kl`.", choices=("fixed", "adaptive"))
+    kl_coef: float = key(0.001, "Weight of the KL in the reward, at the start.", least=0)
+    target_kl: float = key(0.1, "`adaptive`: the KL per token to aim for.", above=0)
+    horizon: int = key(10000, "`adaptive`: samples over which the weight changes by up to a fifth.", least=1)
+
+
+@dataclass
+class FilterConfig:
+    enable: bool = key(False, "Replace groups whose samples all score alike.")
+    metric: str = key("score", "What is compared: `score`, or another entry of the reward function's result.")
+    max_num_gen_batches: int = key(10, "Most batches of prompts that one step may draw.", least=1, free=True)
 
 
 @dataclass
 class AlgorithmConfig:
-    adv_estimator: str = key("grpo", "How rewards become advantages.", choices=("grpo",))
-    norm_adv_by_std_in_grpo: bool = key(True, "Divide by the group's standard deviation.")
+    adv_estimator: str = key(
+        "grpo",
+        "How advantages are made.",
+        choices=_ESTIMATORS,
+    )
+    custom_advantage: PluginConfig = section(PluginConfig, name="compute_advantage")
+    norm_adv_by_std_in_grpo: bool = key(True, "`grpo`: divide by the group's standard deviation.")
+    gamma: float = key(1.0, "`gae`, `reinforce_plus_plus`: the discount per token.", least=0, most=1)
+    lam: float = key(1.0, "`gae`: its lambda.", least=0, most=1)
+    use_kl_in_reward: bool = key(False, "Subtract each token's KL against the starting model from the reward.")
+    kl_penalty: str = key("kl", "That KL's estimator.", choices=_KL_FORMS)
+    kl_ctrl: KlControlConfig = section(KlControlConfig)
     rollout_correction: CorrectionConfig = section(CorrectionConfig)
+    filter_groups: FilterConfig = section(FilterConfig)
+    custom_filter: PluginConfig = section(PluginConfig, name="keep_group")
 
 
 @dataclass
 class RewardFunctionConfig:
-    path: str | None = key(None, "A Python file with a reward function; else the built-in grader.", free=True)
+    path: str | None = key(None, "A Python file with [such a function](data.md#rewards).", free=True)
     name: str = key("compute_score", "That function's name.")
     reward_kwargs: dict[str, Any] = key({}, "More keyword arguments for it.")
 
 
 @dataclass
+class RewardModelConfig:
+    model_path: str | None = key(None, "A Hugging Face sequence classifier with one output.")
+
+
+@dataclass
+class OverlongConfig:
+    len: int = key(0, "Penalise a response in the last so many tokens that it is allowed; 0 is off.", least=0)
+    penalty_factor: float = key(1.0, "The penalty at the full length.", least=0)
+
+
+@dataclass
 class RewardConfig:
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
-    timeout: float = key(30.0, "Seconds that one sample's reward may take.", above=0, free=True)
-    num_workers: int | None = key(None, "Reward processes per rank: its cores, up to 8.", least=1, free=True)
+    custom_group_function: RewardFunctionConfig = section(RewardFunctionConfig, name="score_group")
+    reward_model: RewardModelConfig = section(RewardModelConfig)
+    functions: dict[str, RewardFunctionConfig] = key(
+        {}, "More reward functions: `{NAME: {path, name, reward_kwargs}}`."
+    )
+    weights: dict[str, float] = key({}, "By NAME, `custom`, `grader`, `model` or `group`; 1 by default.")
+    overlong_buffer: OverlongConfig = section(OverlongConfig)
+    timeout: float = key(30.0, "Seconds that one call of a reward function may take.", above=0, free=True)
+    num_workers: int | None = key(None, "Processes per rank and function: its cores, up to 8.", least=1, free=True)
     max_concurrency: int = key(64, "Calls at once per rank, for an async function.", least=1, free=True)
 
 
@@ -232,6 +326,7 @@ class TrainerConfig:
     total_epochs: int = key(1, "Passes over the training rows.", least=1, free=True)
     total_training_steps: int | None = key(None, "Steps to take; replaces `total_epochs`.", least=1, free=True)
     seed: int = key(0, "Seeds the data order and sampling.", least=0)
+    critic_warmup: int = key(0, "The first step that trains the policy; earlier ones train only the critic.", least=0)
     val_before_train: bool = key(True, "Validate before the first step.", free=True)
     test_freq: int = key(-1, "Steps between validations; the last step always has one.", least=-1, free=True)
     save_freq: int | None = key(
@@ -259,9 +354,24 @@ class Config:
     data: DataConfig = section(DataConfig)
     rollout: RolloutConfig = section(RolloutConfig)
     actor: ActorConfig = section(ActorConfig)
+    critic: CriticConfig = section(CriticConfig)
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
+    distillation: DistillationConfig = section(DistillationConfig)
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
+
+
+def reward_weights(config: Config) -> dict[str, float]:
+    """The rewards that are summed. The grader steps back for one that can stand alone, unless it is given a weight."""
+    reward = config.reward
+    custom, model, group = (
+        reward.custom_reward_function.path,
+        reward.reward_model.model_path,
+        reward.custom_group_function.path,
+    )
+    grader = "grader" in reward.weights or not (custom or ((model or group) and not config.rollout.custom_episode.path))
+    in_use = {"custom": custom, "grader": grader, "model": model, "group": group}
+    return {name: reward.weights.get(name, 1.0) for name in (*filter(in_use.get, in_use), *reward.functions)}
 
 
 ALIASES = {

@@ -14,35 +14,35 @@ _USABLE_SHARE = 0.85  # the allocator's blocks never fit exactly
 _HEAD_BYTES = 3 << 30
 
 
-def token_budget(policy: ShardedModel, longest: int) -> int:
+def token_budget(model: ShardedModel, longest: int) -> int:
     """Call it on all ranks, while the engine holds what it will hold during updates."""
-    if policy.ranks.device.type != "cuda" or policy.packing_obstacle:
+    if model.ranks.device.type != "cuda" or model.packing_obstacle:
         return max(longest, _ON_CPU)
     # Kernels are tuned to the first size that they see. So a small eager probe finds a large size that is safe.
     with torch.compiler.set_stance("force_eager"):
-        safe = _tokens_that_fit(policy, _STEP, longest)
-    return max(longest, _tokens_that_fit(policy, min(max(safe, _STEP), _LARGEST_PROBE), longest))
+        safe = _tokens_that_fit(model, _STEP, longest)
+    return max(longest, _tokens_that_fit(model, min(max(safe, _STEP), _LARGEST_PROBE), longest))
 
 
-def _tokens_that_fit(policy: ShardedModel, probe_tokens: int, longest: int) -> int:
+def _tokens_that_fit(model: ShardedModel, probe_tokens: int, longest: int) -> int:
     """From what a forward keeps, which is measured, and what one layer's backward needs, by its shape."""
     length = min(_PROBE_LENGTH, longest // 2)
     half = probe_tokens // (4 * length)
-    kept = _kept_bytes(policy, 2 * half, length) - _kept_bytes(policy, half, length)
-    config = policy.model.config.get_text_config()
+    kept = _kept_bytes(model, 2 * half, length) - _kept_bytes(model, half, length)
+    config = model.model.config.get_text_config()
     width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    per_token = max(0, kept) / (half * (2 * length - 1)) + (6 * width + 12 * config.hidden_size) * policy.dtype.itemsize
+    per_token = max(0, kept) / (half * (2 * length - 1)) + (6 * width + 12 * config.hidden_size) * model.dtype.itemsize
     torch.cuda.empty_cache()
-    policy.ranks.barrier()
-    room = torch.cuda.mem_get_info()[0] / ranks_per_gpu() * _USABLE_SHARE - policy.update_bytes() - _HEAD_BYTES
-    return min(_MOST, *policy.ranks.gather(int(room / per_token) // _STEP * _STEP))
+    model.ranks.barrier()
+    room = torch.cuda.mem_get_info()[0] / ranks_per_gpu() * _USABLE_SHARE - model.update_bytes() - _HEAD_BYTES
+    return min(_MOST, *model.ranks.gather(int(room / per_token) // _STEP * _STEP))
 
 
-def _kept_bytes(policy: ShardedModel, sequences: int, length: int) -> int:
+def _kept_bytes(model: ShardedModel, sequences: int, length: int) -> int:
     ids, trained = [np.zeros(length, int)] * sequences, [np.ones(length, bool)] * sequences
     before = torch.cuda.memory_allocated()
-    log_probs, _ = policy.log_probs(pack(ids, ids, trained, range(sequences), policy.ranks.device))
+    outputs = model.predict(pack(ids, ids, trained, range(sequences), model.ranks.device))
     kept = torch.cuda.memory_allocated() - before
-    log_probs.sum().backward()  # FSDP expects one
-    policy.model.zero_grad()
+    outputs[0].sum().backward()  # FSDP expects one
+    model.model.zero_grad()
     return kept

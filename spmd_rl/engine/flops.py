@@ -1,4 +1,4 @@
-"""Model FLOPs utilisation, counted as 6 x parameters x tokens really computed. Attention's are left out."""
+"""Model FLOPs utilisation, counted as 6 x parameters x tokens really computed (4 x if frozen), without attention."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -21,9 +21,13 @@ def training_flops(model: Any, rows: Iterable[PackedRow]) -> float:
     experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
     active = config.num_experts_per_tok / experts if experts else 1
     decoder = sum(
-        parameter.numel() * (active if ".experts." in name else 1)
+        _per_token(parameter) * (active if ".experts." in name else 1)
         for name, parameter in model.base_model.named_parameters()
     )
-    body = decoder - model.get_input_embeddings().weight.numel()
-    head = model.get_output_embeddings().weight.numel()
-    return 6.0 * sum(body * len(row.token_ids) + head * len(row.targets) for row in rows)
+    body = decoder - _per_token(model.get_input_embeddings().weight)
+    head = _per_token(model.get_output_embeddings().weight)
+    return sum(body * len(row.token_ids) + head * len(row.targets) for row in rows)
+
+
+def _per_token(parameter: torch.Tensor) -> float:
+    return parameter.numel() * (6.0 if parameter.requires_grad else 4.0)

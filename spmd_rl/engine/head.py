@@ -1,4 +1,4 @@
-"""Log-probs and entropy from hidden states, in chunks, so that a micro-batch's logits never exist."""
+"""From hidden states to values, or to log-probs and entropy: in chunks, so that a micro-batch's logits never exist."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -10,6 +10,12 @@ from torch.nn.functional import linear
 
 # Logits in a chunk. Unless compiled, several float32 copies of it exist at once.
 _CHUNK_SIZES = {"compiled": 1 << 29, "cuda": 1 << 26, "cpu": 1 << 24}
+Head = Callable[[Tensor, Any, Tensor], tuple[Tensor, ...]]  # from hidden states, the output layer and the targets
+
+
+def value_head(hidden: Tensor, output_layer: Any, targets: Tensor) -> tuple[Tensor]:
+    """In float32: an advantage is a small difference of values."""
+    return (hidden.float() @ output_layer.weight[0].float() + output_layer.bias.float(),)
 
 
 class LogProbHead:
@@ -81,13 +87,15 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, by_log_prob: Tensor, by_entropy: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, *per_token = context.saved_tensors
-        by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        by_hidden = torch.empty_like(hidden)
+        by_weight = torch.zeros_like(weight) if context.needs_input_grad[1] else None
         by_bias = None if bias is None else torch.zeros_like(bias)
         for rows in context.head.chunks(hidden, weight):
             values = (each[rows] for each in (*per_token, by_log_prob, by_entropy))
             by_raw = context.head.differentiate(linear(hidden[rows], weight, bias), *values)
             torch.mm(by_raw, weight, out=by_hidden[rows])
-            by_weight.addmm_(by_raw.T, hidden[rows])
+            if by_weight is not None:
+                by_weight.addmm_(by_raw.T, hidden[rows])
             if by_bias is not None:
                 by_bias += by_raw.sum(0)
         return by_hidden, by_weight, by_bias, None, None

@@ -1,4 +1,4 @@
-"""A transformers causal LM under FSDP2 that maps packed rows to log-probs."""
+"""A transformers causal LM under FSDP2 that maps packed rows to what its head makes of them."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,13 +11,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from spmd_rl.engine.head import LogProbHead
+from spmd_rl.engine.head import Head, LogProbHead
 from spmd_rl.engine.packing import PackedRow
 from spmd_rl.engine.probe import check_head, packing_obstacle
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
-from spmd_rl.pretrained.instantiate import as_on_disk, compute_dtype, load_model, saved_tensors
-from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.pretrained.instantiate import as_on_disk, compute_dtype, saved_tensors, trained_tensors
+from spmd_rl.pretrained.lora import adapter_tensors
 
 
 class _Root(nn.Module):
@@ -34,20 +34,15 @@ class _Root(nn.Module):
 class ShardedModel:
     """Stays in eval mode: dropout would make the trainer's log-probs differ from the sampler's."""
 
-    def __init__(
-        self, source: ModelSource, ranks: Ranks, temperature: float, trainable: bool = True, keep_gathered: bool = False
-    ) -> None:
-        self.ranks, self.dtype = ranks, compute_dtype(ranks.device)
-        # A narrow stored dtype also narrows some constant buffers, which only float32 compute would notice.
-        self.model = load_model(source, torch.float32 if self.dtype == torch.float32 else None)
-        self.model.requires_grad_(trainable)
-        self._layers, self._root = _find_layers(self.model), _Root(self.model)
+    def __init__(self, model: Any, head: Head, ranks: Ranks, keep_gathered: bool = False) -> None:
+        """Parameters that require a gradient get float32 master weights."""
+        self.model, self._head, self.ranks, self.dtype = model.eval(), head, ranks, compute_dtype(ranks.device)
+        self._layers, self._root = _find_layers(model), _Root(model)
         self._keep_gathered = keep_gathered
-        self._shard(torch.float32 if trainable else self.dtype)
+        self._shard()
         # Taken now: while a forward runs, the modules hold gathered copies under the same names.
-        self.tensors = saved_tensors(self.model)
-        self.parameters: dict[str, Any] = dict(self.model.named_parameters())
-        self._head = LogProbHead(source.text_config, temperature)
+        self.tensors, self.trained_tensors = saved_tensors(model), trained_tensors(model)
+        self.parameters: dict[str, Any] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.packing_obstacle = self._probe()
 
     def speed_up(self, compile_layers: bool, recompute: bool) -> None:
@@ -55,17 +50,20 @@ class ShardedModel:
             # Sizes that happen to be equal at first would be assumed equal, and compiled again later.
             torch.fx.experimental._config.use_duck_shape = False
             torch._dynamo.config.specialize_float = True  # scales and epsilons never change
-            self._head.compile()
+            # Policy, reference and critic share their layers' code, and each runs with and without gradients.
+            torch._dynamo.config.recompile_limit = 64
+            if isinstance(self._head, LogProbHead):
+                self._head.compile()
         for layer in self._layers:
             if compile_layers and not self.packing_obstacle:
                 layer.forward = torch.compile(layer.forward, dynamic=True)
             if recompute:
                 layer.forward = partial(_recomputed, layer.forward)
 
-    def log_probs(self, row: PackedRow) -> tuple[torch.Tensor, torch.Tensor]:
-        """Log-probs and entropies of the row's targets, at the sampling temperature."""
+    def predict(self, row: PackedRow) -> tuple[torch.Tensor, ...]:
+        """For each of the row's targets: its log-prob and entropy, or the value before it."""
 
-        def work() -> tuple[torch.Tensor, torch.Tensor]:
+        def work() -> tuple[torch.Tensor, ...]:
             hidden = self._decode(row, packed=not self.packing_obstacle).index_select(0, row.predictors)
             return self._head(hidden, self.model.get_output_embeddings(), row.targets)
 
@@ -80,10 +78,12 @@ class ShardedModel:
 
     def update_bytes(self) -> int:
         """The memory that an update needs besides activations: gradients, and gathered weights."""
-        elements = sum(parameter.numel() for parameter in self.parameters.values())
+        elements = sum(parameter.numel() for parameter in self.model.parameters())
         layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in self._layers]
-        in_use = elements - sum(layers) + 2 * max(layers, default=0)  # with gradients, and float32 reduce buffers
-        return 4 * elements // self.ranks.size + 12 * in_use + 2 * elements * self._keep_gathered
+        in_use = elements - sum(layers) + 2 * max(layers, default=0)
+        trained = sum(parameter.numel() for parameter in self.parameters.values())
+        buffers = 10 * min(in_use, trained)  # their gradients, and float32 copies to reduce
+        return 4 * trained // self.ranks.size + 2 * in_use + buffers + 2 * elements * self._keep_gathered
 
     def release_gathered(self) -> None:
         """Call after forwards that no backward follows, or the next would use weights gathered earlier."""
@@ -93,25 +93,30 @@ class ShardedModel:
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors in the compute dtype, a layer at a time. All ranks must consume this together."""
-        return as_on_disk(self.model, self.tensors, lambda names: {name: self._gather(name) for name in names})
+        return as_on_disk(self.model, self.tensors, lambda names: {n: self._gather(n, self.dtype) for n in names})
 
-    def _gather(self, name: str) -> torch.Tensor:
+    def adapters(self) -> dict[str, torch.Tensor]:
+        """Whole, and empty without LoRA. All ranks must call this together."""
+        return {name: self._gather(name, torch.float32) for name in adapter_tensors(self.tensors)}
+
+    def _gather(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         status.progress()
         tensor = self.tensors[name].detach()
         if not isinstance(tensor, DTensor):
             return tensor
         if self.ranks.size == 1:
-            return tensor.to_local().to(self.dtype)
-        shard: Any = tensor.to(self.dtype)
+            return tensor.to_local().to(dtype)
+        shard: Any = tensor.to(dtype)
         return shard.full_tensor()
 
-    def _shard(self, dtype: torch.dtype) -> None:
+    def _shard(self) -> None:
         """Widens one layer at a time, so that no rank holds the whole model."""
         mesh = DeviceMesh.from_group(self.ranks.compute, self.ranks.device.type)
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*self._layers, self._root):
             for parameter in module.parameters():
                 if not isinstance(parameter, DTensor):
+                    dtype = torch.float32 if parameter.requires_grad else self.dtype
                     parameter.data = parameter.data.to(self.ranks.device).to(dtype)
             reshard = module is not self._root and not self._keep_gathered
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
@@ -124,7 +129,8 @@ class ShardedModel:
     @torch.no_grad()
     def _probe(self) -> str | None:
         device, native = self.ranks.device, self.model.config._attn_implementation
-        self._root(lambda: check_head(self.model, self._head, device))
+        if isinstance(head := self._head, LogProbHead):
+            self._root(lambda: check_head(self.model, head, device))
         found = packing_obstacle(self.model, lambda *args: self._root(lambda: self._decode(*args)), device)
         self.release_gathered()
         obstacle = next(filter(None, self.ranks.gather(found)), None)

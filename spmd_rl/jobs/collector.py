@@ -1,16 +1,19 @@
 """Gets each training step its groups from the pool, and holds those that are carried to a later step.
 
 With `rollout.max_staleness` above 0, two batches are under way, and a step takes the first batch's worth to finish.
-No group is dropped: one that reaches the bound is due, and the step waits for it.
+No group is given up: one that reaches the bound is due, and the step waits for it.
+With `algorithm.filter_groups`, a step takes the earliest draws that pass, however long they took.
 """
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from spmd_rl.config.schema import is_multi_turn
+from spmd_rl.jobs.quota import Quota
 from spmd_rl.jobs.sampler import new_group
 from spmd_rl.jobs.train_plan import TrainPlan
 from spmd_rl.parallel.status import status
@@ -23,6 +26,7 @@ class Rollout:
     draws: list[int]  # those of all ranks, in order
     version: int  # of the weights that they are about to train
     timings: dict[str, float]
+    dropped: list[Group] = field(default_factory=list)  # this rank's, by the filter
 
 
 class Collector:
@@ -35,16 +39,21 @@ class Collector:
     def collect(self, version: int) -> Rollout:
         """Raises Stopped, on all ranks, if asked to stop."""
         with status.phase("gen"):
-            start = time.perf_counter()
-            self._sample(version)
+            start, first_draw = time.perf_counter(), self.draws
+            dropped = self._sample(version)
             seconds = max(0, self._pool.last_token_time - start), time.perf_counter() - start
         sampling, total = np.max(self._ranks.gather(seconds), axis=0).tolist()
         urgency = self._ranks.gather([(not self._is_due(group, version), group.draw) for group in self._finished])
         chosen = {draw for _, draw in sorted(entry for own in urgency for entry in own)[: self._batch_size]}
-        groups = sorted((group for group in self._finished if group.draw in chosen), key=lambda group: group.draw)
+        groups = [self._for_training(group) for group in self._finished if group.draw in chosen]
         self._finished = [group for group in self._finished if group.draw not in chosen]
+        if not self._staleness and len(chosen) == self._batch_size:
+            # Draws that the filter turned out not to need are made again, under the next weights.
+            self.draws = max(first_draw, max(chosen) + 1)
+            self._finished, dropped = ([g for g in each if g.draw < self.draws] for each in (self._finished, dropped))
         # Rewards overlap sampling, so their time is what they add after the last token.
-        return Rollout(groups, sorted(chosen), version, {"timing_s/gen": sampling, "timing_s/reward": total - sampling})
+        timings = {"timing_s/gen": sampling, "timing_s/reward": total - sampling}
+        return Rollout(sorted(groups, key=lambda group: group.draw), sorted(chosen), version, timings, dropped)
 
     def carried(self) -> list[dict[str, Any]]:
         """This rank's groups that no step has trained on, for a checkpoint. Those of a stopped step are drawn again."""
@@ -79,29 +88,34 @@ class Collector:
         oldest = min((s.weight_versions[0] for s in group.samples if s.weight_versions), default=version)
         return oldest + self._staleness <= version and oldest < version
 
-    def _sample(self, version: int) -> None:
-        """Runs the pool until all ranks together have finished the due groups, and a batch in all."""
-        due = {group.draw for group in self._held() if self._is_due(group, version)}
-        held, all_due = np.sum(self._ranks.gather((len(self._held()), len(due))), axis=0).tolist()
-        still_needed = (self._plan.total_steps - version) * self._batch_size
-        under_way = max(held, min(self._plan.groups_under_way, still_needed))
-        count, count_due = self._ranks.counter(), self._ranks.counter()
-
-        def note(group: Group) -> None:
-            count.add(1)
-            count_due.add(group.draw in due)
-
-        def is_enough() -> bool:
-            return under_way > self._batch_size and count.add(0) >= self._batch_size and count_due.add(0) >= all_due
-
+    def _sample(self, version: int) -> list[Group]:
+        """Runs the pool until all ranks together have the due groups, and a batch in all. Returns those dropped."""
+        plan, dropped = self._plan, []
+        quota = Quota(plan.config, self._ranks, {group.draw for group in self._held() if self._is_due(group, version)})
+        held = sum(self._ranks.gather(len(self._held())))
+        under_way = max(held, min(plan.groups_under_way, (plan.total_steps - version) * self._batch_size))
         for group in self._finished:
-            note(group)
-        fresh, in_flight = self._plan.sampler.deal(under_way - held, under_way, self._plan.recipe, self._is_fixed())
-        for group in self._pool.stream((self._draw(self.draws + n) for n in fresh), in_flight, version, is_enough):
-            self._finished.append(group)
-            note(group)
+            quota.note(group.draw, is_kept=True)
+        first, in_flight = plan.sampler.deal(under_way - held, under_way, plan.recipe, self._is_fixed())
+        numbers = chain(first, quota.refills(under_way - held, lambda: len(self._pool.unfinished)))
+        fresh = (None if number is None else self._draw(self.draws + number) for number in numbers)
+        can_pause = under_way > self._batch_size
+        for group in self._pool.stream(fresh, in_flight, version, lambda: can_pause and quota.is_met()):
+            trained = self._for_training(group)
+            is_kept = not plan.config.algorithm.filter_groups.enable or plan.algorithm.keeps(trained)
+            quota.note(group.draw, is_kept)
+            if is_kept:
+                self._finished.append(group)
+            else:
+                dropped.append(trained)
         self._ranks.stop_if_asked()
-        self.draws += sum(self._ranks.gather(len(self._held()))) - held
+        self.draws += sum(self._ranks.gather(len(self._held()) + len(dropped))) - held
+        return dropped
+
+    def _for_training(self, group: Group) -> Group:
+        if (index := self._plan.recipe.greedy_index) is None:
+            return group
+        return replace(group, samples=group.samples[:index], greedy=group.samples[index])
 
     def _is_fixed(self) -> bool:
         """The hf engine's rounding depends on what shares a batch, and an on-policy run must repeat bit for bit."""

@@ -3,16 +3,20 @@
 import numpy as np
 import torch
 
-from spmd_rl.algorithms.advantages import grpo_advantages
+from spmd_rl.algorithms.advantages import by_group, overlong_penalty
+from spmd_rl.algorithms.choice import Algorithm
 from spmd_rl.batch import DataProto
 from spmd_rl.config.schema import Config
 from spmd_rl.jobs.collector import Rollout
+from spmd_rl.records import Sample
 
 
 def to_batch(rollout: Rollout, config: Config) -> DataProto:
     """A row per sample, unpadded. One whose reward failed is left out, not trained on as a wrong answer."""
     groups_per_update = config.actor.ppo_mini_batch_size or config.data.train_batch_size
-    groups, place = rollout.groups, {draw: number for number, draw in enumerate(rollout.draws)}
+    groups = [group for group in rollout.groups if not (group.greedy and group.greedy.score.failure)]
+    greedy = {group.draw: group.greedy for group in groups if group.greedy}
+    place = {draw: number for number, draw in enumerate(rollout.draws)}
     prompts = {group.draw: np.array(group.prompt.token_ids, dtype=np.int32) for group in groups}
     rows = [
         (group.draw, index, sample)
@@ -30,7 +34,9 @@ def to_batch(rollout: Rollout, config: Config) -> DataProto:
         "trained_tokens": [sum(sample.mask) for sample in samples],
     }
     tensors = {name: torch.tensor(values, dtype=torch.long) for name, values in counts.items()}
-    tensors["score"] = torch.tensor([sample.score.value for sample in samples], dtype=torch.float32)
+    tensors["reward"] = _rewards(samples, config)
+    if greedy:
+        tensors["reward"] -= _rewards([greedy[draw] for draw, _, _ in rows], config)
     tokens = {
         "prompt_ids": [prompts[draw] for draw, _, _ in rows],  # one array per group, so it is sent once
         "response_ids": [np.array(sample.token_ids, dtype=np.int32) for sample in samples],
@@ -41,11 +47,22 @@ def to_batch(rollout: Rollout, config: Config) -> DataProto:
     return DataProto.from_dict(tensors, tokens)
 
 
-def add_advantages(batch: DataProto, config: Config) -> DataProto:
-    """Groups must still be whole on their rank."""
-    actor, divide_by_std = config.actor, config.algorithm.norm_adv_by_std_in_grpo
-    batch.batch["advantage"] = grpo_advantages(batch.batch["score"], batch.batch["group"], divide_by_std)
-    # Without an advantage a sample has no gradient, unless the loss has other terms.
-    batch.batch["needs_pass"] = (batch.batch["advantage"] != 0) | bool(actor.entropy_coeff or actor.use_kl_loss)
-    batch.batch["needs_pass"] &= batch.batch["trained_tokens"] > 0  # an episode may end before it samples
+def add_advantages(batch: DataProto, algorithm: Algorithm) -> DataProto:
+    """Those per sample, while groups are whole on their rank. The update makes any per token."""
+    rewards, lengths, groups = (batch.batch[name] for name in ("reward", "trained_tokens", "group"))
+    advantages = by_group(algorithm.of_group, rewards, lengths, groups) if algorithm.of_group else rewards
+    batch.batch["advantage"] = advantages
+    # An episode may end before it samples.
+    batch.batch["needs_pass"] = (lengths > 0) & ((advantages != 0) | (not algorithm.can_skip))
     return batch
+
+
+def _rewards(samples: list[Sample], config: Config) -> torch.Tensor:
+    scores, buffer = (
+        torch.tensor([sample.score.value for sample in samples], dtype=torch.float32),
+        config.reward.overlong_buffer,
+    )
+    if not buffer.len:
+        return scores
+    lengths = torch.tensor([len(sample.token_ids) for sample in samples])
+    return scores + overlong_penalty(lengths, config.data.max_response_length, buffer.len, buffer.penalty_factor)

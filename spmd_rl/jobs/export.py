@@ -1,22 +1,26 @@
 """`spmd_rl export`: a checkpoint as a Hugging Face folder, a layer at a time, on the CPU."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.console import say
 from spmd_rl.errors import UsageError
-from spmd_rl.pretrained.instantiate import as_on_disk, saved_tensors, skeleton
+from spmd_rl.pretrained.instantiate import as_on_disk, load_model, saved_tensors, skeleton, trained_tensors
+from spmd_rl.pretrained.lora import ADAPTER_FOLDER, adapter_tensors, add_adapters
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.run.checkpoint import METADATA_FOLDER, Checkpoint
 from spmd_rl.run.export import export_model
-from spmd_rl.storage import require_writable
+from spmd_rl.storage import read_json, require_writable
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 
 
-def export(checkpoint_path: str, output: str, dtype_name: str, trust_remote_code: bool) -> None:
+def export(
+    checkpoint_path: str, output: str, dtype_name: str, trust_remote_code: bool, base: str | None = None
+) -> None:
     folder = Path(output).expanduser().resolve()
     if dtype_name not in DTYPES:
         raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype_name!r}")
@@ -26,16 +30,34 @@ def export(checkpoint_path: str, output: str, dtype_name: str, trust_remote_code
     checkpoint = Checkpoint.named_by_user(checkpoint_path, "CHECKPOINT")
     source = ModelSource(ModelConfig(str(checkpoint.folder / METADATA_FOLDER), trust_remote_code))
     dtype = source.config.dtype if dtype_name == "auto" else getattr(torch, dtype_name)
-    model = skeleton(source.config, trust_remote_code)
-    shapes, parameters = saved_tensors(model), dict(model.named_parameters())
+    if adapter := read_json(source.folder / ADAPTER_FOLDER / "adapter_config.json"):
+        model = _adapted_base(checkpoint, source, base or adapter["base_model_name_or_path"])
+    elif base:
+        raise UsageError(f"--base-model is for a LoRA run, and {checkpoint.folder} holds all weights itself")
+    else:
+        model = skeleton(source.config, trust_remote_code)
+    tensors, parameters, stored = saved_tensors(model), dict(model.named_parameters()), trained_tensors(model)
 
     def read(names: list[str]) -> dict[str, torch.Tensor]:
-        tensors = {
-            name: torch.empty(shapes[name].shape, dtype=dtype if name in parameters else shapes[name].dtype)
-            for name in names
-        }
-        checkpoint.load_into({"model": tensors}, group=None)
-        return tensors
+        """Frozen weights are the base model's."""
+        dtypes = {name: dtype if name in parameters else tensors[name].dtype for name in names}
+        dtypes |= dict.fromkeys(adapter_tensors(dtypes), torch.float32)
+        loaded = {name: torch.empty(tensors[name].shape, dtype=dtypes[name]) for name in names if name in stored}
+        if loaded:
+            checkpoint.load_into({"model": loaded}, group=None)
+        return {name: loaded[name] if name in loaded else tensors[name].detach().to(dtypes[name]) for name in names}
 
-    export_model(folder, as_on_disk(model, shapes, read), source, model, dtype, {"step": checkpoint.step})
+    weights, adapters = as_on_disk(model, tensors, read), read(list(adapter_tensors(tensors)))
+    export_model(folder, weights, adapters, source, model, dtype, {"step": checkpoint.step})
     say(f"wrote the model of step {checkpoint.step} to {output}")
+
+
+def _adapted_base(checkpoint: Checkpoint, saved: ModelSource, path: str) -> Any:
+    run = checkpoint.state["identity"]
+    lora = {name: run[f"model.{name}"] for name in ("lora_rank", "lora_alpha", "target_modules")}
+    settings = ModelConfig(path, saved.trust_remote_code, override_config=run["model.override_config"], **lora)
+    base = ModelSource(settings, "the checkpoint holds only adapters, and needs --base-model")
+    base.fetch_weights()
+    if base.fingerprint() != run["content of model.path"]:
+        raise UsageError(f"{path} is not the model that these adapters were trained on: name it with --base-model")
+    return add_adapters(load_model(base), settings)

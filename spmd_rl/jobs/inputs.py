@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from spmd_rl.config.schema import Config
+from spmd_rl.config.schema import Config, reward_weights
 from spmd_rl.console import warn
 from spmd_rl.data.encoding import RowReader, Tokeniser
 from spmd_rl.data.prompts import PromptSet
@@ -11,7 +11,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.jobs.script import Script
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.reward.scorer import describe_grader
+from spmd_rl.reward.rewards import describe_rewards
 from spmd_rl.rollout.episode import Recipe
 from spmd_rl.rollout.protocol import Sampling
 from spmd_rl.rollout.token_choice import derive_seed
@@ -46,7 +46,9 @@ def validation_recipe(config: Config, source: ModelSource, training: Recipe) -> 
 
 def load_prompts(table: Table, config: Config, script: Script | None, ranks: Ranks, is_graded: bool) -> PromptSet:
     """Without a script the rows hold responses, and need no prompt."""
-    needs_truth = is_graded and not (config.reward.custom_reward_function.path or config.rollout.custom_episode.path)
+    is_distilled = config.algorithm.adv_estimator == "distillation" and table.key == "data.train_files"
+    can_do_without = is_distilled or config.rollout.custom_episode.path
+    needs_truth = is_graded and "grader" in reward_weights(config) and not can_do_without
     reader = RowReader(config.data, script is not None, needs_truth, script.interactions if script else (), is_graded)
     tokeniser = None
     if script:
@@ -71,7 +73,7 @@ def describe_prompts(prompts: PromptSet, config: Config, is_graded: bool) -> lis
     notes = f" ({prompts.describe_notes()})" * bool(prompts.notes)
     lines = [f"{prompts.table.key}: {len(prompts)} rows{longest}{notes}"]
     if is_graded:
-        grader = "the episode, or else " * bool(config.rollout.custom_episode.path) + describe_grader(config.reward)
+        grader = "the episode, or else " * bool(config.rollout.custom_episode.path) + describe_rewards(config)
         lines += [f"  {name}: {count} rows, scored by {grader}" for name, count in prompts.sources.most_common(30)]
     return lines
 

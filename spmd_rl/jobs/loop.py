@@ -10,9 +10,9 @@ from spmd_rl.balance.distribute import Balancer
 from spmd_rl.balance.workload import Workload
 from spmd_rl.config.load import dump_config
 from spmd_rl.console import say
-from spmd_rl.engine.actor import Actor
 from spmd_rl.engine.budget import token_budget
-from spmd_rl.errors import Stopped
+from spmd_rl.engine.updater import Updater
+from spmd_rl.errors import NothingToLearn, Stopped
 from spmd_rl.jobs.recorder import Recorder
 from spmd_rl.jobs.run_plan import RunPlan
 from spmd_rl.parallel.status import status
@@ -29,7 +29,7 @@ class Loop(ABC):
     def __init__(self, plan: RunPlan) -> None:
         self._plan, self.config, self.ranks = plan, plan.config, plan.ranks
         with status.phase("load_model"):
-            self.actor = Actor(plan.config, plan.source, plan.ranks)
+            self.updater = Updater(plan.config, plan.sources, plan.algorithm, plan.total_steps, plan.ranks)
 
     @abstractmethod
     def step(self, step: int) -> dict[str, float]: ...
@@ -49,22 +49,24 @@ class Loop(ABC):
                     report(
                         step, f"{self.headline(metrics)}  {metrics['perf/throughput'] * self.ranks.size:,.0f} tokens/s"
                     )
-        except Stopped:
-            recorder.save_and_stop()
+        except (Stopped, NothingToLearn) as reason:
+            recorder.save_now()
+            advice = "; run the same command to go on" * isinstance(reason, Stopped)
+            say(f"stopped after step {recorder.step}{', which is saved' * (recorder.step > 0)}{advice}")
             raise
         recorder.finish()
 
     @cached_property
     def balancer(self) -> Balancer:
         """Made at the first update, when the memory that the engine leaves can be seen."""
-        settings, policy = self.config.actor, self.actor.policy
+        settings, updater = self.config.actor, self.updater
         budget = settings.ppo_max_token_len_per_gpu
         if budget is None:
             with status.phase("measure_memory"):
-                budget = token_budget(policy, self._plan.longest)
+                budget = min(token_budget(learner.model, self._plan.longest) for learner in updater.learners)
             say(f"micro-batches hold up to {budget} tokens (actor.ppo_max_token_len_per_gpu)")
         workload = Workload.of_model(self._plan.source.text_config)
-        return Balancer(self.ranks, workload, budget, settings.share_prefix, bool(policy.packing_obstacle))
+        return Balancer(self.ranks, workload, budget, settings.share_prefix, not updater.models.packs)
 
     def performance(self, tokens: int, seconds: float) -> dict[str, float]:
         throughput = tokens / seconds / self.ranks.size

@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from spmd_rl.console import say
-from spmd_rl.engine.actor import Actor
+from spmd_rl.console import say, warn
+from spmd_rl.engine.updater import Updater
 from spmd_rl.jobs.collector import Rollout
 from spmd_rl.jobs.run_plan import RunPlan
 from spmd_rl.parallel.status import status
+from spmd_rl.run.checkpoint import Checkpoint
 from spmd_rl.run.export import NOTE, export_model, save_metadata
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.run.resume import Start
@@ -35,21 +36,16 @@ class Recorder:
     """Knows how far the run has got: `step` updates are done."""
 
     def __init__(
-        self, plan: RunPlan, actor: Actor, collector: DataPosition, validate: Validation, start: Start
+        self, plan: RunPlan, updater: Updater, collector: DataPosition, validate: Validation, start: Start
     ) -> None:
-        self._plan, self._actor, self._ranks, self._trainer = plan, actor, plan.ranks, plan.config.trainer
+        self._plan, self._updater, self._ranks, self._trainer = plan, updater, plan.ranks, plan.config.trainer
         self._collector, self._run_validation, self._log = collector, validate, MetricsLog(plan.folder.metrics)
-        describe = partial(save_metadata, source=plan.source, model=actor.policy.model, dtype=actor.policy.dtype)
+        describe = partial(save_metadata, source=plan.source, model=updater.policy.model, dtype=updater.policy.dtype)
         keep = self._trainer.max_actor_ckpt_to_keep
         self._saver = CheckpointSaver(plan.folder.checkpoints, keep, plan.ranks, describe)
         self.step = start.step
         if start.checkpoint:
-            with status.phase("load_checkpoint"):
-                start.checkpoint.load_into(actor.tensor_state(), plan.ranks.control)
-            actor.restore_counters(start.checkpoint.state["actor"])
-            collector.restore(
-                start.checkpoint.state["draws"], start.checkpoint.carried(plan.ranks.rank, plan.ranks.size)
-            )
+            self._restore(start.checkpoint)
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
     def begin(self) -> None:
@@ -81,13 +77,21 @@ class Recorder:
         self._export(self._plan.folder.model)
         say(f"finished after step {self.step}; the model is in {self._plan.folder.model}")
 
-    def save_and_stop(self) -> None:
+    def save_now(self) -> None:
         if self.step > self._saved_step:
             self._stage_checkpoint()
             self._saver.write_staged()
         with status.phase("save_checkpoint"):
             self._saver.wait()
-        say(f"stopped after step {self.step}{', which is saved' * (self.step > 0)}; run the same command to go on")
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        tensors = self._updater.tensor_state()
+        if "critic" not in checkpoint.state and tensors.pop("critic", None):
+            warn("the checkpoint has no critic, so a new one starts")
+        with status.phase("load_checkpoint"):
+            checkpoint.load_into(tensors, self._ranks.control)
+        self._updater.restore_counters(checkpoint.state)
+        self._collector.restore(checkpoint.state["draws"], checkpoint.carried(self._ranks.rank, self._ranks.size))
 
     def _is_validation_due(self) -> bool:
         if self.step == 0:
@@ -114,17 +118,20 @@ class Recorder:
         return metrics
 
     def _stage_checkpoint(self) -> None:
-        state = {"step": self.step, "draws": self._collector.draws, "actor": self._actor.counters()}
+        state = {"step": self.step, "draws": self._collector.draws, **self._updater.counters()}
         with status.phase("save_checkpoint"):
             self._saver.stage(
-                self._actor.tensor_state(), state | {"identity": self._plan.identity}, self._collector.carried()
+                self._updater.tensor_state(), state | {"identity": self._plan.identity}, self._collector.carried()
             )
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
     def _export(self, folder: Path, **note: Any) -> None:
-        policy, source, note = self._actor.policy, self._plan.source, {"step": self.step, **note}
+        policy, source, note = self._updater.policy, self._plan.source, {"step": self.step, **note}
         with status.phase("export"):
-            export_model(folder, policy.named_weights(), source, policy.model, policy.dtype, note, self._ranks)
+            adapters = policy.adapters()
+            export_model(
+                folder, policy.named_weights(), adapters, source, policy.model, policy.dtype, note, self._ranks
+            )
 
     def write_samples(self, rollout: Rollout) -> None:
         name, decode = f"{self.step + 1}.jsonl", self._plan.source.decode

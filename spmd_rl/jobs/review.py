@@ -2,9 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
+from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
-from spmd_rl.errors import RunError
+from spmd_rl.errors import NothingToLearn, RunError
 from spmd_rl.jobs.collector import Rollout
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.records import Group
@@ -14,12 +16,26 @@ _WITH_RANGE = ("critic/score", "response_length", "prompt_length", "rollout/stal
 
 
 class Reviewer:
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._reported_failures: set[str] = set()
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        self._config, self._ranks = config, ranks
+        self._reported: set[str] = set()
 
     def review(self, rollout: Rollout) -> dict[str, float]:
-        return self._check_rewards(rollout.groups) | self._summary(rollout) | rollout.timings
+        metrics = self._check_rewards(rollout.groups + rollout.dropped) | self._summary(rollout) | rollout.timings
+        self._check_filter(len(rollout.draws), metrics)
+        return metrics
+
+    def _check_filter(self, kept: int, metrics: dict[str, float]) -> None:
+        batch, most = self._config.data.train_batch_size, self._config.algorithm.filter_groups.max_num_gen_batches
+        bound = f"{most} batches of prompts (algorithm.filter_groups.max_num_gen_batches)"
+        if not kept:
+            raise NothingToLearn(
+                f"no group passed the filter in {bound}; their mean score was {metrics['filter/score']:.3g}. "
+                "Usually the prompts are all too easy or all too hard. `spmd_rl export` gives the model so far"
+            )
+        if kept < batch and "filter" not in self._reported:
+            self._reported.add("filter")
+            warn(f"only {kept} of {batch} groups passed the filter in {bound}; such a step trains on those")
 
     def _check_rewards(self, groups: list[Group]) -> dict[str, float]:
         scores = [sample.score for group in groups for sample in group.samples]
@@ -29,16 +45,16 @@ class Reviewer:
         if None not in details:
             raise RunError(f"the reward failed for every sample of the step. One cause:\n{details.popitem()[1]}")
         for failure, detail in details.items():
-            if failure and failure not in self._reported_failures:
-                self._reported_failures.add(failure)
+            if failure and failure not in self._reported:
+                self._reported.add(failure)
                 warn(f"a reward failed; such samples are left out, and counted as reward/failed_{failure}:\n{detail}")
         return {f"reward/failed_{kind}": sum(counts[kind] for counts, _ in outcomes) for kind in _FAILURES}
 
     def _summary(self, rollout: Rollout) -> dict[str, float]:
         values = defaultdict(list)
-        for group in rollout.groups:
-            for name, value in _observations(group, rollout.version):
-                values[name].append(value)
+        observed = [_observations(group, rollout.version) for group in rollout.groups]
+        for name, value in chain(*observed, _filtering(rollout) if self._config.algorithm.filter_groups.enable else ()):
+            values[name].append(value)
         own = {name: (len(seen), sum(seen), min(seen), max(seen)) for name, seen in values.items()}
         summaries, metrics = self._ranks.gather(own), {}
         for name in sorted({name for summary in summaries for name in summary}):
@@ -47,6 +63,13 @@ class Reviewer:
             if name in _WITH_RANGE:
                 metrics |= {f"{name}/min": min(lows), f"{name}/max": max(highs)}
         return metrics
+
+
+def _filtering(rollout: Rollout) -> Iterator[tuple[str, float]]:
+    for is_dropped, groups in enumerate((rollout.groups, rollout.dropped)):
+        for group in groups:
+            yield "filter/dropped", is_dropped
+            yield from (("filter/score", s.score.value) for s in group.samples if s.score.value is not None)
 
 
 def _observations(group: Group, version: int) -> Iterator[tuple[str, float]]:

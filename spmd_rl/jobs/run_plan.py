@@ -3,16 +3,20 @@
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from spmd_rl.algorithms.choice import Algorithm
 from spmd_rl.balance import ceildiv
 from spmd_rl.config.schema import Config
 from spmd_rl.data.order import index_of_draw
 from spmd_rl.data.prompts import PromptSet
 from spmd_rl.data.table import Table
+from spmd_rl.engine.models import Sources
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.inputs import total_limit
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.pretrained.instantiate import saved_tensors, skeleton
+from spmd_rl.pretrained.instantiate import skeleton, trained_tensors, with_value_head
+from spmd_rl.pretrained.lora import add_adapters
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.records import Prompt
 from spmd_rl.run.folder import RunFolder
@@ -31,6 +35,9 @@ class RunPlan(ABC):
         val_table = Table(data.val_files, "data.val_files", data) if data.val_files else None
         self.source = ModelSource(config.model)
         self.longest = total_limit(config, self.source, data.max_response_length)
+        self.sources, self.algorithm = Sources.of(config, self.source, self.longest), Algorithm(config)
+        if config.model.lora_rank:
+            self._shapes()  # checks the adapters' settings
         self._check_budget()
         self._check_folders()
         self._prepare()
@@ -38,7 +45,8 @@ class RunPlan(ABC):
         self.val_prompts = self._load(val_table) if val_table else None
         draws = config.trainer.total_epochs * len(self.prompts)
         self.total_steps = config.trainer.total_training_steps or ceildiv(draws, data.train_batch_size)
-        self.source.fetch_weights()
+        for source in self.sources.each():
+            source.fetch_weights()
 
     @abstractmethod
     def _prepare(self) -> None:
@@ -59,7 +67,7 @@ class RunPlan(ABC):
         trainer, identity = self.config.trainer, self.identity
         start = self.ranks.on_first(lambda: find_start(self.folder, trainer, identity, self.total_steps))
         if start.checkpoint and start.checkpoint.state["identity"] != identity:
-            start.checkpoint.check_fits(saved_tensors(skeleton(self.source.config, self.source.trust_remote_code)))
+            start.checkpoint.check_fits(self._shapes())
         return start
 
     def prompt_of(self, draw: int) -> Prompt:
@@ -70,13 +78,23 @@ class RunPlan(ABC):
 
     def describe(self, start: Start) -> str:
         beginning = f"goes on after step {start.step}" if start.checkpoint else "new"
+        adapters = f", with LoRA of rank {rank}" if (rank := self.config.model.lora_rank) else ""
         lines = [
-            f"model: {self.source.name} ({self.source.config.model_type})",
+            f"model: {self.source.name} ({self.source.config.model_type}){adapters}",
+            *(f"{role}: {source.name}" for role in ("critic", "teacher") if (source := getattr(self.sources, role))),
             f"ranks: {self.ranks.size} on {self.ranks.device.type}",
             *self._describe_work(),
             f"run folder: {self.folder.path} ({'finished' if start.is_finished else beginning})",
         ]
         return "\n".join(lines)
+
+    def _shapes(self) -> dict[str, dict[str, Any]]:
+        """The weights of this run's checkpoints, without memory, by how their names begin."""
+        trusts, critic = self.source.trust_remote_code, self.sources.critic
+        shapes = {"model.": trained_tensors(add_adapters(skeleton(self.source.config, trusts), self.config.model))}
+        if critic:
+            shapes["critic.model."] = trained_tensors(with_value_head(skeleton(critic.config, trusts)))
+        return shapes
 
     def _check_budget(self) -> None:
         asked = self.config.actor.ppo_max_token_len_per_gpu
@@ -91,15 +109,18 @@ class RunPlan(ABC):
         for name in ("rollout_data_dir", "validation_data_dir"):
             if path := getattr(self.config.trainer, name):
                 require_writable(Path(path).expanduser(), f"trainer.{name}")
-        if any(self.source.folder.resolve().is_relative_to(path.resolve()) for path in self.folder.contents()):
-            raise UsageError(f"model.path lies where this run writes, in {self.folder.path}. {NEW_FOLDER}")
+        for source in self.sources.each():
+            if any(source.folder.resolve().is_relative_to(path.resolve()) for path in self.folder.contents()):
+                raise UsageError(f"{source.key} lies where this run writes, in {self.folder.path}. {NEW_FOLDER}")
 
     def _identity(self) -> Identity:
-        optim = self.config.actor.optim
-        follows_total = optim.lr_scheduler_type != "constant" or optim.lr_warmup_steps_ratio > 0
+        optims = self.config.actor.optim, self.config.critic.optim
+        follows_total = any(optim.lr_scheduler_type != "constant" or optim.lr_warmup_steps_ratio for optim in optims)
+        models = dict.fromkeys(("model.path", "critic.model.path", "distillation.teacher_path"))
+        models |= {source.key: source.fingerprint() for source in self.sources.each()}
         contents = {
             "command": self.command,
-            "content of model.path": self.source.fingerprint(),
+            **{f"content of {key}": content for key, content in models.items()},
             "content of data.train_files": self.prompts.table.fingerprint(),
             "steps of the learning-rate schedule": self.total_steps if follows_total else None,
         }

@@ -17,7 +17,7 @@ from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.records import Group, Prompt, Sample
-from spmd_rl.reward.scorer import Scorer
+from spmd_rl.reward.rewards import Rewards
 from spmd_rl.rollout.engines import max_sequences, start_engine
 from spmd_rl.rollout.episode import EpisodeFunction, Recipe
 from spmd_rl.rollout.gate import Gate
@@ -35,10 +35,9 @@ class Sampler:
         self._config, self._ranks = config, ranks
         self.script = Script(config, source, ranks) if source else None
         self.loop = BackgroundLoop(ranks.device)
-        scorer = Scorer(config.reward) if is_graded else None
-        if scorer:
-            self.loop.run(scorer.start())
-        self._score = scorer.score if scorer else None
+        self._rewards = Rewards(config, ranks.device) if is_graded else None
+        if self._rewards:
+            self.loop.run(self._rewards.start())
         self._capacity = 0
 
     def start_engine(
@@ -56,6 +55,7 @@ class Sampler:
         self._capacity = min(busiest, max_sequences(rollout, name))
         limits = EngineLimits(self._capacity, max(recipe.max_total_length for _, recipe in loads))
         seed = derive_seed(self._config.trainer.seed, start, ranks.rank)
+        self._load_reward_model()  # first, since the engine sizes itself by the memory that is free
         if name == "sglang":
             say("starting SGLang, which takes a minute or two")
         with status.phase("start_engine"):
@@ -67,7 +67,9 @@ class Sampler:
 
     def new_pool(self, recipe: Recipe | None) -> RolloutPool:
         """Without a recipe it only scores."""
-        return RolloutPool(self.loop, self._writer(Gate(self._engine), recipe=recipe) if recipe else None, self._score)
+        self._load_reward_model()
+        writer = self._writer(Gate(self._engine), recipe=recipe) if recipe else None
+        return RolloutPool(self.loop, writer, self._rewards)
 
     @contextmanager
     def ending_episodes(self) -> Iterator[None]:
@@ -98,6 +100,10 @@ class Sampler:
         claimed = (prompts[indices[number]] for number in numbers)
         groups = (new_group(p.row, p, recipe) if recipe else _stored_group(p, prompts) for p in claimed)
         return self.new_pool(recipe).stream(groups, self._config.data.batch_size or in_flight, version)
+
+    def _load_reward_model(self) -> None:
+        if self._rewards:
+            self._rewards.load_model()
 
 
 def _stored_group(prompt: Prompt, prompts: PromptSet) -> Group:

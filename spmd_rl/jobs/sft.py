@@ -4,15 +4,12 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
 from spmd_rl.balance.distribute import MiniBatch
 from spmd_rl.config.schema import Config
 from spmd_rl.console import say
 from spmd_rl.data.conversations import ConversationReader, ConversationTokeniser
 from spmd_rl.data.prompts import PromptSet
 from spmd_rl.data.table import Table
-from spmd_rl.engine.optimizer import learning_rate
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.collector import Rollout
 from spmd_rl.jobs.experience import to_batch
@@ -64,14 +61,13 @@ class SftTrainer(Loop):
     def __init__(self, plan: SftPlan, start: Start) -> None:
         super().__init__(plan)
         self.plan, self.draws = plan, 0
-        self.recorder = Recorder(plan, self.actor, self, self._validate, start)
+        self.recorder = Recorder(plan, self.updater, self, self._validate, start)
 
     def step(self, step: int) -> dict[str, float]:
         began, draws = time.perf_counter(), range(self.draws, self.draws + self.config.data.train_batch_size)
         self.ranks.stop_if_asked()
         mini_batches = self._mini_batches(draws, map(self.plan.prompt_of, self._own(draws)))
-        lr = learning_rate(self.config.actor.optim, step, self.plan.total_steps)
-        metrics = self.actor.imitate(mini_batches, lr)
+        metrics = self.updater.imitate(mini_batches, step)
         metrics |= self.performance(int(metrics["perf/computed_tokens"]), time.perf_counter() - began)
         self.draws = draws.stop
         self.recorder.end_step(metrics)
@@ -93,10 +89,7 @@ class SftTrainer(Loop):
     def _mini_batches(self, draws: range, own: Iterable[Prompt]) -> list[MiniBatch]:
         groups = [self.plan.group(draw, prompt) for draw, prompt in zip(self._own(draws), own, strict=True)]
         batch = to_batch(Rollout(groups, list(draws), 0, {}), self.config)
-        batch.batch["advantage"], batch.batch["needs_pass"] = (
-            torch.ones(len(batch)),
-            torch.ones(len(batch), dtype=torch.bool),
-        )
+        batch.batch["advantage"], batch.batch["needs_pass"] = batch.batch["reward"], batch.batch["trained_tokens"] > 0
         return self.balancer.distribute(batch)
 
     def _validate(self, step: int) -> tuple[dict[str, float], float]:
@@ -107,6 +100,6 @@ class SftTrainer(Loop):
             for rows in (range(start, min(start + size, len(held_out))) for start in range(0, len(held_out), size)):
                 self.ranks.stop_if_asked()
                 for mini_batch in self._mini_batches(rows, (held_out[row] for row in self._own(rows))):
-                    total, tokens = total + self.actor.log_likelihood(mini_batch), tokens + mini_batch.trained_tokens
+                    total, tokens = total + self.updater.log_likelihood(mini_batch), tokens + mini_batch.trained_tokens
         say(f"validation at step {step}: loss {-total / tokens:.4f}")
         return {"val/loss": -total / tokens}, total / tokens

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 
 from spmd_rl.config.schema import Config
-from spmd_rl.engine.optimizer import learning_rate
 from spmd_rl.jobs.collector import Collector
 from spmd_rl.jobs.experience import add_advantages, to_batch
 from spmd_rl.jobs.loop import Loop, run_loop
@@ -31,30 +30,31 @@ class Trainer(Loop):
     def __init__(self, plan: TrainPlan, start: Start, episode: EpisodeFunction | None) -> None:
         super().__init__(plan)
         self.handover = _start_engine(plan, start, episode)
-        self.collector, self.reviewer = Collector(plan), Reviewer(plan.ranks)
-        self.recorder = Recorder(plan, self.actor, self.collector, partial(validate, plan), start)
-        self.handover.sync(self.actor.policy.named_weights(), version=start.step)
+        self.collector, self.reviewer = Collector(plan), Reviewer(plan.config, plan.ranks)
+        self.recorder = Recorder(plan, self.updater, self.collector, partial(validate, plan), start)
+        self.handover.sync(self.updater.policy.named_weights(), version=start.step)
 
     def step(self, step: int) -> dict[str, float]:
         began = time.perf_counter()
         rollout = self.collector.collect(version=step - 1)
         metrics = self.reviewer.review(rollout)
         self.handover.sleep()
-        batch = add_advantages(to_batch(rollout, self.config), self.config)
+        batch = add_advantages(to_batch(rollout, self.config), self._plan.algorithm)
         mini_batches = self.balancer.distribute(batch)
-        lr = learning_rate(self.config.actor.optim, step, self._plan.total_steps)
-        metrics |= self.actor.update(mini_batches, lr)
-        self.handover.sync(self.actor.policy.named_weights(), version=step)
-        metrics |= self.performance(self._tokens(metrics), time.perf_counter() - began)
+        metrics |= self.updater.update(mini_batches, step)
+        self.handover.sync(self.updater.policy.named_weights(), version=step)
+        metrics |= self.performance(self._tokens(len(rollout.draws), metrics), time.perf_counter() - began)
         self.recorder.write_samples(rollout)
         self.recorder.end_step(metrics)
         return metrics
 
     def headline(self, metrics: dict[str, float]) -> str:
-        return f"reward {metrics['critic/score/mean']:.3f}  length {metrics['response_length/mean']:.0f}"
+        reward = metrics.get("filter/score", metrics["critic/score/mean"])  # the kept groups' says little
+        teacher = f"  KL to teacher {metrics['distillation/kl']:.3f}" if "distillation/kl" in metrics else ""
+        return f"reward {reward:.3f}{teacher}  length {metrics['response_length/mean']:.0f}"
 
-    def _tokens(self, metrics: dict[str, float]) -> int:
-        samples = self.config.data.train_batch_size * self.config.rollout.n
+    def _tokens(self, groups: int, metrics: dict[str, float]) -> int:
+        samples = groups * self.config.rollout.n
         return round(samples * (metrics["prompt_length/mean"] + metrics["response_length/mean"]))
 
 

@@ -1,5 +1,7 @@
 """What `train` adds to a run's plan: how its prompts are sampled and scored."""
 
+from dataclasses import replace
+
 from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
 from spmd_rl.data.prompts import PromptSet
@@ -17,12 +19,14 @@ class TrainPlan(RunPlan):
     def __init__(self, config: Config, ranks: Ranks, dry_run: bool = False) -> None:
         self.engine_name = choose_engine(config.rollout, ranks.device, dry_run)
         self.groups_under_way = config.data.train_batch_size * (2 if config.rollout.max_staleness else 1)
-        if config.rollout.n == 1:
-            warn("with rollout.n=1 GRPO has no group to compare with: each reward is its own advantage")
         super().__init__(config, ranks)
+        if config.rollout.n == 1 and self.algorithm.of_group:
+            warn("with rollout.n=1 there is no group to compare with: each reward is its own advantage")
 
     def _prepare(self) -> None:
         self.recipe = sampling_recipe(self.config, self.source, log_probs=True)
+        if self.config.algorithm.adv_estimator == "remax":
+            self.recipe = replace(self.recipe, n=self.recipe.n + 1, greedy_index=self.recipe.n)
         self.val_recipe = validation_recipe(self.config, self.source, self.recipe)
         self.sampler = Sampler(self.config, self.ranks, self.source, is_graded=True)
 
@@ -32,12 +36,15 @@ class TrainPlan(RunPlan):
     def _describe_work(self) -> list[str]:
         config, batch = self.config, self.config.data.train_batch_size
         updates = batch // (config.actor.ppo_mini_batch_size or batch) * config.actor.ppo_epochs
+        own_advantage, own_loss = config.algorithm.custom_advantage, config.actor.custom_loss
+        estimator = own_advantage.name if own_advantage.path else config.algorithm.adv_estimator
+        loss = own_loss.name if own_loss.path else config.actor.policy_loss.loss_mode
         assert self.sampler.script
         return [
             f"sampling: with the {self.engine_name} engine, {self.sampler.script.describe()}",
             *describe_prompts(self.prompts, config, is_graded=True),
             *(describe_prompts(self.val_prompts, config, is_graded=True) if self.val_prompts else ()),
-            f"{config.algorithm.adv_estimator}: {self.total_steps} steps, "
-            f"each of {batch} prompts x {self.recipe.n} samples and {updates} update(s)",
+            f"{estimator} with the {loss} loss: {self.total_steps} steps, "
+            f"each of {batch} prompts x {config.rollout.n} samples and {updates} update(s)",
             f"tokens: {self.recipe.max_response_length} per response, {self.longest} with its prompt",
         ]

@@ -18,9 +18,7 @@ _TRAINER_MEMORY = (
 )
 ENGINE_MEMORY = "lower rollout.gpu_memory_utilization or rollout.max_num_seqs"
 _MEMORY_ADVICE = {
-    "update_actor": _TRAINER_MEMORY,
-    "old_log_prob": _TRAINER_MEMORY,
-    "ref": _TRAINER_MEMORY,
+    **dict.fromkeys(("update_actor", "update_critic", "old_log_prob", "ref", "teacher", "values"), _TRAINER_MEMORY),
     "update_weights": "lower rollout.gpu_memory_utilization or rollout.update_weights_bucket_megabytes",
     "measure_memory": f"set {_OFFLOAD}, or add GPUs",
     "load_model": f"set {_OFFLOAD}, or add GPUs: training keeps 16 bytes per parameter, divided among the ranks",

@@ -40,6 +40,11 @@ class ChatFormat:
         """In which a special token's spelling stays text."""
         return self._encode(self._defused(text))
 
+    def whole_conversation(self, messages: list[Message]) -> list[int]:
+        """For a model that judges it. No text in it can forge a turn."""
+        defused = [message | {"content": self._defused(message["content"] or "")} for message in messages]
+        return self._encode(self.render(defused, is_open=False))
+
     def assistant_turn(self, messages: list[Message], tools: list[Any] | None, replies: list[Message]) -> list[int]:
         """The last message as the model would have sampled it, up to its stop token."""
         before, after = self.render(messages[:-1], tools), self.render(messages, tools, is_open=False)

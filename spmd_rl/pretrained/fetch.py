@@ -26,15 +26,15 @@ def model_folder(path: str, with_weights: bool) -> Path:
     elif local.is_dir():
         folder = local.absolute()
     elif local.exists() or path.startswith(("/", ".", "~", "file://", "local://")):
-        raise UsageError(f"model.path: {path} is not a folder")
+        raise UsageError(f"{path} is not a folder")
     else:
         folder = _from_hub(path, with_weights)
     if not (folder / "config.json").exists():
         hint = ". Turn a checkpoint into one with `spmd_rl export`" if (folder / ".metadata").exists() else ""
-        raise UsageError(f"model.path: {path} has no config.json, so it is no Hugging Face model{hint}")
+        raise UsageError(f"{path} has no config.json, so it is no Hugging Face model{hint}")
     if with_weights and not _has_weights(folder):
         wanted = [file.name for file in weight_files(folder) if not file.exists()] or _WEIGHT_NAMES[:1]
-        raise UsageError(f"model.path: {path} lacks its weights: {', '.join(wanted)}")
+        raise UsageError(f"{path} lacks its weights: {', '.join(wanted)}")
     return folder
 
 
@@ -72,7 +72,7 @@ def _from_hub(path: str, with_weights: bool) -> Path:
     except Exception as error:
         cause = "HF_HUB_OFFLINE is set" if huggingface_hub.constants.HF_HUB_OFFLINE else _first_line(error)
         raise UsageError(
-            f"model.path: {path} is not a folder or in the cache, and could not be downloaded ({cause}). "
+            f"{path} is not a folder or in the cache, and could not be downloaded ({cause}). "
             "Where compute nodes are offline, run `spmd_rl check` on the login node first"
         ) from error
 
@@ -97,7 +97,7 @@ def _from_url(url: str, with_weights: bool) -> Path:
                     _download(system, files[name]["name"], folder / name)
         return folder
     except (OSError, ValueError, ImportError) as error:
-        raise UsageError(f"model.path: cannot read {url}: {_first_line(error)}") from error
+        raise UsageError(f"cannot read {url}: {_first_line(error)}") from error
 
 
 def _download(system: fsspec.AbstractFileSystem, source: str, target: Path) -> None:

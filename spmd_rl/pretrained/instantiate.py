@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from spmd_rl.errors import UsageError
 from spmd_rl.pretrained.fetch import weight_files
+from spmd_rl.pretrained.lora import adapter_tensors, merge_adapters, plain_name
 from spmd_rl.pretrained.source import ModelSource
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -28,10 +29,12 @@ def native_attention(config: Any) -> str | None:
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
-def load_model(source: ModelSource, dtype: torch.dtype | None = None) -> Any:
+def load_model(
+    source: ModelSource, dtype: torch.dtype | None = None, kind: Any = AutoModelForCausalLM, needs_head: bool = True
+) -> Any:
     """On the host. In its stored dtype (None) it is a map of the files, which all ranks of a node share."""
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = kind.from_pretrained(
             source.folder,
             config=copy.deepcopy(source.config),
             dtype=dtype or _stored_dtype(source),
@@ -41,10 +44,11 @@ def load_model(source: ModelSource, dtype: torch.dtype | None = None) -> Any:
             output_loading_info=True,
         )
     except SafetensorError as error:
-        raise UsageError(f"model.path: the weights of {source.name} are damaged: {error}") from error
+        raise UsageError(f"{source.key}: the weights of {source.name} are damaged: {error}") from error
     # transformers would fill these with random numbers.
-    if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
-        raise UsageError(f"model.path: {source.name} has no weights of the right shape for {some_of(absent)}")
+    unfilled = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    if absent := sorted(name for name in unfilled if needs_head or name.startswith(model.base_model_prefix)):
+        raise UsageError(f"{source.key}: {source.name} has no weights of the right shape for {some_of(absent)}")
     return model.eval()
 
 
@@ -52,6 +56,15 @@ def skeleton(config: Any, trust_remote_code: bool) -> Any:
     """The model's structure, without memory for its weights."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+
+
+def with_value_head(model: Any) -> Any:
+    """Replaces the output layer by one that gives a single number. It starts at 0, so on all ranks alike."""
+    head = torch.nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
+    for parameter in head.parameters():
+        torch.nn.init.zeros_(parameter)
+    model.set_output_embeddings(head)
+    return model
 
 
 def saved_tensors(model: Any) -> dict[str, torch.Tensor]:
@@ -62,12 +75,18 @@ def saved_tensors(model: Any) -> dict[str, torch.Tensor]:
     return dict(first.values())
 
 
+def trained_tensors(model: Any) -> dict[str, torch.Tensor]:
+    """What a checkpoint must hold: with adapters, only those."""
+    tensors = saved_tensors(model)
+    return adapter_tensors(tensors) or tensors
+
+
 def as_on_disk(
     model: Any, names: Iterable[str], fetch: Callable[[list[str]], dict[str, torch.Tensor]]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Fetches a layer at a time, and undoes what transformers fuses or renames in memory, such as experts."""
+    """Fetches a layer at a time, merges its adapters, and undoes what transformers fuses or renames in memory."""
     for _, layer in groupby(names, key=_layer_of):
-        yield from revert_weight_conversion(model, fetch(list(layer))).items()
+        yield from revert_weight_conversion(model, merge_adapters(model, fetch(list(layer)))).items()
 
 
 def some_of(names: list[str]) -> str:
@@ -75,7 +94,7 @@ def some_of(names: list[str]) -> str:
 
 
 def _layer_of(name: str) -> list[str]:
-    parts = name.split(".")
+    parts = plain_name(name).split(".")
     return parts[: next((i + 1 for i, part in enumerate(parts) if part.isdigit()), -1)]
 
 

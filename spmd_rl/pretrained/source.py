@@ -22,16 +22,18 @@ transformers.logging.disable_progress_bar()
 
 
 class ModelSource:
-    def __init__(self, settings: ModelConfig) -> None:
+    def __init__(self, settings: ModelConfig, key: str = "model.path", is_causal: bool = True) -> None:
+        """`key` is the one that named the model, for messages."""
         assert settings.path
+        self.key, self._is_causal = key, is_causal
         self.name, self.trust_remote_code = settings.path, settings.trust_remote_code
-        self.folder = model_folder(self.name, with_weights=False)
+        self.folder = self._fetch(with_weights=False)
         try:
             stored = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
             self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:
             hint = " Set model.trust_remote_code=true if you trust it." * ("trust_remote_code" in str(error))
-            raise UsageError(f"model.path: cannot load {self.name}: {str(error).splitlines()[0]}{hint}") from error
+            raise UsageError(f"{self.key}: cannot load {self.name}: {str(error).splitlines()[0]}{hint}") from error
         self.config = _overridden(stored, settings.override_config)
         before = stored.to_dict()
         self.config_changes = {k: v for k, v in self.config.to_dict().items() if before.get(k) != v}
@@ -68,9 +70,21 @@ class ModelSource:
         known = [token for token in token_ids if token < self._known_tokens]
         return self.tokenizer.decode(known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
+    def companion(self, path: str, key: str, longest: int) -> "ModelSource":
+        """Another model that is to read this one's token ids."""
+        other = ModelSource(ModelConfig(path, self.trust_remote_code), key)
+        ours, theirs = self.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+        if odd := min((token for token in ours if ours[token] != theirs.get(token)), key=ours.get, default=None):
+            raise UsageError(f"{key}: {path} has another tokenizer than model.path: id {ours[odd]} is not {odd!r}")
+        if other.text_config.vocab_size < self.text_config.vocab_size:
+            raise UsageError(f"{key}: {path} has a smaller vocab_size than model.path, whose samples may hold any id")
+        if (other.context_length or longest) < longest:
+            raise UsageError(f"{key}: {path} has {other.context_length} positions, and a sequence may have {longest}")
+        return other
+
     def fetch_weights(self) -> None:
         with status.waiting():  # a download may take longer than the stall timeout, and has timeouts of its own
-            self.folder = model_folder(self.name, with_weights=True)
+            self.folder = self._fetch(with_weights=True)
 
     def fingerprint(self) -> str:
         names = (
@@ -94,12 +108,18 @@ class ModelSource:
         for code in self.folder.glob("*.py") if self.trust_remote_code else ():
             (folder / code.name).write_bytes(code.read_bytes())
 
+    def _fetch(self, with_weights: bool) -> Path:
+        try:
+            return model_folder(self.name, with_weights)
+        except UsageError as error:
+            raise UsageError(f"{self.key}: {error}") from error
+
     def _check(self) -> None:
         is_remote = "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {})
-        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_remote:
-            raise UsageError(f"model.path: {self.name} is a {self.config.model_type}, not a causal language model")
+        if self._is_causal and type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_remote:
+            raise UsageError(f"{self.key}: {self.name} is a {self.config.model_type}, not a causal language model")
         if not self.tokenizer.encode("a b", add_special_tokens=False):
-            raise UsageError(f"model.path: {self.name} has no tokenizer files")
+            raise UsageError(f"{self.key}: {self.name} has no tokenizer files")
         try:
             self.tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
         except jinja2.TemplateSyntaxError as error:

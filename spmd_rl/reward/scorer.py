@@ -10,11 +10,11 @@ import subprocess
 import sys
 from typing import Any
 
-from spmd_rl.config.schema import RewardConfig
+from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.parallel.environment import cores_per_rank
 from spmd_rl.records import Prompt, Sample, Score
-from spmd_rl.reward.worker import as_score, frame, receive, timed_out
+from spmd_rl.reward.worker import Task, frame, receive, timed_out
 
 _MOST_DEFAULT_WORKERS = 8
 _GRACE_SECONDS = 1  # lets an async call report its own timeout
@@ -27,11 +27,11 @@ class _WorkerLost(Exception):
 class _Worker:
     """A process that starts on first use, and again after it is lost."""
 
-    def __init__(self, config: RewardConfig) -> None:
-        self._config = config
+    def __init__(self, task: Task) -> None:
+        self._task = task
         self._process: subprocess.Popen[bytes] | None = None
         self._starting = asyncio.Lock()
-        self._pending: dict[int, asyncio.Future[Score]] = {}
+        self._pending: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
         self.is_async = False
 
@@ -40,14 +40,14 @@ class _Worker:
             if self._process is None:
                 await self._spawn()
 
-    async def call(self, arguments: dict[str, Any]) -> Score:
+    async def call(self, arguments: dict[str, Any]) -> Any:
         """Raises TimeoutError or _WorkerLost, and in both cases the process is gone."""
         await self.start()
         number = next(self._numbers)
         self._pending[number] = result = asyncio.get_running_loop().create_future()
         self._writer.write(frame((number, arguments)))
         try:
-            async with asyncio.timeout(self._config.timeout + _GRACE_SECONDS * self.is_async):
+            async with asyncio.timeout(self._task.timeout + _GRACE_SECONDS * self.is_async):
                 return await result
         except TimeoutError:
             self.kill()
@@ -76,11 +76,11 @@ class _Worker:
                 start_new_session=True,
             )
         reader, self._writer = await asyncio.open_connection(sock=ours)
-        self._writer.write(frame(self._config))
+        self._writer.write(frame(self._task))
         try:
             greeting = await receive(reader)
         except (EOFError, ConnectionError):
-            greeting = UsageError("reward.custom_reward_function: the process died while importing it")
+            greeting = UsageError(f"{self._task.key}: the process died while importing it")
         if isinstance(greeting, UsageError):
             _kill_group(process)
             raise greeting
@@ -105,10 +105,12 @@ def _kill_group(process: subprocess.Popen[bytes]) -> None:
 class Scorer:
     """A plain function gets a process to itself for each call. An async one shares a process."""
 
-    def __init__(self, config: RewardConfig) -> None:
-        self._config = config
+    def __init__(
+        self, config: RewardConfig, function: RewardFunctionConfig, key: str, is_for_groups: bool = False
+    ) -> None:
+        self._task = Task(function, key, config.timeout, is_for_groups)
         count = config.num_workers or min(cores_per_rank(), _MOST_DEFAULT_WORKERS)
-        self._workers = [_Worker(config) for _ in range(count)]
+        self._workers = [_Worker(self._task) for _ in range(count)]
         self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
         self._shared: _Worker | None = None
         self._shared_slots = asyncio.Semaphore(config.max_concurrency)
@@ -117,41 +119,41 @@ class Scorer:
         """Raises UsageError if the function cannot be loaded or called."""
         await self._workers[0].start()
         if self._workers[0].is_async:
-            self._shared, self._workers[0] = self._workers[0], _Worker(self._config)
+            self._shared, self._workers[0] = self._workers[0], _Worker(self._task)
         else:
             await asyncio.gather(*(worker.start() for worker in self._workers))
         for worker in self._workers:
             self._idle.put_nowait(worker)
 
-    async def score(self, prompt: Prompt, sample: Sample, from_episode: Any = None) -> Score:
-        if from_episode is not None:
-            return as_score(from_episode, sample.text)
-        details = {"finish_reason": sample.finish_reason, "messages": sample.conversation(prompt), **sample.extra_info}
-        arguments = {
-            "data_source": prompt.data_source,
-            "solution_str": sample.text,
-            "ground_truth": prompt.ground_truth,
-            "extra_info": prompt.extra_info | details,
-        }
+    async def score(self, prompt: Prompt, sample: Sample) -> Score:
+        return await self._call(prompt, solution_str=sample.text, extra_info=_extra_info(prompt, sample))
+
+    async def score_group(self, prompt: Prompt, samples: list[Sample]) -> list[Score]:
+        texts, details = [sample.text for sample in samples], [_extra_info(prompt, sample) for sample in samples]
+        result = await self._call(prompt, solution_strs=texts, extra_infos=details)
+        return [result] * len(samples) if isinstance(result, Score) else result
+
+    async def _call(self, prompt: Prompt, **arguments: Any) -> Any:
+        arguments |= {"data_source": prompt.data_source, "ground_truth": prompt.ground_truth}
         if self._shared:
             # When a shared process hangs or dies, nobody knows which call did it. Each tries again alone.
             async with self._shared_slots:
                 with contextlib.suppress(TimeoutError, _WorkerLost):
                     return await self._shared.call(arguments)
-        return await self._score_alone(arguments)
+        return await self._call_alone(arguments)
 
-    async def _score_alone(self, arguments: dict[str, Any]) -> Score:
+    async def _call_alone(self, arguments: dict[str, Any]) -> Any:
         worker = await self._idle.get()
         try:
             return await worker.call(arguments)
         except TimeoutError:
-            return timed_out(self._config.timeout)
+            return timed_out(self._task.timeout)
         except _WorkerLost as error:
             return Score(failure="error", detail=str(error))
         finally:
             self._idle.put_nowait(worker)
 
 
-def describe_grader(config: RewardConfig) -> str:
-    custom = config.custom_reward_function
-    return f"{custom.name} in {custom.path}" if custom.path else "the built-in grader"
+def _extra_info(prompt: Prompt, sample: Sample) -> dict[str, Any]:
+    details = {"finish_reason": sample.finish_reason, "messages": sample.conversation(prompt)}
+    return prompt.extra_info | details | sample.extra_info

@@ -10,16 +10,25 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from spmd_rl.config.schema import RewardConfig
+from spmd_rl.config.schema import RewardFunctionConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.records import Score
 from spmd_rl.reward.answers import final_answer
 from spmd_rl.usercode import load_function
 
-_KEY = "reward.custom_reward_function"
+
+@dataclass(frozen=True)
+class Task:
+    """What a worker is told at its start. `key` is the config section that names the function."""
+
+    function: RewardFunctionConfig
+    key: str
+    timeout: float
+    is_for_groups: bool
 
 
 def frame(message: Any) -> bytes:
@@ -32,22 +41,24 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 
 
 class _Caller:
-    def __init__(self, config: RewardConfig) -> None:
-        self._timeout, self._extra = config.timeout, config.custom_reward_function.reward_kwargs
-        self._function = _load(config)
+    """A call gives a score per response, or one failure for all."""
+
+    def __init__(self, task: Task) -> None:
+        self._timeout, self._extra = task.timeout, task.function.reward_kwargs
+        self._function = _load(task)
         self.is_async = inspect.iscoroutinefunction(self._function)
 
-    def call(self, arguments: dict[str, Any]) -> Score:
+    def call(self, arguments: dict[str, Any]) -> Score | list[Score]:
         try:
             result = self._function(**arguments, **self._extra)
-            return as_score(asyncio.run(result) if inspect.iscoroutine(result) else result, arguments["solution_str"])
+            return _read(asyncio.run(result) if inspect.iscoroutine(result) else result, arguments)
         except (Exception, SystemExit):
             return Score(failure="error", detail=traceback.format_exc())
 
-    async def call_async(self, arguments: dict[str, Any]) -> Score:
+    async def call_async(self, arguments: dict[str, Any]) -> Score | list[Score]:
         try:
             async with asyncio.timeout(self._timeout) as limit:
-                return as_score(await self._function(**arguments, **self._extra), arguments["solution_str"])
+                return _read(await self._function(**arguments, **self._extra), arguments)
         except Exception:
             if limit.expired():
                 return timed_out(self._timeout)
@@ -58,20 +69,23 @@ def timed_out(seconds: float) -> Score:
     return Score(failure="timeout", detail=f"no result within reward.timeout ({seconds:g} s)")
 
 
-def _load(config: RewardConfig) -> Callable[..., Any]:
-    custom = config.custom_reward_function
+def _load(task: Task) -> Callable[..., Any]:
+    custom = task.function
     if not custom.path:
         from spmd_rl.reward.grader import compute_score
 
         return compute_score
-    function = load_function(custom.path, custom.name, _KEY)
-    try:
-        given = dict.fromkeys(("data_source", "solution_str", "ground_truth", "extra_info"))
-        inspect.signature(function).bind(**given, **custom.reward_kwargs)
-    except TypeError as error:
-        wanted = ", ".join([*given, *custom.reward_kwargs])
-        raise UsageError(f"{_KEY}: {custom.name} is called with the keywords {wanted}, but: {error}") from error
-    return function
+    plural = "s" * task.is_for_groups
+    keywords = ["data_source", f"solution_str{plural}", "ground_truth", f"extra_info{plural}", *custom.reward_kwargs]
+    return load_function(custom.path, custom.name, task.key, keywords)
+
+
+def _read(result: Any, arguments: dict[str, Any]) -> Score | list[Score]:
+    if (responses := arguments.get("solution_strs")) is None:
+        return as_score(result, arguments["solution_str"])
+    if isinstance(result, Mapping) or not isinstance(result, Collection) or len(result) != len(responses):
+        return Score(failure="invalid", detail=f"returned {result!r:.200}, not a list of {len(responses)} scores")
+    return list(map(as_score, result, responses))
 
 
 def as_score(result: Any, response: str) -> Score:

@@ -24,6 +24,7 @@ class Recipe:
     max_response_length: int
     max_total_length: int
     seed: int
+    greedy_index: int | None = None  # the one sample of a group that is greedy
 
 
 @dataclass
@@ -108,6 +109,8 @@ class Episode:
 
     async def _sample_until(self, end: int, stop: Sequence[str]) -> str:
         sample, sampling, reason = self.sample, self._recipe.sampling, "abort"
+        if self.index == self._recipe.greedy_index:
+            sampling = replace(sampling, temperature=0)
         if stop:
             sampling = replace(sampling, stop=(*sampling.stop, *stop))
         seed = derive_seed(self._recipe.seed, self.draw, self.index, self._calls)

@@ -3,11 +3,10 @@
 import asyncio
 import queue
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from spmd_rl.errors import EnvironmentFailure
 from spmd_rl.parallel.loop import BackgroundLoop
@@ -17,9 +16,14 @@ from spmd_rl.records import Group, Prompt, Sample, Score
 from spmd_rl.rollout.episode import Episode, EpisodeFunction, Recipe
 from spmd_rl.rollout.gate import Gate
 
-ScoreFunction = Callable[[Prompt, Sample, Any], Awaitable[Score]]  # the third is what the episode returned
 _POLL_SECONDS = 0.05
 _TASK_NAME = "sample"
+
+
+class Judge(Protocol):
+    async def score(self, prompt: Prompt, sample: Sample, from_episode: Any) -> Score: ...
+
+    async def score_group(self, group: Group) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,9 @@ class Writer:
 class RolloutPool:
     """Its state is plain `Group` records, which episodes fill in place."""
 
-    def __init__(self, loop: BackgroundLoop, writer: Writer | None, score: ScoreFunction | None) -> None:
-        """Without `writer` it scores samples that are already written. Without `score` it only samples."""
-        self._loop, self._writer, self._score = loop, writer, score
+    def __init__(self, loop: BackgroundLoop, writer: Writer | None, judge: Judge | None) -> None:
+        """Without `writer` it scores samples that are already written. Without `judge` it only samples."""
+        self._loop, self._writer, self._judge = loop, writer, judge
         self._in_flight: dict[Future[None], Group] = {}
         self._finished: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()
         self.last_token_time = 0.0
@@ -55,17 +59,20 @@ class RolloutPool:
 
     def stream(
         self,
-        groups: Iterable[Group],
+        groups: Iterable[Group | None],
         in_flight: int,
         version: int | None = None,
         is_enough: Callable[[], bool] = lambda: False,
     ) -> Iterator[Group]:
-        """Yields groups as they finish, and refills at once. A stop or `is_enough` pauses the others."""
+        """Yields groups as they finish, and refills at once. A stop or `is_enough` pauses the others.
+
+        A None in `groups` means that there is none for now.
+        """
         waiting = iter(groups)
         if self._writer:
             self._loop.run(self._writer.gate.open(version))
         while not (status.stop_requested.is_set() or is_enough()):
-            for group in islice(waiting, max(0, in_flight - len(self._in_flight))):
+            while len(self._in_flight) < in_flight and (group := next(waiting, None)):
                 self.add(group)
             if not self._in_flight:
                 break
@@ -87,6 +94,8 @@ class RolloutPool:
             await self._writer.gate.share_prompt(group.prompt.token_ids, len(group.samples))
         samples = (self._run_sample(group, index) for index in range(len(group.samples)))
         await asyncio.gather(*(asyncio.create_task(sample, name=_TASK_NAME) for sample in samples))
+        if self._judge:
+            await self._judge.score_group(group)
 
     async def _run_sample(self, group: Group, index: int) -> None:
         sample, reward = group.samples[index], None
@@ -94,8 +103,8 @@ class RolloutPool:
             if sample.finish_reason is None:
                 reward = await self._write(writer, group, index)
             sample.text = writer.decode(sample.token_ids)
-        if self._score and sample.score == Score():
-            sample.score = await self._score(group.prompt, sample, reward)
+        if self._judge and sample.score == Score():
+            sample.score = await self._judge.score(group.prompt, sample, reward)
             status.progress()
 
     async def _write(self, writer: Writer, group: Group, index: int) -> Any:

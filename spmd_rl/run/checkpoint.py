@@ -26,7 +26,7 @@ class DamagedCheckpoint(Exception):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`state` holds all but tensors: step, draws, the actor's counters and the job's identity."""
+    """`state` holds all but tensors: step, draws, counters and the job's identity."""
 
     folder: Path
     state: dict[str, Any]
@@ -54,10 +54,10 @@ class Checkpoint:
         folder = Path(path).expanduser()
         if not folder.is_dir():
             raise UsageError(f"{key}: {path} is not a folder")
-        *older, newest = list_checkpoints(folder) + list_checkpoints(folder / "checkpoints") or [folder]
-        checkpoint, _ = cls.newest_whole([*older, newest]) if older else (None, [])
+        found = list_checkpoints(folder) + list_checkpoints(folder / "checkpoints") or [folder]
+        *older, newest = (each.resolve() for each in found)
         try:
-            return cls.open((checkpoint.folder if checkpoint else newest).resolve())
+            return (cls.newest_whole([*older, newest])[0] if older else None) or cls.open(newest)
         except DamagedCheckpoint as damage:
             raise UsageError(f"{key}: {newest} is no whole checkpoint: {damage}") from None
 
@@ -77,12 +77,14 @@ class Checkpoint:
     def step(self) -> int:
         return self.state["step"]
 
-    def check_fits(self, tensors: dict[str, torch.Tensor]) -> None:
-        """Refuses a model whose tensors have other names or shapes."""
+    def check_fits(self, models: dict[str, dict[str, torch.Tensor]]) -> None:
+        """Refuses models, given by how their names begin, whose tensors differ. One that is not stored starts anew."""
         entries: Any = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
-        stored = {(name.removeprefix("model."), e.size) for name, e in entries.items() if name.startswith("model.")}
-        if odd := sorted({name for name, _ in stored ^ {(name, tensor.shape) for name, tensor in tensors.items()}}):
-            raise UsageError(f"{self.folder} holds another architecture than model.path: {odd[0]} differs")
+        for prefix, tensors in models.items():
+            stored = {(name, entry.size) for name, entry in entries.items() if name.startswith(prefix)}
+            wanted = {(prefix + name, tensor.shape) for name, tensor in tensors.items()}
+            if stored and (odd := sorted(name.removeprefix("model.") for name, _ in stored ^ wanted)):
+                raise UsageError(f"{self.folder} holds another architecture than this run's: {odd[0]} differs")
 
     def carried(self, rank: int, size: int) -> list[Any]:
         """One rank's share of them."""

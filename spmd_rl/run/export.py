@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
 from spmd_rl.pretrained.instantiate import NamedTensors
+from spmd_rl.pretrained.lora import save_adapter_config, save_adapters
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.storage import publish
 
@@ -23,11 +24,13 @@ def save_metadata(folder: Path, source: ModelSource, model: Any, dtype: torch.dt
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], dtype
     source.save_metadata(folder, config)
+    save_adapter_config(folder, model)
 
 
 def export_model(
     folder: Path,
     weights: NamedTensors,
+    adapters: dict[str, torch.Tensor],
     source: ModelSource,
     model: Any,
     dtype: torch.dtype,
@@ -47,6 +50,8 @@ def export_model(
     if rank == 0:
         _name_shards(draft, shards, total_bytes)
         save_metadata(draft, source, model, dtype)
+        if adapters:
+            save_adapters(draft, adapters)
         (draft / NOTE).write_text(json.dumps(note))
         publish(draft, folder)
     barrier()

@@ -11,6 +11,8 @@ from spmd_rl.storage import fingerprint
 Identity = dict[str, Any]
 _USER_FILES = (
     *("data.transform.path", "reward.custom_reward_function.path", "rollout.custom_episode.path"),
+    *("reward.custom_group_function.path", "actor.custom_loss.path"),
+    *("algorithm.custom_advantage.path", "algorithm.custom_filter.path"),
     *(f"rollout.multi_turn.{kind}_path" for kind in ("tool_config", "function_tool", "interaction_config")),
 )
 
@@ -24,7 +26,12 @@ def identity_of(config: Config, prefixes: tuple[str, ...], contents: Mapping[str
     }
     for name, _, path in leaves(config):
         if name in _USER_FILES and name.startswith(prefixes):
-            settings[f"content of {name}"] = path and fingerprint(Path(path).expanduser())
+            settings[f"content of {name}"] = _content(path)
+    if "reward.functions" in settings:
+        settings["reward.functions"] = {
+            name: vars(function) | {"path": _content(function.path)}
+            for name, function in config.reward.functions.items()
+        }
     return json.loads(json.dumps(settings | dict(contents)))
 
 
@@ -35,3 +42,7 @@ def differences(stored: Identity, current: Identity) -> list[str]:
     return [
         f"  {name}: was {before[name]!r}, now {value!r}" for name, value in current.items() if before[name] != value
     ]
+
+
+def _content(path: str | None) -> str | None:
+    return path and fingerprint(Path(path).expanduser())

@@ -1,13 +1,16 @@
 """One optimizer step's gradient, from our trainer on real ranks and from plain transformers."""
 
 import random
+from functools import partial
 
 import torch
 
+from spmd_rl.algorithms.choice import Algorithm
 from spmd_rl.balance.distribute import Balancer
 from spmd_rl.balance.workload import Workload
 from spmd_rl.config.load import load_config
-from spmd_rl.engine.actor import Actor
+from spmd_rl.engine.models import Sources
+from spmd_rl.engine.updater import Updater
 from spmd_rl.jobs.collector import Rollout
 from spmd_rl.jobs.experience import add_advantages, to_batch
 from spmd_rl.pretrained.source import ModelSource
@@ -83,34 +86,50 @@ def plain_gradient(folder, groups, mode="token-mean", entropy_coeff=0.0):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
+def rig_config(folder, settings):
+    common = [f"rollout.temperature={TEMPERATURE}", f"data.max_response_length={MAX_RESPONSE}", "actor.optim.lr=0"]
+    return load_config(
+        [f"model.path={folder}", "data.train_files=x", "rollout.max_logprob_gap=100", *common, *settings]
+    )
+
+
 class Rig:
     """The training loop's own stages, from scored groups to the update."""
 
     def __init__(self, ranks, folder, settings=()):
-        common = [f"rollout.temperature={TEMPERATURE}", f"data.max_response_length={MAX_RESPONSE}"]
-        arguments = [f"model.path={folder}", "data.train_files=unused", "rollout.max_logprob_gap=100"]
-        self.config, self.ranks = load_config([*arguments, *common, *settings]), ranks
-        source = ModelSource(self.config.model)
-        self.actor, self.workload = Actor(self.config, source, ranks), Workload.of_model(source.text_config)
+        self.config, self.ranks = rig_config(folder, settings), ranks
+        source, self.algorithm = ModelSource(self.config.model), Algorithm(self.config)
+        self.updater = Updater(self.config, Sources.of(self.config, source, 104), self.algorithm, 1, ranks)
+        self.policy, self.workload = self.updater.policy, Workload.of_model(source.text_config)
 
-    def update(self, groups, budget, share_prefix=True, owners=None, lr=0.0):
-        own = [g for g in groups if (owners[g.draw] if owners else g.draw) % self.ranks.size == self.ranks.rank]
-        batch = add_advantages(to_batch(Rollout(own, [g.draw for g in groups], 1, {}), self.config), self.config)
-        balancer = Balancer(self.ranks, self.workload, budget, share_prefix, bool(self.actor.policy.packing_obstacle))
-        return self.actor.update(balancer.distribute(batch), lr)
+    def update(self, groups, budget, share_prefix=True):
+        own = [group for group in groups if group.draw % self.ranks.size == self.ranks.rank]
+        batch = add_advantages(to_batch(Rollout(own, [g.draw for g in groups], 1, {}), self.config), self.algorithm)
+        balancer = Balancer(self.ranks, self.workload, budget, share_prefix, not self.updater.models.packs)
+        self.metrics = self.updater.update(balancer.distribute(batch), 1)
+        return self.metrics
 
     def gradient(self, *arguments, **options):
-        """Read just before the optimizer, at a learning rate of 0, takes its step."""
-        found, optimizer = {}, self.actor.optimizer
+        """The actor's first."""
+        return self.gradients(*arguments, **options)["actor"][0]
 
-        def read_then_step(*step_arguments):
-            found.update(
-                {name: p.grad.full_tensor().to("cpu", copy=True) for name, p in self.actor.policy.parameters.items()}
-            )
-            return type(optimizer).step(optimizer, *step_arguments)
+    def gradients(self, *arguments, move=None, **options):
+        """Per learner, at each optimizer step. `move` changes the weights at the start, and in place of each step."""
+        found = {learner.name: [] for learner in self.updater.learners}
 
-        optimizer.step = read_then_step
-        self.metrics = self.update(*arguments, **options)
+        def read(learner, lr, max_norm):
+            parameters = learner.model.parameters
+            found[learner.name].append({n: p.grad.full_tensor().to("cpu", copy=True) for n, p in parameters.items()})
+            norm = type(learner.optimizer).step(learner.optimizer, 0.0, max_norm)
+            if move:
+                move(p.to_local() for p in parameters.values())
+            return norm
+
+        for learner in self.updater.learners:
+            learner.optimizer.step = partial(read, learner)
+            if move:
+                move(p.to_local() for p in learner.model.parameters.values())
+        self.update(*arguments, **options)
         return found
 
 

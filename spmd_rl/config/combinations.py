@@ -1,0 +1,76 @@
+"""Refuses combinations of algorithms and rewards that make no sense, with the reason."""
+
+import math
+from collections.abc import Iterator
+
+from spmd_rl.config.schema import Config, leaves, reward_weights
+
+_BUILT_IN_REWARDS = ("custom", "grader", "model", "group", "acc", "score")
+
+
+def changed_keys(config: Config) -> list[str]:
+    pairs = zip(leaves(config), leaves(Config()), strict=True)
+    return [name for (name, _, value), (_, _, default) in pairs if value != default]
+
+
+def algorithm_problems(config: Config) -> Iterator[str]:
+    changed, algorithm = changed_keys(config), config.algorithm
+    for keys, is_used, reason in _conditions(config):
+        yield from (f"{name} would do nothing: {reason}" for name in changed if name.startswith(keys) and not is_used)
+    if algorithm.adv_estimator == "distillation" and not config.distillation.teacher_path:
+        yield "algorithm.adv_estimator=distillation needs distillation.teacher_path"
+    if algorithm.filter_groups.enable and config.rollout.n == 1 and not algorithm.custom_filter.path:
+        yield "algorithm.filter_groups needs rollout.n above 1: a group of one always scores alike"
+    if algorithm.kl_ctrl.type == "adaptive" and not algorithm.kl_ctrl.kl_coef:
+        yield "algorithm.kl_ctrl.type=adaptive only scales the weight, so algorithm.kl_ctrl.kl_coef must be above 0"
+    samples = config.data.train_batch_size * config.rollout.n
+    if algorithm.kl_ctrl.type == "adaptive" and algorithm.kl_ctrl.horizon <= samples / 5:
+        yield f"algorithm.kl_ctrl.horizon must be above {samples / 5:g}, or one step could turn the weight negative"
+    if (buffer := config.reward.overlong_buffer.len) > config.data.max_response_length:
+        yield f"reward.overlong_buffer.len ({buffer}) must be at most data.max_response_length"
+
+
+def reward_problems(config: Config) -> Iterator[str]:
+    in_use = reward_weights(config)
+    for name, function in config.reward.functions.items():
+        if name in _BUILT_IN_REWARDS:
+            yield f"reward.functions.{name}: the names {', '.join(_BUILT_IN_REWARDS)} are taken"
+        if not function.path:
+            yield f"reward.functions.{name} needs a path"
+    for name, weight in config.reward.weights.items():
+        if name not in in_use:
+            yield f"reward.weights.{name}: there is no such reward. In use: {', '.join(in_use)}"
+        if not math.isfinite(weight):
+            yield f"reward.weights.{name} must be a finite number, not {weight}"
+
+
+def _conditions(config: Config) -> list[tuple[str | tuple[str, ...], object, str]]:
+    """(how keys begin, whether they have an effect, why not)."""
+    algorithm, actor = config.algorithm, config.actor
+    own_advantage, own_loss = algorithm.custom_advantage.path, actor.custom_loss.path
+    estimator = None if own_advantage else algorithm.adv_estimator
+    loss = None if own_loss else actor.policy_loss.loss_mode
+    return [
+        ("algorithm.adv_estimator", estimator, "algorithm.custom_advantage replaces it"),
+        (("actor.policy_loss", "actor.clip_ratio"), loss, "actor.custom_loss replaces the loss"),
+        (("critic.", "trainer.critic_warmup"), estimator == "gae", "only algorithm.adv_estimator=gae has a critic"),
+        ("algorithm.lam", estimator == "gae", "only algorithm.adv_estimator=gae uses it"),
+        ("algorithm.gamma", estimator in ("gae", "reinforce_plus_plus"), "only gae and reinforce_plus_plus discount"),
+        ("algorithm.norm_adv_by_std_in_grpo", estimator == "grpo", "only algorithm.adv_estimator=grpo divides"),
+        ("distillation.", estimator == "distillation", "it needs algorithm.adv_estimator=distillation"),
+        (
+            ("algorithm.use_kl_in_reward", "reward.overlong_buffer"),
+            estimator != "distillation",
+            "distillation does not train on the reward",
+        ),
+        ("algorithm.kl_ctrl.type", algorithm.use_kl_in_reward, "it needs algorithm.use_kl_in_reward=true"),
+        ("actor.tau_", loss == "sapo", "it needs actor.policy_loss.loss_mode=sapo"),
+        (
+            ("algorithm.filter_groups.metric", "algorithm.custom_filter"),
+            algorithm.filter_groups.enable,
+            "it needs algorithm.filter_groups.enable=true",
+        ),
+        ("algorithm.filter_groups.metric", not algorithm.custom_filter.path, "algorithm.custom_filter replaces it"),
+        ("reward.overlong_buffer", config.reward.overlong_buffer.len, "reward.overlong_buffer.len is 0"),
+        (("model.lora_alpha", "model.target_modules"), config.model.lora_rank, "model.lora_rank is 0"),
+    ]

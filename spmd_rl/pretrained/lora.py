@@ -1,0 +1,101 @@
+"""LoRA adapters, through peft: adding them, turning them off, merging them and saving them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from spmd_rl.config.schema import ModelConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.storage import local_path
+
+ADAPTER_FOLDER = "lora_adapter"
+_WRAPPER = re.compile(r"\.(base_layer|lora_[AB]\.default)(?=\.)")
+Tensors = dict[str, torch.Tensor]
+
+
+def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
+    """Freezes all else. Without `lora_rank` it changes nothing."""
+    if not settings.lora_rank:
+        return model
+    try:
+        import peft
+    except ImportError as error:
+        raise UsageError(
+            "LoRA needs peft. Install it from the project's folder with `pip install '.[lora]'`"
+        ) from error
+    targets = "all-linear" if settings.target_modules == ["all-linear"] else settings.target_modules
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules=targets
+    )
+    try:
+        with torch.random.fork_rng(devices=[]):  # each rank draws the same adapters, and keeps its shard
+            torch.default_generator.manual_seed(seed % 2**63)
+            peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise UsageError(f"model.target_modules: {str(error).splitlines()[0]}") from error
+    for name, layer in _adapted(model).items():
+        if not isinstance(layer, peft.tuners.lora.Linear) or layer is model.get_output_embeddings():
+            raise UsageError(f"model.target_modules: only the decoder's linear layers can have adapters, not {name}")
+    _check_each_matched(model, targets)
+    folder = local_path(settings.path or "")
+    config.base_model_name_or_path = str(folder.resolve()) if folder.is_dir() else settings.path
+    return model
+
+
+@contextmanager
+def adapters_off(model: Any) -> Iterator[None]:
+    layers = _adapted(model).values()
+    for layer in layers:
+        layer.enable_adapters(False)
+    yield
+    for layer in layers:
+        layer.enable_adapters(True)
+
+
+def plain_name(name: str) -> str:
+    """That of the weight which a tensor belongs to, in the model without adapters."""
+    return _WRAPPER.sub("", name)
+
+
+def adapter_tensors(tensors: dict[str, Any]) -> dict[str, Any]:
+    return {name: tensor for name, tensor in tensors.items() if re.search(r"\.lora_[AB]\.default\.", name)}
+
+
+def merge_adapters(model: Any, tensors: Tensors) -> Tensors:
+    """Out of place, unlike peft's merge: undoing that in bfloat16 would wear the frozen weights down."""
+    adapters = adapter_tensors(tensors)
+    merged = {plain_name(name): tensor for name, tensor in tensors.items() if name not in adapters}
+    for name in {plain_name(name).removesuffix(".weight") for name in adapters}:
+        layer, weight = model.get_submodule(name), merged[f"{name}.weight"]
+        down, up = (adapters[f"{name}.lora_{half}.default.weight"].float() for half in "AB")
+        change = (up * layer.scaling["default"]) @ down
+        merged[f"{name}.weight"] = (weight + (change.T if layer.fan_in_fan_out else change)).to(weight.dtype)
+    return merged
+
+
+def save_adapter_config(folder: Path, model: Any) -> None:
+    if _adapted(model):
+        model.peft_config["default"].save_pretrained(folder / ADAPTER_FOLDER)
+
+
+def save_adapters(folder: Path, adapters: Tensors) -> None:
+    """Under the names that `PeftModel.from_pretrained` reads."""
+    named = {f"base_model.model.{name.replace('.default.', '.')}": t.cpu().contiguous() for name, t in adapters.items()}
+    save_file(named, folder / ADAPTER_FOLDER / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def _adapted(model: Any) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def _check_each_matched(model: Any, targets: str | list[str]) -> None:
+    """peft passes over a misspelt name as long as another matches."""
+    names = [f".{name}" for name in _adapted(model)]
+    for target in targets if isinstance(targets, list) else ():
+        if not any(name.endswith(f".{target}") for name in names):
+            raise UsageError(f"model.target_modules: the model has no linear layer {target}")

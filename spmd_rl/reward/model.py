@@ -1,0 +1,93 @@
+"""A Hugging Face sequence classifier as a reward. Each rank holds a whole copy on its device."""
+
+import asyncio
+from collections import deque
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from spmd_rl.config.schema import ModelConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.pretrained.chat import ChatFormat
+from spmd_rl.pretrained.instantiate import compute_dtype, load_model
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.records import Prompt, Sample, Score
+from spmd_rl.reward.worker import as_score
+
+_KEY = "reward.reward_model.model_path"
+# One at a time on a CPU: rounding depends on what shares a batch, and a run there must repeat bit for bit.
+BATCH_TOKENS = {"cuda": 16384, "cpu": 0}
+Request = tuple[dict[str, list[int]], asyncio.Future[float]]
+
+
+class RewardModel:
+    def __init__(self, path: str, trust_remote_code: bool, device: torch.device) -> None:
+        self._source, self._device = ModelSource(ModelConfig(path, trust_remote_code), _KEY, is_causal=False), device
+        config = self._source.config
+        if not any("Classification" in name or "Reward" in name for name in config.architectures or ()):
+            raise UsageError(f"{_KEY}: {path} is no sequence classifier, but {config.architectures}")
+        if config.num_labels != 1:
+            raise UsageError(f"{_KEY}: {path} has {config.num_labels} outputs, and a reward is one number")
+        self._source.fetch_weights()
+        self._chat, self._pad = ChatFormat(self._source, {}), self._source.text_config.pad_token_id
+        self._model: Any = None
+        self._waiting: deque[Request] = deque()
+        self._turn = asyncio.Lock()
+
+    def load(self) -> None:
+        if self._model is None:
+            dtype = compute_dtype(self._device)
+            self._model = load_model(self._source, dtype, AutoModelForSequenceClassification).to(self._device)
+
+    async def score(self, prompt: Prompt, sample: Sample) -> Score:
+        """Samples that end while a batch runs make up the next."""
+        try:
+            inputs = self._encode(prompt, sample)
+        except Exception as error:
+            return Score(failure="error", detail=f"the reward model cannot read the conversation: {error}")
+        loop = asyncio.get_running_loop()
+        self._waiting.append((inputs, result := loop.create_future()))
+        async with self._turn:
+            while not result.done():
+                batch = self._take_batch()
+                values = await asyncio.to_thread(self._forward, [inputs for inputs, _ in batch])
+                for (_, future), value in zip(batch, values, strict=True):
+                    future.set_result(value)
+        return as_score(result.result(), sample.text)
+
+    def _encode(self, prompt: Prompt, sample: Sample) -> dict[str, list[int]]:
+        """Without a chat template, prompt and response are a pair of texts."""
+        tokenizer, limit = self._source.tokenizer, self._source.context_length
+        if tokenizer.chat_template:
+            inputs = {"input_ids": self._chat.whole_conversation(sample.conversation(prompt))}
+        else:
+            question = "\n".join(message["content"] for message in prompt.messages)
+            inputs = dict(tokenizer(question, sample.text, split_special_tokens=True))
+        if len(ids := inputs["input_ids"]) > min(limit or len(ids), tokenizer.model_max_length):
+            raise ValueError(f"its {len(ids)} tokens are too many. Lower data.max_response_length")
+        return inputs | {"attention_mask": [1] * len(ids)}
+
+    def _take_batch(self) -> list[Request]:
+        batch: list[Request] = []
+        width = 0
+        while self._waiting:
+            width = max(width, len(self._waiting[0][0]["input_ids"]))
+            if batch and width * (len(batch) + 1) > BATCH_TOKENS[self._device.type]:
+                break
+            batch.append(self._waiting.popleft())
+        return batch
+
+    @torch.no_grad()
+    def _forward(self, rows: list[dict[str, list[int]]]) -> list[float]:
+        # A decoder scores the last token that is no padding, so padding must not be what a row ends in.
+        endings = {row["input_ids"][-1] for row in rows}
+        pad = min(set(range(len(endings) + 1)) - endings) if self._pad is None else self._pad
+        self._model.config.get_text_config().pad_token_id = pad
+        width = max(len(row["input_ids"]) for row in rows)
+        inputs = {
+            name: [row[name] + [pad if name == "input_ids" else 0] * (width - len(row[name])) for row in rows]
+            for name in rows[0]
+        }
+        tensors = {name: torch.tensor(values, device=self._device) for name, values in inputs.items()}
+        return self._model(**tensors).logits[:, 0].tolist()

@@ -1,0 +1,88 @@
+"""A sample's reward: the weighted sum of all that the config names. If one of them fails, the sample has none."""
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from spmd_rl.config.schema import Config, RewardFunctionConfig, reward_weights
+from spmd_rl.records import Group, Prompt, Sample, Score
+from spmd_rl.reward.answers import final_answer
+from spmd_rl.reward.model import RewardModel
+from spmd_rl.reward.scorer import Scorer
+from spmd_rl.reward.worker import as_score
+
+_MAIN = ("custom", "grader")  # the first of these says what is right, and an episode's own reward stands in for it
+
+
+class Rewards:
+    def __init__(self, config: Config, device: torch.device) -> None:
+        reward, self._weights = config.reward, reward_weights(config)
+        self._main = next((name for name in _MAIN if name in self._weights), None)
+        self._scorers = {
+            name: Scorer(reward, function, key, is_for_groups=name == "group")
+            for name, (function, key) in _functions(config).items()
+            if name in self._weights
+        }
+        path = reward.reward_model.model_path
+        self._model = RewardModel(path, config.model.trust_remote_code, device) if path else None
+
+    async def start(self) -> None:
+        """Raises UsageError if a function cannot be loaded or called."""
+        for scorer in self._scorers.values():
+            await scorer.start()
+
+    def load_model(self) -> None:
+        if self._model:
+            self._model.load()
+
+    async def score(self, prompt: Prompt, sample: Sample, from_episode: Any = None) -> Score:
+        async def part(name: str) -> Score:
+            if name == self._main and from_episode is not None:
+                return as_score(from_episode, sample.text)
+            return await (self._model if self._model and name == "model" else self._scorers[name]).score(prompt, sample)
+
+        names = [name for name in self._weights if name != "group"]
+        parts = [await part(names[0])] if len(names) == 1 else await asyncio.gather(*map(part, names))
+        total = Score(0.0, None if names else final_answer(sample.text))
+        for name, score in zip(names, parts, strict=True):
+            total = self._add(total, name, score)
+        return total
+
+    async def score_group(self, group: Group) -> None:
+        """Adds the judge's part. A group from a checkpoint may have it already."""
+        if "group" not in self._scorers:
+            return
+        if samples := [s for s in group.samples if s.score.value is not None and "group" not in s.score.metrics]:
+            for sample, score in zip(
+                samples, await self._scorers["group"].score_group(group.prompt, samples), strict=True
+            ):
+                sample.score = self._add(sample.score, "group", score)
+
+    def _add(self, total: Score, name: str, part: Score) -> Score:
+        if total.value is None or part.value is None:
+            return total if total.value is None else replace(part, detail=f"reward {name}: {part.detail}")
+        if name == self._main:
+            is_alone = self._weights == {name: 1}
+            metrics = part.metrics if is_alone else {"acc": part.value, **part.metrics, name: part.value}
+        else:
+            metrics = {name: part.value} | {f"{name}/{entry}": value for entry, value in part.metrics.items()}
+        answer = part.answer if name == next(iter(self._weights)) else total.answer
+        return Score(total.value + self._weights[name] * part.value, answer, total.metrics | metrics)
+
+
+def describe_rewards(config: Config) -> str:
+    names = {name: f"{function.name} in {function.path}" for name, (function, _) in _functions(config).items()}
+    names |= {"grader": "the built-in grader", "model": str(config.reward.reward_model.model_path)}
+    return " + ".join(f"{weight:g} x " * (weight != 1) + names[name] for name, weight in reward_weights(config).items())
+
+
+def _functions(config: Config) -> dict[str, tuple[RewardFunctionConfig, str]]:
+    """And the section that names each."""
+    reward = config.reward
+    return {
+        "custom": (reward.custom_reward_function, "reward.custom_reward_function"),
+        "grader": (RewardFunctionConfig(), "the built-in grader"),
+        "group": (reward.custom_group_function, "reward.custom_group_function"),
+    } | {name: (function, f"reward.functions.{name}") for name, function in reward.functions.items()}
