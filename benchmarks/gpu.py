@@ -5,7 +5,8 @@
 short, context, tail  the workloads, through `train` and through the peer
 partial               tail with partial rollouts
 save                  short with a checkpoint every second step
-long, 7b              32,768-token sequences; the 7B shape with optimizer offload
+long                  32,768-token sequences
+7b, 7b-lora           the 7B shape: with optimizer offload; with LoRA, a KL term and no offload
 generate              short through `generate` and through a bare sglang.Engine
 
 Each measurement is a process of its own, and leaves its figures in the folder as JSON.

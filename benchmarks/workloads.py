@@ -5,7 +5,7 @@ import math
 import random
 import string
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,12 @@ class Workload:
     median: int
     sigma: float
     cap: int
+    warms_up: bool = True  # with a first step whose responses are an eighth as long
 
     def response_length(self, draw: int, index: int) -> int:
         """Seeded log-normal."""
         length = random.Random(draw * SAMPLES + index).lognormvariate(math.log(self.median), self.sigma)
-        return max(8, min(self.cap, round(length)))
+        return max(8, min(self.cap, round(length)) // (8 if self.warms_up and draw < self.prompts else 1))
 
     def lengths(self, step: int) -> list[int]:
         """Of a step's responses. Steps count from 0."""
@@ -68,12 +69,14 @@ class Case:
     unsteady_steps: int = 0  # at the end, not measured
 
 
+_SMALL = replace(WORKLOADS["short"], prompts=16)
 CASES = {name: Case(workload) for name, workload in WORKLOADS.items()} | {
     "partial": Case(WORKLOADS["tail"], ("rollout.max_staleness=3",), unsteady_steps=1),
     "save": Case(WORKLOADS["short"], ("trainer.save_freq=2", "trainer.max_actor_ckpt_to_keep=1")),
     "long": Case(Workload(1, 32768 - 256, 256, 0, 256), ("model.enable_gradient_checkpointing=true",)),
-    "7b": Case(Workload(16, 128, 256, 0.5, 1024), ("actor.fsdp_config.optimizer_offload=true",), shape="7b"),
-    "generate": Case(WORKLOADS["short"]),
+    "7b": Case(_SMALL, ("actor.fsdp_config.optimizer_offload=true",), shape="7b"),
+    "7b-lora": Case(_SMALL, ("model.lora_rank=32", "actor.use_kl_loss=true", "actor.optim.lr=1e-5"), shape="7b"),
+    "generate": Case(replace(WORKLOADS["short"], warms_up=False)),
 }
 
 

@@ -10,6 +10,7 @@ import pytest
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import Job, read_jsonl, run, small_run, steps_logged
 from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
+from tests.support.next_digit import NextDigit, rewards
 
 
 class Platform:
@@ -80,6 +81,18 @@ def test_two_ranks_train_are_preempted_and_resume_on_one(platform, digits, tmp_p
         log_probs = plain_log_probs(trained, prompt, response)
         assert (log_probs.max(-1).values - log_probs[range(len(response)), response]).max() < 0.15
         assert platform.is_gpu or response == plain_greedy(trained, prompt, len(response))
+
+
+@pytest.mark.parametrize("example", ["ppo", "lora", "distillation"])
+def test_an_algorithm_learns_with_a_healthy_gap(platform, tmp_path, example):
+    if not platform.is_gpu and example != "lora":
+        pytest.skip("only LoRA changes what the engine gets")
+    task = NextDigit(tmp_path, **GPU_SHAPE if platform.is_gpu else {})
+    steps, lr = (40, 1e-4) if platform.is_gpu else (14, 1e-3)
+    run("train", *task.settings(example, tmp_path, steps, lr), *platform.settings, ranks=1)
+    curve, gaps = rewards(tmp_path), [row["rollout/logprob_gap"] for row in read_jsonl(tmp_path / "metrics.jsonl")]
+    print(f"{example}: reward {[round(each, 2) for each in curve[::4]]}, largest gap {max(gaps):.3g}")
+    assert curve[0] < 0.4 and sum(curve[-3:]) / 3 > 0.55 and max(gaps) < platform.healthy_gap
 
 
 def test_a_killed_scheduler_ends_the_job(platform, digits, tmp_path):

@@ -12,12 +12,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from spmd_rl.config.checks import check_config
-from spmd_rl.config.schema import ALIASES, Config, leaves
+from spmd_rl.config.schema import ALIASES, Config, RewardFunctionConfig, leaves
 from spmd_rl.config.yaml_text import Scalar, parse_yaml, plain, read_yaml
 from spmd_rl.errors import UsageError
 
 _TYPES: dict[str, Any] = {name: definition.type for name, definition, _ in leaves(Config())}
 _SECTIONS = "|".join(definition.name for definition in fields(Config))
+_NAMED_REWARD = re.compile(r"^reward\.functions\.([^.]+)")
 # `${...}` refers to a key or the environment only in these forms. Elsewhere it is text, as in LaTeX.
 _REFERENCE = rf"(?:(?:{_SECTIONS})\.[\w.]+|oc\.env:[^{{}}]+)\}}"
 _LITERAL_BRACE = re.compile(rf"(\\*)\$\{{(?!{_REFERENCE})")
@@ -72,7 +73,7 @@ def _settings(argument: str) -> Iterator[tuple[str, Any]]:
 
 def _parse_value(name: str, text: str) -> Any:
     """A shell has taken the quotes off, so text is read as YAML only where the key wants more than text."""
-    kind = _TYPES.get(name)
+    kind = _TYPES.get(_schema_name(name))
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     if quoted or text.lower() in ("", "null", "none"):
         return parse_yaml(text, name)
@@ -87,15 +88,23 @@ def _parse_value(name: str, text: str) -> Any:
 def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for part, value in tree.items():
         name = ALIASES.get(prefix + part, prefix + part)
-        if name in _TYPES or _free_form_parent(name):
+        like = _schema_name(name)
+        if name == "reward.functions" and isinstance(value, dict) and value:
+            yield from _flatten(value, f"{name}.")
+        elif like in _TYPES or _free_form_parent(like):
             yield name, value
-        elif not any(known.startswith(f"{name}.") for known in _TYPES):
+        elif not any(known.startswith(f"{like}.") for known in _TYPES):
             raise UsageError(_unknown_key(name, value))
         elif isinstance(value, dict):
             yield from _flatten(value, f"{name}.")
         elif plain(value) is not None:
-            keys = ", ".join(known for known in _TYPES if known.startswith(f"{name}."))
+            keys = ", ".join(known.replace(like, name) for known in _TYPES if known.startswith(f"{like}."))
             raise UsageError(f"{name} is a section, and takes no value. Its keys: {keys}")
+
+
+def _schema_name(name: str) -> str:
+    """Each entry of reward.functions has the keys of the custom reward function."""
+    return _NAMED_REWARD.sub("reward.custom_reward_function", name)
 
 
 def _free_form_parent(name: str) -> bool:
@@ -107,14 +116,17 @@ def _unknown_key(name: str, value: Any) -> str:
         part, value = next(iter(value.items()))
         name = f"{name}.{part}"
     known = [*_TYPES, *ALIASES]
+    if entry := _NAMED_REWARD.match(name):
+        known = [f"{entry[0]}.{definition.name}" for definition in fields(RewardFunctionConfig)]
     same_ending = [other for other in known if other.split(".")[-1] == name.split(".")[-1].lower()]
     nearest = difflib.get_close_matches(name.lower(), same_ending or known, n=1, cutoff=0)
     return f"unknown key {name}. Did you mean {nearest[0]}?"
 
 
 def _assign(merged: Any, name: str, value: Any) -> None:
-    kind = _TYPES.get(name)
-    value = _escape(_coerce(name, value, kind))
+    if (entry := _NAMED_REWARD.match(name)) and entry[1] not in merged.reward.functions:
+        merged.reward.functions[entry[1]] = RewardFunctionConfig()
+    value = _escape(_coerce(name, value, _TYPES.get(_schema_name(name))))
     OmegaConf.update(merged, name, value, merge=bool(value))
 
 

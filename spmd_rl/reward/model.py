@@ -63,7 +63,8 @@ class RewardModel:
             inputs = {"input_ids": self._chat.whole_conversation(sample.conversation(prompt))}
         else:
             question = "\n".join(message["content"] for message in prompt.messages)
-            inputs = dict(tokenizer(question, sample.text, split_special_tokens=True))
+            pair = tokenizer([question], [sample.text], split_special_tokens=True)  # as lists, "" is still a text
+            inputs = {name: rows[0] for name, rows in pair.items()}
         if len(ids := inputs["input_ids"]) > min(limit or len(ids), tokenizer.model_max_length):
             raise ValueError(f"its {len(ids)} tokens are too many. Lower data.max_response_length")
         return inputs | {"attention_mask": [1] * len(ids)}

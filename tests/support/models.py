@@ -4,7 +4,7 @@ import string
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 SYMBOLS = ["<unk>", "<s>", "</s>", "<u>", "<a>", *string.digits, *string.ascii_lowercase, *" +=?#.,\n"]
 VOCAB_SIZE = 64  # padded: the tokenizer lacks the last ids
@@ -86,6 +86,14 @@ def make_model(folder, architecture="llama", seed=0, dtype=torch.float32, templa
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     model.to(dtype).save_pretrained(folder)
+    make_tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def make_classifier(folder, model_type="llama", template=TEMPLATE, **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **_SHAPE | {"num_labels": 1} | changes)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return str(folder)
 
