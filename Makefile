@@ -71,4 +71,4 @@ docs: install ## Write docs/config.md from the schema
 
 $(GPU_BIN)/python: pyproject.toml
 	$(BASE_PYTHON) -m venv .venv-gpu
-	$(GPU_BIN)/pip install --quiet -e '.[sglang,lora]' pytest pytest-timeout hypothesis trl==1.20.0 || (rm -r .venv-gpu; false)
+	$(GPU_BIN)/pip install --quiet -e '.[sglang,lora]' pytest pytest-timeout hypothesis matplotlib trl==1.20.0 || (rm -r .venv-gpu; false)

@@ -2,14 +2,13 @@
 
     python -m benchmarks.gpu CASE ... [-- CONFIG.yaml key=value ...]
 
-short, context, tail  the workloads, through `train` and through the peer
+short, context, tail  the workloads, through `train` and through the peer; short also times checkpoints and kernels
 partial               tail with partial rollouts
-save                  short with a checkpoint every second step
 long                  32,768-token sequences
 7b, 7b-lora           the 7B shape: with optimizer offload; with LoRA, a KL term and no offload
 generate              short through `generate` and through a bare sglang.Engine
 
-Each measurement is a process of its own, and leaves its figures in the folder as JSON.
+Each measurement is a process of its own, and leaves its figures in the folder as JSON, beside a plot.
 """
 
 import argparse
@@ -21,7 +20,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import print_report
+from benchmarks.report import draw_plot, print_report
 from benchmarks.workloads import CASES, WORKLOADS, write_model
 
 
@@ -53,19 +52,21 @@ def _run(options: argparse.Namespace, settings: list[str]) -> None:
     for case in options.cases:
         if not (options.folder / CASES[case].shape / "config.json").exists():
             child("model", case)
-        if "ours" in options.sides:
-            shutil.rmtree(options.folder / "run", ignore_errors=True)
-            child("ours", case)
     compared = [case for case in options.cases if case in WORKLOADS or case == "generate"]
     if compared and "peer" in options.sides:
         child("peer", *compared)
+    for case in options.cases if "ours" in options.sides else ():
+        shutil.rmtree(options.folder / "run", ignore_errors=True)
+        child("ours", case)
     figures: dict[str, Any] = {
         side: {
             case: json.loads(result(side, case).read_text()) for case in options.cases if result(side, case).exists()
         }
         for side in options.sides
     }
-    print_report(figures.get("ours", {}), figures.get("peer", {}))
+    ours, peer = figures.get("ours", {}), figures.get("peer", {})
+    print_report(ours, peer)
+    draw_plot(ours, peer, options.folder / "performance.png")
 
 
 if __name__ == "__main__":

@@ -11,14 +11,15 @@ from spmd_rl.parallel.environment import prepare_environment
 prepare_environment()  # before torch is imported
 
 from benchmarks import workloads  # noqa: E402
+from benchmarks.kernels import kernel_seconds  # noqa: E402
 from benchmarks.measuring import card_peak_gib, medians, record  # noqa: E402
 from benchmarks.workloads import CASES  # noqa: E402
 
+_STALL = "timing_s/save_checkpoint"
 FIGURES = {
     "step_s": "timing_s/step",
     "rollout_s": "timing_s/gen",
     "update_s": "timing_s/update_actor",
-    "save_stall_s": "timing_s/save_checkpoint",
     "tokens": "perf/total_num_tokens",
     "mfu": "perf/mfu/actor",
     "gap": "rollout/logprob_gap",
@@ -41,6 +42,7 @@ def measure(cases: list[str], steps: int, folder: Path, settings: list[str]) -> 
     own += [f"data.train_files={prompts}", f"data.train_batch_size={case.workload.prompts}", "trainer.save_freq=-1"]
     own += [f"reward.custom_reward_function.path={workloads.__file__}", f"trainer.default_local_dir={folder / 'run'}"]
     own += [f"trainer.total_training_steps={steps + case.unsteady_steps}", *case.settings]
+    own += [f"trainer.save_freq={steps}", f"trainer.profile_steps={steps + 1}"] * case.is_inspected
     launch("train", [*own, *settings], partial(_train, name, steps, folder))
 
 
@@ -51,7 +53,11 @@ def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any) -> None
     with card_peak_gib() as peak, mock.patch.object(Recorder, "finish"):  # nobody wants the model
         train(config, ranks, CASES[name].workload.episode)
         rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
-        record(folder, "ours", name, medians(list(map(_step_figures, rows[:steps]))) | {"peak_gib": peak()})
+        figures = medians(list(map(_step_figures, rows[:steps]))) | {"peak_gib": peak()}
+    if CASES[name].is_inspected:
+        figures["save_stalls_s"] = [row[_STALL] for row in rows if _STALL in row]
+        figures["kernels_s"] = kernel_seconds(next((folder / "run/traces").iterdir()))
+    record(folder, "ours", name, figures)
 
 
 def _step_figures(row: dict[str, float]) -> dict[str, float]:

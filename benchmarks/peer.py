@@ -153,7 +153,8 @@ class Peer:
         try:
             trainer.train()
         finally:
-            self._model = trainer.accelerator.unwrap_model(self._model, keep_fp32_wrapper=False)
+            for name in ("forward", "_original_forward"):  # each trainer wraps it anew
+                vars(self._model).pop(name, None)
             trainer.accelerator.free_memory()
             trainer.optimizer = trainer.lr_scheduler = trainer.callback_handler = None  # or its moments stay
         return clock.steps

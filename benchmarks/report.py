@@ -1,10 +1,12 @@
-"""The table that `make bench` prints."""
+"""The table that `make bench` prints, and its plot."""
 
+from pathlib import Path
 from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.workloads import CASES, SAMPLES, SHAPES, Case
+from benchmarks.workloads import CASES, SAMPLES, SHAPES, WORKLOADS, Case
 
 Figures = dict[str, dict[str, Any]]
 COLUMNS = ("step_s", "rollout_s", "update_s", "hand_over_s", "tokens_per_s", "mfu", "gap", "peak_gib", "floor_s")
@@ -23,6 +25,28 @@ def print_report(ours: Figures, peer: Figures) -> None:
     for name, figures in ours.items():
         remarks = _remarks(figures, peer.get("tail" if name == "partial" else name))
         print(f"{name}, on {figures['device']}: {', '.join(remarks)}")
+
+
+def draw_plot(ours: Figures, peer: Figures, file: Path) -> None:
+    """Seconds per step, for the workloads that both sides ran."""
+    sides = {"TRL + stock SGLang": peer, "spmd_rl": ours}
+    names = [name for name in WORKLOADS if name in ours and name in peer]
+    if not (rows := {f"{name}: {side}": figures[name] for name in names for side, figures in sides.items()}):
+        return
+    figure, axes = plt.subplots(figsize=(8, 1 + 0.4 * len(rows)), layout="constrained")
+    places, left = [row + row // 2 * 0.6 for row in range(len(rows))], np.zeros(len(rows))
+    for phase in ("rollout", "update"):
+        seconds = [figures[f"{phase}_s"] for figures in rows.values()]
+        axes.barh(places, seconds, left=left, label=phase)
+        left = left + seconds
+    steps = np.array([figures["step_s"] for figures in rows.values()])
+    rest = axes.barh(places, (steps - left).clip(0), left=left, label="the rest", color="lightgrey")
+    axes.bar_label(rest, [f"{step:.1f}" for step in steps], padding=3)
+    axes.set(yticks=places, yticklabels=list(rows), xlabel=f"Seconds per step on one {ours[names[0]]['device']}")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(file, dpi=100)
 
 
 def floor_seconds(case: Case, step: int, device: str) -> float | None:
@@ -46,8 +70,9 @@ def floor_seconds(case: Case, step: int, device: str) -> float | None:
 
 def _remarks(ours: dict[str, Any], peer: dict[str, Any] | None) -> list[str]:
     remarks = [f"{ours['step_s'] / ours['floor_s']:.1f}x the floor"] if ours.get("floor_s") else []
-    if stalls := [_shown(step["save_stall_s"]) for step in ours.get("steps", ()) if "save_stall_s" in step]:
-        remarks.append(f"saves stalled {' and '.join(stalls)} s")
+    if stalls := ours.get("save_stalls_s"):
+        remarks.append(f"saves stalled {' and '.join(map(_shown, stalls))} s")
+        remarks += [f"{kind} {_shown(seconds)} s" for kind, seconds in ours["kernels_s"].items()]
     if peer and "step_s" in peer:
         remarks.append(f"{ours['tokens_per_s'] / peer['tokens_per_s']:.2f}x the peer's tokens/s")
     if peer:

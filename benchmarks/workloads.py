@@ -67,12 +67,13 @@ class Case:
     settings: tuple[str, ...] = ()
     shape: str = "1.5b"
     unsteady_steps: int = 0  # at the end, not measured
+    is_inspected: bool = False  # those steps lie between two checkpoints, and the first of them is profiled
 
 
 _SMALL = replace(WORKLOADS["short"], prompts=16)
 CASES = {name: Case(workload) for name, workload in WORKLOADS.items()} | {
     "partial": Case(WORKLOADS["tail"], ("rollout.max_staleness=3",), unsteady_steps=1),
-    "save": Case(WORKLOADS["short"], ("trainer.save_freq=2", "trainer.max_actor_ckpt_to_keep=1")),
+    "short": Case(WORKLOADS["short"], unsteady_steps=2, is_inspected=True),
     "long": Case(Workload(1, 32768 - 256, 256, 0, 256), ("model.enable_gradient_checkpointing=true",)),
     "7b": Case(_SMALL, ("actor.fsdp_config.optimizer_offload=true",), shape="7b"),
     "7b-lora": Case(_SMALL, ("model.lora_rank=32", "actor.use_kl_loss=true", "actor.optim.lr=1e-5"), shape="7b"),
