@@ -132,6 +132,14 @@ def test_remax_compares_with_the_greedy_response(model, digits, here, tmp_path):
     assert len(gains) == 16 and row["actor/pg_loss"] == pytest.approx(-statistics.mean(gains), abs=1e-6)
 
 
+def test_the_overlong_penalty_follows_the_room_that_a_response_has(model, digits, here, tmp_path):
+    own = ["rollout.max_model_len=9", "reward.overlong_buffer.len=4"]
+    own += ["algorithm.adv_estimator=rloo", "rollout.n=1", "rollout.ignore_eos=true", "trainer.total_training_steps=1"]
+    here("train", *small_run(model, digits, tmp_path), *own)
+    [row] = read_jsonl(tmp_path / "metrics.jsonl")
+    assert row["response_length/mean"] == 5 and row["actor/pg_loss"] == pytest.approx(1 - row["critic/score/mean"])
+
+
 def test_distillation_needs_no_answers_but_the_same_tokenizer(model, here, tmp_path):
     teacher, data = (
         make_model(tmp_path / "teacher", "qwen3", seed=1),
@@ -219,6 +227,10 @@ def test_a_wrong_function_is_named(model, digits, here, tmp_path, key, code, mes
         ("algorithm.kl_ctrl.type=adaptive", "needs algorithm.use_kl_in_reward"),
         ("algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.horizon=50", "must be above 51.2"),
         ("reward.overlong_buffer.len=513", "at most data.max_response_length"),
+        ("actor.kl_loss_coef=0.1", "needs actor.use_kl_loss"),
+        ("algorithm.kl_ctrl.kl_coef=0.1", "needs algorithm.use_kl_in_reward"),
+        ("algorithm.adv_estimator=distillation algorithm.filter_groups.enable=true", "would drop groups"),
+        ("reward.weights.grader=0", "all 0"),
         ("model.lora_alpha=8", "model.lora_rank is 0"),
         ("reward.weights.modl=2", "no such reward. In use: grader"),
         ("reward.weights.grader=high", "reward.weights.grader"),

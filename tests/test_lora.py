@@ -7,8 +7,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from peft import PeftModel
 
+from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import Stopped, UsageError
 from spmd_rl.jobs.export import export
+from spmd_rl.pretrained.lora import add_adapters, merge_adapters
 from tests.support.jobs import largest_difference, read_jsonl, run, small_run, stopping_at, weights
 from tests.support.models import make_model, plain_model
 
@@ -21,7 +23,7 @@ def assert_peft_agrees(start, folder):
     assert weights(folder).keys() == weights(start).keys() and largest_difference(folder, start) > 1e-3
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt2", "qwen3-moe"])
 def test_the_engine_and_the_export_have_the_adapted_weights(digits, here, tmp_path, architecture):
     start = make_model(tmp_path / "start", architecture)
     here("train", *small_run(start, digits, tmp_path), *LORA)
@@ -55,15 +57,22 @@ def test_checkpoints_hold_only_adapters_and_resume_and_export(model, digits, her
         here("check", *small_run(model, digits, whole), "trainer.resume_mode=force")
 
 
-@pytest.mark.parametrize(
-    ("targets", "message"),
-    [
-        ("lm_head", "not lm_head"),
-        ("embed_tokens", "not model.embed"),
-        ("[q_proj,kproj]", "no linear layer kproj"),
-        ("x", ""),
-    ],
-)
-def test_check_refuses_wrong_targets(model, digits, here, tmp_path, targets, message):
-    with pytest.raises(UsageError, match=f"model.target_modules: .*{message}"):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_change_below_bfloat16s_precision_survives_the_merge(tmp_path, device):
+    settings = ModelConfig(lora_rank=4, lora_alpha=4)
+    adapted = add_adapters(plain_model(make_model(tmp_path, hidden_size=256)).bfloat16().to(device), settings)
+    name = "model.layers.0.self_attn.q_proj"
+    layer = adapted.get_submodule(name)
+    base, down, up = (each.weight.data for each in (layer.base_layer, layer.lora_A.default, layer.lora_B.default))
+    assert torch.equal(merge_adapters(adapted, adapted.state_dict())[f"{name}.weight"], base)
+    change = up.normal_(std=1e-3).float() @ down.float()
+    found = merge_adapters(adapted, adapted.state_dict())[f"{name}.weight"].float() - base
+    plain = (base + change).bfloat16().float() - base
+    kept, plainly_kept = (float((each * change).sum() / change.square().sum()) for each in (found, plain))
+    assert plainly_kept < 0.5 and kept == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize("targets", ["lm_head", "embed_tokens", "[q_proj,kproj]"])
+def test_check_refuses_wrong_targets(model, digits, here, tmp_path, targets):
+    with pytest.raises(UsageError, match=r"model.target_modules: \w+ is none of the decoder's linear layers"):
         here("check", *small_run(model, digits, tmp_path), *LORA, f"model.target_modules={targets}")

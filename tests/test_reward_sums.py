@@ -86,6 +86,19 @@ def test_eval_with_a_judge_and_a_reward_model_needs_no_answers(here, tmp_path):
     assert figures["reward_extra/group/default"] == 2
 
 
+def test_an_episodes_reward_and_an_entry_named_group_leave_the_judge_its_part(model, digits, here, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def score_group(solution_strs, **_): return [100] * len(solution_strs)\n"
+        "async def run_episode(episode):\n"
+        "    await episode.generate()\n"
+        "    return {'score': 4, 'group': 3} if episode.index else None\n"
+    )
+    own = [f"{key}.path={tmp_path}/own.py" for key in ("rollout.custom_episode", "reward.custom_group_function")]
+    here("train", *small_run(model, digits, tmp_path)[:3], *own, "data.max_response_length=2", "rollout.n=2")
+    [row] = read_jsonl(tmp_path / "metrics.jsonl")
+    assert (row["critic/score/min"], row["critic/score/max"], row["reward_extra/group"]) == (100, 104, 100)
+
+
 def test_check_refuses_what_is_no_reward_model(model, digits, here, tmp_path):
     two = make_classifier(tmp_path / "two", num_labels=2)
     for path, message in ((model, "no sequence classifier"), (two, "2 outputs"), ("/nowhere", "not a folder")):

@@ -51,6 +51,6 @@ def whiten(values: Tensor, batch_moments: Tensor) -> Tensor:
     return ((values.double() - total / count) / (variance + 1e-8) ** 0.5).float()
 
 
-def overlong_penalty(lengths: Tensor, max_length: int, buffer: int, factor: float) -> Tensor:
+def overlong_penalty(lengths: Tensor, max_length: Tensor | int, buffer: int, factor: float) -> Tensor:
     """DAPO's: it grows from 0 to -factor over the last `buffer` tokens."""
     return ((max_length - buffer - lengths) / buffer * factor).clamp(max=0)

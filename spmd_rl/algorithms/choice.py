@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spmd_rl.algorithms.advantages import GroupEstimator, centred, grpo, opo, rloo
 from spmd_rl.algorithms.losses import POLICY_LOSSES, Clipped
-from spmd_rl.config.schema import ActorConfig, Config, PluginConfig
+from spmd_rl.config.schema import ActorConfig, Config, PluginConfig, reward_weights
 from spmd_rl.errors import RunError
 from spmd_rl.records import Group, Score
 from spmd_rl.usercode import load_function
@@ -23,7 +23,9 @@ class Algorithm:
         built_in: dict[str, GroupEstimator] = {"rloo": rloo, "opo": opo, "reinforce_plus_plus_baseline": centred}
         self.of_group = (built_in | {"grpo": grpo if settings.norm_adv_by_std_in_grpo else centred}).get(name)
         self.loss = POLICY_LOSSES[actor.policy_loss.loss_mode]
-        self.keeps: Callable[[Group], bool] = partial(_is_mixed, settings.filter_groups.metric)
+        metric = settings.filter_groups.metric
+        is_graders_acc = metric == "acc" and list(reward_weights(config)) == ["grader"]
+        self.keeps: Callable[[Group], bool] = partial(_is_mixed, "score" if is_graders_acc else metric)
         if own := _load(settings.custom_advantage, "algorithm.custom_advantage", "rewards", "lengths"):
             self.of_group = partial(_own_advantages, own)
         if own := _load(actor.custom_loss, "actor.custom_loss", "log_probs", "old_log_probs", "advantages"):
@@ -45,7 +47,7 @@ def _is_mixed(metric: str, group: Group) -> bool:
 
 
 def _entry(score: Score, metric: str) -> float | None:
-    if metric not in ("score", "acc", *score.metrics):
+    if metric not in ("score", *score.metrics):
         entries = ", ".join(["score", *score.metrics])
         raise RunError(f"algorithm.filter_groups.metric: a reward has no entry {metric!r}, only {entries}")
     return score.metrics.get(metric, score.value)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from spmd_rl.config.schema import Config, leaves, reward_weights
 
-_BUILT_IN_REWARDS = ("custom", "grader", "model", "group", "acc", "score")
+_BUILT_IN_REWARDS = ("custom", "grader", "episode", "model", "group", "acc", "score")
 
 
 def changed_keys(config: Config) -> list[str]:
@@ -19,7 +19,12 @@ def algorithm_problems(config: Config) -> Iterator[str]:
         yield from (f"{name} would do nothing: {reason}" for name in changed if name.startswith(keys) and not is_used)
     if algorithm.adv_estimator == "distillation" and not config.distillation.teacher_path:
         yield "algorithm.adv_estimator=distillation needs distillation.teacher_path"
-    if algorithm.filter_groups.enable and config.rollout.n == 1 and not algorithm.custom_filter.path:
+    filters_by_score = algorithm.filter_groups.enable and not algorithm.custom_filter.path
+    if filters_by_score and algorithm.adv_estimator == "distillation":
+        yield "algorithm.filter_groups would drop groups by their rewards, which distillation does not train on"
+    if algorithm.adv_estimator != "distillation" and not any(reward_weights(config).values()):
+        yield "reward.weights are all 0, so there is nothing to learn from"
+    if filters_by_score and config.rollout.n == 1:
         yield "algorithm.filter_groups needs rollout.n above 1: a group of one always scores alike"
     if algorithm.kl_ctrl.type == "adaptive" and not algorithm.kl_ctrl.kl_coef:
         yield "algorithm.kl_ctrl.type=adaptive only scales the weight, so algorithm.kl_ctrl.kl_coef must be above 0"
@@ -64,6 +69,12 @@ def _conditions(config: Config) -> list[tuple[str | tuple[str, ...], object, str
             "distillation does not train on the reward",
         ),
         ("algorithm.kl_ctrl.type", algorithm.use_kl_in_reward, "it needs algorithm.use_kl_in_reward=true"),
+        (
+            "algorithm.kl_ctrl.kl_coef",
+            algorithm.use_kl_in_reward or not algorithm.kl_ctrl.kl_coef,
+            "it needs algorithm.use_kl_in_reward=true",
+        ),
+        ("actor.kl_loss_coef", actor.use_kl_loss or not actor.kl_loss_coef, "it needs actor.use_kl_loss=true"),
         ("actor.tau_", loss == "sapo", "it needs actor.policy_loss.loss_mode=sapo"),
         (
             ("algorithm.filter_groups.metric", "algorithm.custom_filter"),

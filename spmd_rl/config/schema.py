@@ -309,7 +309,7 @@ class RewardConfig:
     functions: dict[str, RewardFunctionConfig] = key(
         {}, "More reward functions: `{NAME: {path, name, reward_kwargs}}`."
     )
-    weights: dict[str, float] = key({}, "By NAME, `custom`, `grader`, `model` or `group`; 1 by default.")
+    weights: dict[str, float] = key({}, "By [name](data.md#several-rewards); 1 by default.")
     overlong_buffer: OverlongConfig = section(OverlongConfig)
     timeout: float = key(30.0, "Seconds that one call of a reward function may take.", above=0, free=True)
     num_workers: int | None = key(None, "Processes per rank and function: its cores, up to 8.", least=1, free=True)
@@ -364,13 +364,11 @@ class Config:
 def reward_weights(config: Config) -> dict[str, float]:
     """The rewards that are summed. The grader steps back for one that can stand alone, unless it is given a weight."""
     reward = config.reward
-    custom, model, group = (
-        reward.custom_reward_function.path,
-        reward.reward_model.model_path,
-        reward.custom_group_function.path,
-    )
-    grader = "grader" in reward.weights or not (custom or ((model or group) and not config.rollout.custom_episode.path))
-    in_use = {"custom": custom, "grader": grader, "model": model, "group": group}
+    custom, model = reward.custom_reward_function.path, reward.reward_model.model_path
+    group = reward.custom_group_function.path
+    grader = "grader" in reward.weights or not (custom or model or group)
+    episode = config.rollout.custom_episode.path and not (custom or grader)  # else it stands in for one of those
+    in_use = {"custom": custom, "grader": grader, "episode": episode, "model": model, "group": group}
     return {name: reward.weights.get(name, 1.0) for name in (*filter(in_use.get, in_use), *reward.functions)}
 
 

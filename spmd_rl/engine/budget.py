@@ -39,6 +39,8 @@ def _tokens_that_fit(model: ShardedModel, probe_tokens: int, longest: int) -> in
 
 
 def _kept_bytes(model: ShardedModel, sequences: int, length: int) -> int:
+    if not model.parameters:  # a frozen model keeps nothing
+        return 0
     ids, trained = [np.zeros(length, int)] * sequences, [np.ones(length, bool)] * sequences
     before = torch.cuda.memory_allocated()
     outputs = model.predict(pack(ids, ids, trained, range(sequences), model.ranks.device))

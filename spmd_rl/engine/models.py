@@ -50,6 +50,10 @@ class Models:
             body = self._load(sources.critic, needs_head=False)
             self.critic = self._shard(with_value_head(body), sources.critic, value_head)
 
+    def distinct(self) -> list[ShardedModel]:
+        """The reference has the policy's shape."""
+        return [model for model in (self.policy, self.critic, self.teacher) if model]
+
     def _load(self, source: ModelSource, needs_head: bool = True) -> Any:
         # A narrow stored dtype also narrows some constant buffers, which only float32 compute would notice.
         is_exact = compute_dtype(self._ranks.device) == torch.float32

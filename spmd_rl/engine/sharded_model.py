@@ -42,6 +42,7 @@ class ShardedModel:
         self._shard()
         # Taken now: while a forward runs, the modules hold gathered copies under the same names.
         self.tensors, self.trained_tensors = saved_tensors(model), trained_tensors(model)
+        self._adapters = adapter_tensors(self.tensors)
         self.parameters: dict[str, Any] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.packing_obstacle = self._probe()
 
@@ -93,15 +94,15 @@ class ShardedModel:
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors in the compute dtype, a layer at a time. All ranks must consume this together."""
-        return as_on_disk(self.model, self.tensors, lambda names: {n: self._gather(n, self.dtype) for n in names})
+        return as_on_disk(self.model, self.tensors, lambda names: {name: self._gather(name) for name in names})
 
     def adapters(self) -> dict[str, torch.Tensor]:
         """Whole, and empty without LoRA. All ranks must call this together."""
-        return {name: self._gather(name, torch.float32) for name in adapter_tensors(self.tensors)}
+        return {name: self._gather(name) for name in self._adapters}
 
-    def _gather(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+    def _gather(self, name: str) -> torch.Tensor:
         status.progress()
-        tensor = self.tensors[name].detach()
+        tensor, dtype = self.tensors[name].detach(), torch.float32 if name in self._adapters else self.dtype
         if not isinstance(tensor, DTensor):
             return tensor
         if self.ranks.size == 1:

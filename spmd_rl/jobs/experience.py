@@ -6,12 +6,12 @@ import torch
 from spmd_rl.algorithms.advantages import by_group, overlong_penalty
 from spmd_rl.algorithms.choice import Algorithm
 from spmd_rl.batch import DataProto
-from spmd_rl.config.schema import Config
+from spmd_rl.config.schema import Config, OverlongConfig
 from spmd_rl.jobs.collector import Rollout
 from spmd_rl.records import Sample
 
 
-def to_batch(rollout: Rollout, config: Config) -> DataProto:
+def to_batch(rollout: Rollout, config: Config, longest: int) -> DataProto:
     """A row per sample, unpadded. One whose reward failed is left out, not trained on as a wrong answer."""
     groups_per_update = config.actor.ppo_mini_batch_size or config.data.train_batch_size
     groups = [group for group in rollout.groups if not (group.greedy and group.greedy.score.failure)]
@@ -34,9 +34,10 @@ def to_batch(rollout: Rollout, config: Config) -> DataProto:
         "trained_tokens": [sum(sample.mask) for sample in samples],
     }
     tensors = {name: torch.tensor(values, dtype=torch.long) for name, values in counts.items()}
-    tensors["reward"] = _rewards(samples, config)
+    room = (longest - tensors["prompt_length"]).clamp(max=config.data.max_response_length)
+    tensors["reward"] = _rewards(samples, room, config.reward.overlong_buffer)
     if greedy:
-        tensors["reward"] -= _rewards([greedy[draw] for draw, _, _ in rows], config)
+        tensors["reward"] -= _rewards([greedy[draw] for draw, _, _ in rows], room, config.reward.overlong_buffer)
     tokens = {
         "prompt_ids": [prompts[draw] for draw, _, _ in rows],  # one array per group, so it is sent once
         "response_ids": [np.array(sample.token_ids, dtype=np.int32) for sample in samples],
@@ -57,12 +58,7 @@ def add_advantages(batch: DataProto, algorithm: Algorithm) -> DataProto:
     return batch
 
 
-def _rewards(samples: list[Sample], config: Config) -> torch.Tensor:
-    scores, buffer = (
-        torch.tensor([sample.score.value for sample in samples], dtype=torch.float32),
-        config.reward.overlong_buffer,
-    )
-    if not buffer.len:
-        return scores
+def _rewards(samples: list[Sample], room: torch.Tensor, buffer: OverlongConfig) -> torch.Tensor:
+    scores = torch.tensor([sample.score.value for sample in samples], dtype=torch.float32)
     lengths = torch.tensor([len(sample.token_ids) for sample in samples])
-    return scores + overlong_penalty(lengths, config.data.max_response_length, buffer.len, buffer.penalty_factor)
+    return scores + overlong_penalty(lengths, room, buffer.len, buffer.penalty_factor) if buffer.len else scores

@@ -63,7 +63,7 @@ class Loop(ABC):
         budget = settings.ppo_max_token_len_per_gpu
         if budget is None:
             with status.phase("measure_memory"):
-                budget = min(token_budget(learner.model, self._plan.longest) for learner in updater.learners)
+                budget = min(token_budget(model, self._plan.longest) for model in updater.models.distinct())
             say(f"micro-batches hold up to {budget} tokens (actor.ppo_max_token_len_per_gpu)")
         workload = Workload.of_model(self._plan.source.text_config)
         return Balancer(self.ranks, workload, budget, settings.share_prefix, not updater.models.packs)

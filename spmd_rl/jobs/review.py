@@ -31,7 +31,7 @@ class Reviewer:
         if not kept:
             raise NothingToLearn(
                 f"no group passed the filter in {bound}; their mean score was {metrics['filter/score']:.3g}. "
-                "Usually the prompts are all too easy or all too hard. `spmd_rl export` gives the model so far"
+                "Usually the prompts are all too easy or all too hard"
             )
         if kept < batch and "filter" not in self._reported:
             self._reported.add("filter")

@@ -88,7 +88,7 @@ class SftTrainer(Loop):
 
     def _mini_batches(self, draws: range, own: Iterable[Prompt]) -> list[MiniBatch]:
         groups = [self.plan.group(draw, prompt) for draw, prompt in zip(self._own(draws), own, strict=True)]
-        batch = to_batch(Rollout(groups, list(draws), 0, {}), self.config)
+        batch = to_batch(Rollout(groups, list(draws), 0, {}), self.config, self.plan.longest)
         batch.batch["advantage"], batch.batch["needs_pass"] = batch.batch["reward"], batch.batch["trained_tokens"] > 0
         return self.balancer.distribute(batch)
 

@@ -39,7 +39,7 @@ class Trainer(Loop):
         rollout = self.collector.collect(version=step - 1)
         metrics = self.reviewer.review(rollout)
         self.handover.sleep()
-        batch = add_advantages(to_batch(rollout, self.config), self._plan.algorithm)
+        batch = add_advantages(to_batch(rollout, self.config, self._plan.longest), self._plan.algorithm)
         mini_batches = self.balancer.distribute(batch)
         metrics |= self.updater.update(mini_batches, step)
         self.handover.sync(self.updater.policy.named_weights(), version=step)

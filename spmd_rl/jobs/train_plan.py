@@ -22,6 +22,8 @@ class TrainPlan(RunPlan):
         super().__init__(config, ranks)
         if config.rollout.n == 1 and self.algorithm.of_group:
             warn("with rollout.n=1 there is no group to compare with: each reward is its own advantage")
+        if config.trainer.critic_warmup > self.total_steps:
+            warn(f"trainer.critic_warmup outlasts the run's {self.total_steps} steps, so only the critic will train")
 
     def _prepare(self) -> None:
         self.recipe = sampling_recipe(self.config, self.source, log_probs=True)

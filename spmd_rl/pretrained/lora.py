@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from transformers.pytorch_utils import Conv1D
 
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import UsageError
@@ -28,9 +29,18 @@ def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
         raise UsageError(
             "LoRA needs peft. Install it from the project's folder with `pip install '.[lora]'`"
         ) from error
-    targets = "all-linear" if settings.target_modules == ["all-linear"] else settings.target_modules
+    linear = _linear_layers(model)
+    every_kind = sorted({name.rpartition(".")[2] for name in linear})  # peft's own "all" takes in fused experts
+    targets = every_kind if settings.target_modules == ["all-linear"] else settings.target_modules
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
+            raise UsageError(f"model.target_modules: {target} is none of the decoder's linear layers, {every_kind}")
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules=targets
+        task_type="CAUSAL_LM",
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
     )
     try:
         with torch.random.fork_rng(devices=[]):  # each rank draws the same adapters, and keeps its shard
@@ -38,10 +48,8 @@ def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
             peft.inject_adapter_in_model(config, model)
     except ValueError as error:
         raise UsageError(f"model.target_modules: {str(error).splitlines()[0]}") from error
-    for name, layer in _adapted(model).items():
-        if not isinstance(layer, peft.tuners.lora.Linear) or layer is model.get_output_embeddings():
-            raise UsageError(f"model.target_modules: only the decoder's linear layers can have adapters, not {name}")
-    _check_each_matched(model, targets)
+    if odd := [name for name in _adapted(model) if name not in linear]:
+        raise UsageError(f"model.target_modules: peft would adapt {odd[0]} too. Name only the attention's layers")
     folder = local_path(settings.path or "")
     config.base_model_name_or_path = str(folder.resolve()) if folder.is_dir() else settings.path
     return model
@@ -74,7 +82,7 @@ def merge_adapters(model: Any, tensors: Tensors) -> Tensors:
         layer, weight = model.get_submodule(name), merged[f"{name}.weight"]
         down, up = (adapters[f"{name}.lora_{half}.default.weight"].float() for half in "AB")
         change = (up * layer.scaling["default"]) @ down
-        merged[f"{name}.weight"] = (weight + (change.T if layer.fan_in_fan_out else change)).to(weight.dtype)
+        merged[f"{name}.weight"] = _rounded(weight + (change.T if layer.fan_in_fan_out else change), weight.dtype)
     return merged
 
 
@@ -93,9 +101,19 @@ def _adapted(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
-def _check_each_matched(model: Any, targets: str | list[str]) -> None:
-    """peft passes over a misspelt name as long as another matches."""
-    names = [f".{name}" for name in _adapted(model)]
-    for target in targets if isinstance(targets, list) else ():
-        if not any(name.endswith(f".{target}") for name in names):
-            raise UsageError(f"model.target_modules: the model has no linear layer {target}")
+def _linear_layers(model: Any) -> dict[str, Any]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+    }
+
+
+def _rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Without bias. A bfloat16 weight lies on the grid, so plain rounding would undo any change below half a step."""
+    if dtype != torch.bfloat16:
+        return values.to(dtype)
+    # The same on every rank and device: multiples of the golden ratio, in the 16 bits that are cut off.
+    dither = torch.arange(values.numel(), dtype=torch.int32, device=values.device).bitwise_and_(0xFFFF)
+    dither = dither.mul_(25033).bitwise_and_(0xFFFF).view(values.shape)
+    return dither.add_(values.view(torch.int32)).bitwise_and_(~0xFFFF).view(torch.float32).to(dtype)

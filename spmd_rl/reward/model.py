@@ -39,6 +39,7 @@ class RewardModel:
         if self._model is None:
             dtype = compute_dtype(self._device)
             self._model = load_model(self._source, dtype, AutoModelForSequenceClassification).to(self._device)
+            self._model.config.get_text_config().use_cache = False
 
     async def score(self, prompt: Prompt, sample: Sample) -> Score:
         """Samples that end while a batch runs make up the next."""
@@ -91,4 +92,5 @@ class RewardModel:
             for name in rows[0]
         }
         tensors = {name: torch.tensor(values, device=self._device) for name, values in inputs.items()}
-        return self._model(**tensors).logits[:, 0].tolist()
+        with torch.cuda.device(self._device if self._device.type == "cuda" else -1):  # a new thread is on device 0
+            return self._model(**tensors).logits[:, 0].tolist()

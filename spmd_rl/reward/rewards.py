@@ -13,7 +13,8 @@ from spmd_rl.reward.model import RewardModel
 from spmd_rl.reward.scorer import Scorer
 from spmd_rl.reward.worker import as_score
 
-_MAIN = ("custom", "grader")  # the first of these says what is right, and an episode's own reward stands in for it
+# The first of these says what is right, and an episode's own reward stands in for it.
+_MAIN = ("custom", "grader", "episode")
 
 
 class Rewards:
@@ -39,8 +40,8 @@ class Rewards:
 
     async def score(self, prompt: Prompt, sample: Sample, from_episode: Any = None) -> Score:
         async def part(name: str) -> Score:
-            if name == self._main and from_episode is not None:
-                return as_score(from_episode, sample.text)
+            if name == "episode" or (name == self._main and from_episode is not None):
+                return as_score(0 if from_episode is None else from_episode, sample.text)
             return await (self._model if self._model and name == "model" else self._scorers[name]).score(prompt, sample)
 
         names = [name for name in self._weights if name != "group"]
@@ -65,7 +66,8 @@ class Rewards:
             return total if total.value is None else replace(part, detail=f"reward {name}: {part.detail}")
         if name == self._main:
             is_alone = self._weights == {name: 1}
-            metrics = part.metrics if is_alone else {"acc": part.value, **part.metrics, name: part.value}
+            entries = {entry: value for entry, value in part.metrics.items() if entry not in self._weights}
+            metrics = part.metrics if is_alone else {"acc": part.value, **entries, name: part.value}
         else:
             metrics = {name: part.value} | {f"{name}/{entry}": value for entry, value in part.metrics.items()}
         answer = part.answer if name == next(iter(self._weights)) else total.answer
@@ -74,7 +76,7 @@ class Rewards:
 
 def describe_rewards(config: Config) -> str:
     names = {name: f"{function.name} in {function.path}" for name, (function, _) in _functions(config).items()}
-    names |= {"grader": "the built-in grader", "model": str(config.reward.reward_model.model_path)}
+    names |= {"grader": "the built-in grader", "episode": "0", "model": str(config.reward.reward_model.model_path)}
     return " + ".join(f"{weight:g} x " * (weight != 1) + names[name] for name, weight in reward_weights(config).items())
 
 

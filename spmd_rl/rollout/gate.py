@@ -1,11 +1,14 @@
 """Lets a pool's episodes reach the engine, or holds them mid-response while the trainer has the GPU."""
 
 import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
 
 from spmd_rl.errors import RunError
 from spmd_rl.parallel.status import status
 from spmd_rl.rollout.protocol import Completion, Engine, Request
 
+T = TypeVar("T")
 _ABORT_AGAIN_SECONDS = 0.02
 # A request of its own costs about as much as prefilling this many tokens.
 _WORTH_SHARING_TOKENS = 256
@@ -34,11 +37,7 @@ class Gate:
         """Finishes as "abort" if the gate closes meanwhile. The next call then waits until it opens."""
         while not self._is_open.is_set():
             await self._is_open.wait()
-        self._in_engine += 1
-        try:
-            completion = await self._engine.generate(request)
-        finally:
-            self._in_engine -= 1
+        completion = await self._counted(self._engine.generate(request))
         status.progress()
         if completion.finish_reason == "abort" and self._is_open.is_set():
             raise RunError("the engine aborted a request, though no stop was asked for")
@@ -53,8 +52,11 @@ class Gate:
     async def share_prompt(self, prompt_ids: list[int], samples: int) -> None:
         """Has the engine compute a prompt once, before the samples that start with it."""
         if self._is_open.is_set() and (samples - 1) * len(prompt_ids) >= _WORTH_SHARING_TOKENS:
-            self._in_engine += 1
-            try:
-                await self._engine.prefill(prompt_ids)
-            finally:
-                self._in_engine -= 1
+            await self._counted(self._engine.prefill(prompt_ids))
+
+    async def _counted(self, call: Awaitable[T]) -> T:
+        self._in_engine += 1
+        try:
+            return await call
+        finally:
+            self._in_engine -= 1

@@ -104,7 +104,9 @@ class Rig:
 
     def update(self, groups, budget, share_prefix=True):
         own = [group for group in groups if group.draw % self.ranks.size == self.ranks.rank]
-        batch = add_advantages(to_batch(Rollout(own, [g.draw for g in groups], 1, {}), self.config), self.algorithm)
+        batch = add_advantages(
+            to_batch(Rollout(own, [g.draw for g in groups], 1, {}), self.config, 104), self.algorithm
+        )
         balancer = Balancer(self.ranks, self.workload, budget, share_prefix, not self.updater.models.packs)
         self.metrics = self.updater.update(balancer.distribute(batch), 1)
         return self.metrics
