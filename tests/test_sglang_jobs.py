@@ -88,7 +88,7 @@ def test_an_algorithm_learns_with_a_healthy_gap(platform, tmp_path, example):
     if not platform.is_gpu and example != "lora":
         pytest.skip("only LoRA changes what the engine gets")
     task = NextDigit(tmp_path, **GPU_SHAPE if platform.is_gpu else {})
-    steps, lr = (40, 1e-4) if platform.is_gpu else (14, 1e-3)
+    steps, lr = (40, 2e-4) if platform.is_gpu else (14, 1e-3)
     run("train", *task.settings(example, tmp_path, steps, lr), *platform.settings, ranks=1)
     curve, gaps = rewards(tmp_path), [row["rollout/logprob_gap"] for row in read_jsonl(tmp_path / "metrics.jsonl")]
     print(f"{example}: reward {[round(each, 2) for each in curve[::4]]}, largest gap {max(gaps):.3g}")
