@@ -14,7 +14,7 @@ from tests.support import plugins
 from tests.support.chat_models import make_chat_model
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import ROOT, largest_difference, read_jsonl, run, shared_data, small_run, write_jsonl
-from tests.support.models import BOS, EOS, GPU_SHAPE, SYMBOLS, make_model, plain_log_probs, plain_model
+from tests.support.models import BOS, EOS, SYMBOLS, make_model, plain_log_probs, plain_model
 from tests.support.plugins import EVENTS
 
 TURNS = (
@@ -178,13 +178,13 @@ def test_the_examples_run(here, tmp_path, monkeypatch, example):
 
 
 @pytest.mark.parametrize(
-    ("engine", "shape"),
+    "engine",
     [
-        pytest.param([], {"hidden_size": 128, "intermediate_size": 128}, id="cpu", marks=pytest.mark.chaos),
-        pytest.param(SGLANG_ON_GPU, GPU_SHAPE, id="gpu", marks=pytest.mark.gpu),
+        pytest.param([], id="cpu", marks=pytest.mark.chaos),
+        pytest.param(SGLANG_ON_GPU, id="gpu", marks=pytest.mark.gpu),
     ],
 )
-def test_rl_teaches_a_warmed_up_model_to_use_its_tool(tmp_path, engine, shape):
+def test_rl_teaches_a_warmed_up_model_to_use_its_tool(tmp_path, engine):
     """The warm start calls the tool a quarter of the time, and otherwise guesses, so it never learns to add."""
     rng, rows = random.Random(0), []
     for number in range(8000):
@@ -197,10 +197,11 @@ def test_rl_teaches_a_warmed_up_model_to_use_its_tool(tmp_path, engine, shape):
     (tmp_path / "add.py").write_text(ADD)
     common = ["enable=true", f"function_tool_path={tmp_path}/add.py", f"format={plugins.__file__}:parse_sums"]
     common = [f"rollout.multi_turn.{setting}" for setting in (*common, "max_assistant_turns=2")]
+    shape = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 128}  # with under 4 heads it learns no copying
     start = make_model(tmp_path / "start", template=TURNS, initializer_range=0.08, **shape)
     warm = [f"model.path={start}", f"data.train_files={write_jsonl(tmp_path / 'warm.jsonl', rows[:7000])}"]
     warm += [
-        "trainer.total_training_steps=1200",
+        "trainer.total_training_steps=600",
         "actor.optim={lr: 1e-3, betas: [0.9, 0.95], lr_scheduler_type: cosine}",
     ]
     run("sft", *warm, *common, f"trainer.default_local_dir={tmp_path}/sft")
