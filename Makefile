@@ -40,7 +40,7 @@ test-verl: .venv-verl/installed ## The formulas against verl's
 test-gpu: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Learning, syncs, preemption and kills, on a Hopper GPU
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 
-test-slurm: install ## A signalled and requeued job on a two-node Slurm (needs root)
+test-slurm: install ## Two nodes on this machine, with Slurm and without (needs root)
 	command -v slurmctld || (apt-get update && apt-get install -y slurmctld slurmd slurm-client iproute2)
 	$(BIN)/pytest -m slurm $(ARGS)
 
@@ -51,6 +51,7 @@ bench: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Speed and memory on a GPU
 	$(PYTHON) -m benchmarks.gpu $(or $(ARGS),short context tail partial generate)
 
 bench-scale: install ## A million rows, planning for 1,024 ranks, and slow tools; needs no GPU
+	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 	$(BIN)/python -m benchmarks.episodes
 

@@ -1,4 +1,4 @@
-"""How loading, `generate` and planning grow with the input. Needs no GPU.
+"""How loading and `generate` grow with the input. Needs no GPU.
 
     python -m benchmarks.scale [ROWS ...]
 
@@ -13,17 +13,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-from transformers import Qwen2Config
-
-from benchmarks.workloads import SAMPLES, SHAPES
-from spmd_rl.balance.plan import plan_ranks
-from spmd_rl.balance.workload import Workload
 from tests.support.models import make_model
 
 
 def main() -> None:
-    print(f"planning 100,000 sequences for 1,024 ranks: {_plan(100_000, 1024)}", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model = f"model.path={make_model(folder / 'model', num_hidden_layers=1)}"
@@ -34,17 +27,6 @@ def main() -> None:
             generate += ["data.max_response_length=1", "rollout.temperature=0", "rollout.max_num_seqs=256"]
             for label, ranks, command in (("load", 1, check), ("load", 2, check), ("generate", 1, generate)):
                 print(f"{label} {rows:,} rows on {ranks} rank(s): {_measure(command, ranks)}", flush=True)
-
-
-def _plan(sequences: int, ranks: int) -> str:
-    rng, groups = np.random.default_rng(0), np.arange(sequences) // SAMPLES
-    prompts = rng.integers(50, 1000, groups[-1] + 1)[groups]
-    responses = rng.lognormal(np.log(512), 0.9, sequences).clip(8, 8192).astype(int)
-    start = time.perf_counter()
-    loads = plan_ranks(
-        groups, prompts, responses, ranks, 16384, Workload.of_model(Qwen2Config(**SHAPES["1.5b"]))
-    ).load_of_rank
-    return f"{time.perf_counter() - start:.2f} s, the busiest {loads.max() / loads.mean() - 1:.2%} above the mean"
 
 
 def _write_rows(path: Path, rows: int) -> Path:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from transformers import Qwen2Config
 
+from benchmarks.ranks import RANK_COUNTS, simulate
 from benchmarks.workloads import SHAPES
 from spmd_rl import DataProto, balance
 from spmd_rl.balance.plan import plan_ranks
@@ -115,6 +116,13 @@ def test_a_group_is_split_only_where_that_pays():
         return len(plan_ranks(*rows, 2, 16384, Workload()).tokens_of_unit)
 
     assert (units(2, 10, 500), units(1, 10, 500), units(3, 2000, 10)) == (2, 2, 3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_many_ranks_are_balanced_and_each_receives_no_more_than_a_few_would(seed):
+    outcomes = [simulate(ranks, 32, seed) for ranks in RANK_COUNTS]
+    assert all(0 <= outcome.excess < 0.02 for outcome in outcomes)
+    assert outcomes[-1].most_bytes < 1.2 * outcomes[0].most_bytes
 
 
 def rearrange_on_ranks(ranks):

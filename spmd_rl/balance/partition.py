@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-_PARTNERS_TRIED = 8
+_PARTNERS_TRIED = 32
 _CLOSE_ENOUGH = 1e-4
 
 

@@ -1,0 +1,55 @@
+"""How well the real planner balances many ranks, on simulated long-tailed lengths. Needs no GPU.
+
+python -m benchmarks.ranks
+"""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from transformers import Qwen2Config
+
+from benchmarks.workloads import SAMPLES, SHAPES
+from spmd_rl.balance.plan import plan_ranks
+from spmd_rl.balance.workload import Workload
+
+RANK_COUNTS = (8, 64, 512, 1024)
+_BUDGET = 16384
+_PROMPT_BYTES, _RESPONSE_BYTES = 4, 10  # an id; an id, a log-prob and two flags
+
+
+@dataclass(frozen=True)
+class Outcome:
+    excess: float  # of the busiest rank's load over a bound that no plan can beat
+    mean_bytes: float  # of tokens that a rank receives
+    most_bytes: float
+    seconds: float
+
+
+def simulate(ranks: int, sequences_per_rank: int, seed: int) -> Outcome:
+    rng, groups = np.random.default_rng(seed), np.arange(ranks * sequences_per_rank) // SAMPLES
+    prompts = rng.integers(50, 1000, groups[-1] + 1)[groups]
+    responses = rng.lognormal(np.log(512), 0.9, len(groups)).clip(8, 8192).astype(int)
+    workload, start = Workload.of_model(Qwen2Config(**SHAPES["7b"])), time.perf_counter()
+    plan = plan_ranks(groups, prompts, responses, ranks, _BUDGET, workload)
+    seconds, rank_of_sample = time.perf_counter() - start, plan.rank_of_unit[plan.unit_of_sample]
+
+    prompt_costs, costs = workload.cost(prompts - 1), workload.cost(responses, prompts - 1)
+    bound = max((prompt_costs[::SAMPLES].sum() + costs.sum()) / ranks, (prompt_costs + costs).max())
+    starts_unit = np.diff(plan.unit_of_sample, prepend=-1) > 0
+    loads = np.bincount(rank_of_sample, prompt_costs * starts_unit + costs, ranks)
+    received = np.bincount(rank_of_sample, _PROMPT_BYTES * prompts * starts_unit + _RESPONSE_BYTES * responses, ranks)
+    return Outcome(loads.max() / bound - 1, received.mean(), received.max(), seconds)
+
+
+def main() -> None:
+    print("The worst of 10 seeds:\n| Sequences a rank | Ranks | Over the bound | Mean KB | Most KB | Seconds |")
+    for sequences in (32, 128):
+        for ranks in RANK_COUNTS:
+            outcomes = [vars(simulate(ranks, sequences, seed)) for seed in range(10)]
+            excess, mean, most, seconds = (max(outcome[name] for outcome in outcomes) for name in outcomes[0])
+            print(f"| {sequences} | {ranks} | {excess:.1%} | {mean / 1e3:.0f} | {most / 1e3:.0f} | {seconds:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
