@@ -8,7 +8,7 @@ PYTHON ?= $(GPU_BIN)/python
 ARGS ?=
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo lint test test-sglang test-verl test-gpu test-slurm chaos bench bench-scale bench-learning docs
+.PHONY: help install demo lint test test-sglang test-verl test-gpu test-slurm test-browser test-install chaos bench bench-scale bench-learning docs
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
@@ -34,8 +34,8 @@ test-sglang: .venv-sglang/installed ## The engine contract and whole jobs on rea
 	PYTHONPATH=$(CURDIR)/tests/sglang_stand_ins SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1 \
 		SGLANG_HOST_IP=127.0.0.1 $(SGLANG_BIN)/pytest -m sglang $(ARGS)
 
-test-verl: .venv-verl/installed ## The formulas against verl's
-	.venv-verl/bin/pytest -m verl tests/test_verl.py $(ARGS)
+test-verl: .venv-verl/installed ## Formulas, keys and rewards against verl's
+	.venv-verl/bin/pytest -m verl tests/test_verl.py tests/test_verl_config.py $(ARGS)
 
 test-gpu: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Learning, syncs, preemption and kills, on a Hopper GPU
 	$(PYTHON) -m pytest -m gpu $(ARGS)
@@ -43,6 +43,13 @@ test-gpu: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Learning, syncs, preemption and ki
 test-slurm: install ## Two nodes on this machine, with Slurm and without (needs root)
 	command -v slurmctld || (apt-get update && apt-get install -y slurmctld slurmd slurm-client iproute2)
 	$(BIN)/pytest -m slurm $(ARGS)
+
+test-browser: install ## A report in Chromium (installing that needs root)
+	command -v chromium || (apt-get update && apt-get install -y --no-install-recommends chromium fonts-dejavu-core)
+	$(BIN)/pytest -m browser $(ARGS)
+
+test-install: install ## Jobs from a built wheel and from a git URL, in new environments
+	$(BIN)/pytest -m install $(ARGS)
 
 chaos: install ## 30 random kills, a 300-step run, and learning to use a tool
 	$(BIN)/pytest -m chaos $(ARGS)

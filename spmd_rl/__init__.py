@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import Any
 
-__all__ = ["DataProto", "OutOfRoom", "ToolResponse", "map_sharded"]
-
 # Resolved on first use, so that `--help` and reward workers never import torch.
-_HOMES = {"DataProto": "spmd_rl.batch", "map_sharded": "spmd_rl.parallel.sharded"}
-_HOMES |= {"OutOfRoom": "spmd_rl.errors", "ToolResponse": "spmd_rl.records"}
+_HOMES = {"DataProto": "spmd_rl.batch", "map_sharded": "spmd_rl.parallel.sharded", "OutOfRoom": "spmd_rl.errors"}
+_HOMES |= dict.fromkeys(
+    ("BaseInteraction", "BaseTool", "OpenAIFunctionToolSchema", "ToolResponse", "rollout_trace_op"), "spmd_rl.tool_api"
+)
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -2,12 +2,16 @@
 
 import os
 import signal
+import textwrap
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated
 
 import typer
 
+from spmd_rl.config.schema import Config, leaves
 from spmd_rl.console import say_here
 from spmd_rl.errors import UsageError
 
@@ -25,31 +29,47 @@ Settings = Annotated[
 ]
 
 
-@app.command()
+def _keys_by_section() -> str:
+    keys = defaultdict(list)
+    for name, _, _ in leaves(Config()):
+        section, _, last = name.rpartition(".")
+        keys[section].append(last)
+    lines = (
+        textwrap.fill(f"{section}.{{{', '.join(names)}}}", 110, subsequent_indent="    ")
+        for section, names in keys.items()
+    )
+    return "Keys, which docs/config.md describes. verl's are accepted too.\n\n\b\n" + "\n".join(lines)
+
+
+# Hydra's flags pass through as settings.
+_takes_settings = partial(app.command, epilog=_keys_by_section(), context_settings={"ignore_unknown_options": True})
+
+
+@_takes_settings()
 def train(settings: Settings = None) -> None:
     """Train model.path on data.train_files. The same command again goes on from the last checkpoint."""
     _launch("train", settings or [])
 
 
-@app.command()
+@_takes_settings()
 def sft(settings: Settings = None) -> None:
     """Train model.path to say the assistant's turns in data.train_files. Resumes as `train` does."""
     _launch("sft", settings or [])
 
 
-@app.command()
+@_takes_settings()
 def check(settings: Settings = None) -> None:
     """Check a `train` command, fetch its model and print its plan. Needs no GPU."""
     _launch("check", settings or [])
 
 
-@app.command()
+@_takes_settings()
 def generate(settings: Settings = None) -> None:
     """Sample responses to data.path into data.output_path."""
     _launch("generate", settings or [])
 
 
-@app.command("eval")
+@_takes_settings("eval")
 def evaluate(settings: Settings = None) -> None:
     """Score the responses in data.path, sampling them first if it has none, and print figures as JSON."""
     _launch("eval", settings or [])
@@ -70,6 +90,21 @@ def export(
 
     with _usage_errors():
         run(checkpoint, output_dir, dtype, trust_remote_code, base_model)
+
+
+@app.command()
+def report(
+    run_dirs: Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Run folders, live or not.")],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", help="By default report.html: in the run folder, or here for several."),
+    ] = None,
+) -> None:
+    """Plot and compare runs, and browse their samples, in one HTML file."""
+    from spmd_rl.run.report.page import write_report
+
+    with _usage_errors():
+        print(write_report(run_dirs, output))
 
 
 def _launch(command: str, settings: list[str]) -> None:

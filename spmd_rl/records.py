@@ -18,13 +18,6 @@ class Prompt:
 
 
 @dataclass
-class ToolResponse:
-    """What a tool's `execute` may return. Any object with `text` will do, and so will the text itself."""
-
-    text: str | None = None
-
-
-@dataclass
 class Score:
     """A reward, or why there is none: `failure` is "timeout", "error" or "invalid"."""
 

@@ -12,6 +12,12 @@ from typing import Any
 
 from spmd_rl.errors import UsageError
 
+_INSTEAD_OF_VERL = (
+    ". Change the import line to `from spmd_rl import BaseTool, BaseInteraction, ToolResponse`; "
+    "OpenAIFunctionToolSchema and rollout_trace_op are there too. A plain function is a tool without @function_tool. "
+    "verl's own tools and scorers are not here: copy the one you need into your project"
+)
+
 
 def load_function(path: str, name: str, key: str, keywords: Sequence[str] = ()) -> Callable[..., Any]:
     """`key` is the config section that named the function, for messages. `keywords` are those it is called with."""
@@ -35,7 +41,13 @@ def load_module(path: str, key: str) -> ModuleType:
     try:
         return _import_file(file)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"{key}: importing {path} failed: {type(error).__name__}: {error}") from error
+        raise UsageError(f"{key}: importing {path} failed: {describe_failure(error)}") from error
+
+
+def describe_failure(error: BaseException) -> str:
+    """With the way out, if the code was written for verl."""
+    is_verl = isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "verl"
+    return f"{type(error).__name__}: {error}{_INSTEAD_OF_VERL * is_verl}"
 
 
 def _import_file(file: Path) -> ModuleType:

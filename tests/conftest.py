@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles its imports again
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 settings.register_profile(
     "seeded",

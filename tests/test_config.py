@@ -108,7 +108,7 @@ def test_values_on_the_command_line(argument, expected):
         ("rollout=3", "is a section"),
         ("actor.optim.lr=nan", "actor.optim.lr must be a finite"),
         ("data.shuffle=2", "data.shuffle takes true or false"),
-        ("rollout.name=vllm", "one of auto, sglang, hf"),
+        ("rollout.name=tgi", "one of auto, sglang, hf"),
         ("rollout.temperature=0", "temperature must be above 0 in train"),
         ("rollout.repetition_penalty=1.1", "refused in train"),
         ("actor.ppo_mini_batch_size=5", "must divide"),

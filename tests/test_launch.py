@@ -12,7 +12,9 @@ from tests.support.jobs import Job, largest_difference, read_samples, small_run,
 
 
 def launch(*arguments, **options):
-    return Job(*arguments, program=["setsid", "scripts/launch.sh", f"--python={sys.executable}"], **options)
+    """As from a terminal, also where the tests run in the background, which ignores Ctrl-C."""
+    program = ["env", "--default-signal=INT", "setsid", "scripts/launch.sh", f"--python={sys.executable}"]
+    return Job(*arguments, program=program, **options)
 
 
 def arguments_seen(tmp_path, *arguments, env=None):

@@ -42,7 +42,8 @@ def test_two_nodes_train_as_one_does(nodes, model, digits, tmp_path):
         )
         for number, entry in enumerate(nodes)
     ]
-    assert "ranks: 2 on cpu" in [agent.wait(seconds=180) for agent in agents][0].stderr
+    first, _ = (agent.wait(seconds=180) for agent in agents)
+    assert "ranks: 2 on cpu" in first.stderr
     run("train", *small_run(model, digits, tmp_path / "one"), steps, ranks=2)
     assert largest_difference(tmp_path / "two/model", tmp_path / "one/model") == 0
     assert largest_difference(tmp_path / "two/model", model) > 0

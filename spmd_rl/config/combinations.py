@@ -13,10 +13,16 @@ def changed_keys(config: Config) -> list[str]:
     return [name for (name, _, value), (_, _, default) in pairs if value != default]
 
 
+def idle_keys(config: Config) -> dict[str, str]:
+    """Those that are set but would do nothing, and why."""
+    unmet = [(keys, reason) for keys, is_used, reason in _conditions(config) if not is_used]
+    changed = changed_keys(config)
+    return {name: reason for keys, reason in reversed(unmet) for name in changed if name.startswith(keys)}
+
+
 def algorithm_problems(config: Config) -> Iterator[str]:
-    changed, algorithm = changed_keys(config), config.algorithm
-    for keys, is_used, reason in _conditions(config):
-        yield from (f"{name} would do nothing: {reason}" for name in changed if name.startswith(keys) and not is_used)
+    algorithm = config.algorithm
+    yield from (f"{name} would do nothing: {reason}" for name, reason in idle_keys(config).items())
     if algorithm.adv_estimator == "distillation" and not config.distillation.teacher_path:
         yield "algorithm.adv_estimator=distillation needs distillation.teacher_path"
     filters_by_score = algorithm.filter_groups.enable and not algorithm.custom_filter.path
@@ -77,11 +83,17 @@ def _conditions(config: Config) -> list[tuple[str | tuple[str, ...], object, str
         ("actor.kl_loss_coef", actor.use_kl_loss or not actor.kl_loss_coef, "it needs actor.use_kl_loss=true"),
         ("actor.tau_", loss == "sapo", "it needs actor.policy_loss.loss_mode=sapo"),
         (
-            ("algorithm.filter_groups.metric", "algorithm.custom_filter"),
+            ("algorithm.filter_groups.", "algorithm.custom_filter"),
             algorithm.filter_groups.enable,
             "it needs algorithm.filter_groups.enable=true",
         ),
         ("algorithm.filter_groups.metric", not algorithm.custom_filter.path, "algorithm.custom_filter replaces it"),
         ("reward.overlong_buffer", config.reward.overlong_buffer.len, "reward.overlong_buffer.len is 0"),
+        (
+            ("rollout.multi_turn.max_parallel_calls", "rollout.multi_turn.max_tool_response_length"),
+            config.rollout.multi_turn.enable,
+            "it needs rollout.multi_turn.enable=true",
+        ),
+        ("reward.grader", "grader" in reward_weights(config), "another reward replaces the grader"),
         (("model.lora_alpha", "model.target_modules"), config.model.lora_rank, "model.lora_rank is 0"),
     ]

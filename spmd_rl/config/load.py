@@ -1,24 +1,25 @@
 """Turns YAML files and key=value arguments into a checked Config, and a Config back into YAML."""
 
-import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, fields
-from pathlib import Path
+from itertools import starmap
 from typing import Any, get_args, get_origin
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from spmd_rl.config.arguments import read_settings
 from spmd_rl.config.checks import check_config
-from spmd_rl.config.schema import ALIASES, Config, RewardFunctionConfig, leaves
-from spmd_rl.config.yaml_text import Scalar, parse_yaml, plain, read_yaml
+from spmd_rl.config.combinations import changed_keys, idle_keys
+from spmd_rl.config.keys import NAMED_REWARD, Setting, is_key, keys_under, nearest_key, type_of
+from spmd_rl.config.schema import Config, RewardFunctionConfig, leaves
+from spmd_rl.config.verl import Translation, translate
+from spmd_rl.config.yaml_text import Scalar, plain
 from spmd_rl.errors import UsageError
 
-_TYPES: dict[str, Any] = {name: definition.type for name, definition, _ in leaves(Config())}
 _SECTIONS = "|".join(definition.name for definition in fields(Config))
-_NAMED_REWARD = re.compile(r"^reward\.functions\.([^.]+)")
 # `${...}` refers to a key or the environment only in these forms. Elsewhere it is text, as in LaTeX.
 _REFERENCE = rf"(?:(?:{_SECTIONS})\.[\w.]+|oc\.env:[^{{}}]+)\}}"
 _LITERAL_BRACE = re.compile(rf"(\\*)\$\{{(?!{_REFERENCE})")
@@ -27,24 +28,36 @@ _REFERRING_BRACE = re.compile(rf"(\\*)\$\{{(?={_REFERENCE})")
 
 def load_config(arguments: Sequence[str], command: str = "train") -> Config:
     """Later arguments win."""
-    merged = OmegaConf.structured(Config())
-    if command in ("generate", "eval"):
-        merged.rollout.n = 1
+    return load_translated(arguments, command)[0]
+
+
+def load_translated(arguments: Sequence[str], command: str) -> tuple[Config, Translation]:
+    """Also says what became of verl's keys."""
+    translation = translate(read_settings(arguments), command)
+    config = _merge(translation, command)
     try:
-        for argument in arguments:
-            for name, value in _settings(argument):
-                _assign(merged, name, value)
-        config = OmegaConf.to_object(merged)
-    except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    assert isinstance(config, Config)
-    check_config(config, command)
-    return config
+        translation.check_ties({name: value for name, _, value in leaves(config)})
+        while translation.is_verl_line and (unused := _unused_by_verl(config)):
+            translation.ignore(unused)
+            config = _merge(translation, command)
+        check_config(config, command)
+    except UsageError as error:
+        raise UsageError("\n".join(filter(None, (str(error), translation.describe_defaults())))) from None
+    return config, translation
 
 
-def dump_config(config: Config) -> str:
+def dump_config(config: Config, only_changes: bool = False) -> str:
     """YAML that `load_config` reads back unchanged."""
-    return yaml.dump(asdict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+    tree = whole = asdict(config)
+    if only_changes:
+        tree = {}
+        for name in changed_keys(config):
+            *sections, last = name.split(".")
+            source, target = whole, tree
+            for section in sections:
+                source, target = source[section], target.setdefault(section, {})
+            target[last] = source[last]
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -58,75 +71,37 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def _settings(argument: str) -> Iterator[tuple[str, Any]]:
-    name, equals, text = argument.partition("=")
-    if equals and not (argument.endswith((".yaml", ".yml")) and Path(argument).is_file()):
-        yield from _flatten({name.strip(): _parse_value(ALIASES.get(name, name), text)})
-        return
-    seen = set()
-    for name, value in _flatten(read_yaml(argument)):
-        if name in seen:
-            raise UsageError(f"{argument}: {name} is given twice")
-        seen.add(name)
-        yield name, value
+def _merge(translation: Translation, command: str) -> Config:
+    merged = OmegaConf.structured(Config())
+    if command in ("generate", "eval"):
+        merged.rollout.n = 1
+    try:
+        for name, value, _ in (*starmap(Setting, translation.defaults.items()), *translation.settings):
+            _assign(merged, name, value)
+        config = OmegaConf.to_object(merged)
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    assert isinstance(config, Config)
+    return config
 
 
-def _parse_value(name: str, text: str) -> Any:
-    """A shell has taken the quotes off, so text is read as YAML only where the key wants more than text."""
-    kind = _TYPES.get(_schema_name(name))
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    if quoted or text.lower() in ("", "null", "none"):
-        return parse_yaml(text, name)
-    if kind in (str, str | None) or (kind == list[str] and not (text[0] == "[" and text[-1] == "]")):
-        return text
-    if text[0] in "[{":
-        # Hydra's {a:1} has no space after the colon.
-        return parse_yaml(re.sub(r"([{,]\s*\w+):(?=\S)", r"\1: ", text) if text[0] == "{" else text, name)
-    return parse_yaml(text, name) if re.fullmatch(r"[\w.+~][\w.+-]*|-[\d.][\w.+-]*", text) else text
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for part, value in tree.items():
-        name = ALIASES.get(prefix + part, prefix + part)
-        like = _schema_name(name)
-        if name == "reward.functions" and isinstance(value, dict) and value:
-            yield from _flatten(value, f"{name}.")
-        elif like in _TYPES or _free_form_parent(like):
-            yield name, value
-        elif not any(known.startswith(f"{like}.") for known in _TYPES):
-            raise UsageError(_unknown_key(name, value))
-        elif isinstance(value, dict):
-            yield from _flatten(value, f"{name}.")
-        elif plain(value) is not None:
-            keys = ", ".join(known.replace(like, name) for known in _TYPES if known.startswith(f"{like}."))
-            raise UsageError(f"{name} is a section, and takes no value. Its keys: {keys}")
-
-
-def _schema_name(name: str) -> str:
-    """Each entry of reward.functions has the keys of the custom reward function."""
-    return _NAMED_REWARD.sub("reward.custom_reward_function", name)
-
-
-def _free_form_parent(name: str) -> bool:
-    return any(get_origin(kind) is dict and name.startswith(f"{known}.") for known, kind in _TYPES.items())
-
-
-def _unknown_key(name: str, value: Any) -> str:
-    while isinstance(value, dict) and value:
-        part, value = next(iter(value.items()))
-        name = f"{name}.{part}"
-    known = [*_TYPES, *ALIASES]
-    if entry := _NAMED_REWARD.match(name):
-        known = [f"{entry[0]}.{definition.name}" for definition in fields(RewardFunctionConfig)]
-    same_ending = [other for other in known if other.split(".")[-1] == name.split(".")[-1].lower()]
-    nearest = difflib.get_close_matches(name.lower(), same_ending or known, n=1, cutoff=0)
-    return f"unknown key {name}. Did you mean {nearest[0]}?"
+def _unused_by_verl(config: Config) -> list[str]:
+    """verl lets a line set what it does not use, and a token budget may be only a part of a sequence there."""
+    budget, longest = config.actor.ppo_max_token_len_per_gpu, config.data.max_prompt_length
+    is_too_small = budget is not None and budget < longest + config.data.max_response_length
+    return [*idle_keys(config), *["actor.ppo_max_token_len_per_gpu"] * is_too_small]
 
 
 def _assign(merged: Any, name: str, value: Any) -> None:
-    if (entry := _NAMED_REWARD.match(name)) and entry[1] not in merged.reward.functions:
+    if keys := keys_under(name):
+        if plain(value) not in (None, {}):
+            raise UsageError(f"{name} is a section, and takes no value. Its keys: {', '.join(keys)}")
+        return
+    if not is_key(name):
+        raise UsageError(f"unknown key {name}. Did you mean {nearest_key(name)}?")
+    if (entry := NAMED_REWARD.match(name)) and entry[1] not in merged.reward.functions:
         merged.reward.functions[entry[1]] = RewardFunctionConfig()
-    value = _escape(_coerce(name, value, _TYPES.get(_schema_name(name))))
+    value = _escape(_coerce(name, value, type_of(name)))
     OmegaConf.update(merged, name, value, merge=bool(value))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
+LOGGERS = ("console", "tensorboard", "wandb")
 _KL_FORMS = ("k1", "kl", "abs", "k2", "mse", "k3", "low_var_kl")
 _ESTIMATORS = (
     "grpo",
@@ -303,6 +304,9 @@ class OverlongConfig:
 
 @dataclass
 class RewardConfig:
+    grader: str = key(
+        "builtin", "`verl` grades verl's maths sets [by its rules](verl.md#rewards).", choices=("builtin", "verl")
+    )
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
     custom_group_function: RewardFunctionConfig = section(RewardFunctionConfig, name="score_group")
     reward_model: RewardModelConfig = section(RewardModelConfig)
@@ -327,12 +331,13 @@ class TrainerConfig:
     total_training_steps: int | None = key(None, "Steps to take; replaces `total_epochs`.", least=1, free=True)
     seed: int = key(0, "Seeds the data order and sampling.", least=0)
     critic_warmup: int = key(0, "The first step that trains the policy; earlier ones train only the critic.", least=0)
+    logger: list[str] = key(["console"], "Where metrics go, besides metrics.jsonl.", choices=LOGGERS, free=True)
     val_before_train: bool = key(True, "Validate before the first step.", free=True)
     test_freq: int = key(-1, "Steps between validations; the last step always has one.", least=-1, free=True)
     save_freq: int | None = key(
         None, "Steps between checkpoints; by default one each 30 minutes; -1 only on a stop.", least=-1, free=True
     )
-    max_actor_ckpt_to_keep: int = key(2, "Checkpoints to keep.", least=1, free=True)
+    max_actor_ckpt_to_keep: int | None = key(2, "Checkpoints to keep; null keeps all.", least=1, free=True)
     snapshot_freq: int = key(-1, "Steps between weights-only snapshots, all of them kept.", least=-1, free=True)
     save_best: bool = key(False, "Keep the model with the best validation reward in best/.", free=True)
     resume_mode: str = key(

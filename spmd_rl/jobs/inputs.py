@@ -12,6 +12,7 @@ from spmd_rl.jobs.script import Script
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.reward.rewards import describe_rewards
+from spmd_rl.reward.sources import needs_own_reward
 from spmd_rl.rollout.episode import Recipe
 from spmd_rl.rollout.protocol import Sampling
 from spmd_rl.rollout.token_choice import derive_seed
@@ -55,6 +56,11 @@ def load_prompts(table: Table, config: Config, script: Script | None, ranks: Ran
         limit = min(config.data.max_prompt_length, total_limit(config, script.chat.source, 1) - 1)
         tokeniser = Tokeniser(script.chat, config.data, limit)
     prompts = PromptSet(table, reader, tokeniser, ranks)
+    if needs_truth and (others := list(filter(needs_own_reward, prompts.sources))):
+        raise UsageError(
+            f"{table.key}: the built-in grader checks maths, and cannot judge the data_source {', '.join(others)}. "
+            "Set reward.custom_reward_function.path"
+        )
     if needs_truth and (empty := prompts.empty_truths):
         if len(empty) == len(prompts):
             raise UsageError(f"{table.key}: every ground truth is empty. Set data.answer_key")
@@ -73,8 +79,9 @@ def describe_prompts(prompts: PromptSet, config: Config, is_graded: bool) -> lis
     notes = f" ({prompts.describe_notes()})" * bool(prompts.notes)
     lines = [f"{prompts.table.key}: {len(prompts)} rows{longest}{notes}"]
     if is_graded:
-        grader = "the episode, or else " * bool(config.rollout.custom_episode.path) + describe_rewards(config)
-        lines += [f"  {name}: {count} rows, scored by {grader}" for name, count in prompts.sources.most_common(30)]
+        first = "the episode, or else " * bool(config.rollout.custom_episode.path)
+        for name, count in prompts.sources.most_common(30):
+            lines.append(f"  {name}: {count} rows, scored by {first}{describe_rewards(config, name)}")
     return lines
 
 

@@ -40,9 +40,10 @@ class Loop(ABC):
     def fit(self) -> None:
         recorder, total = self.recorder, self._plan.total_steps
         status.can_stop_cleanly, status.stop_file = True, self._plan.folder.stop_file
+        is_shown = self.ranks.rank == 0 and "console" in self.config.trainer.logger
         try:
             recorder.begin()
-            with progress("step", recorder.step, total, is_shown=self.ranks.rank == 0) as report:
+            with progress("step", recorder.step, total, is_shown) as report:
                 for step in range(recorder.step + 1, total + 1):
                     with trace_into(self._plan.trace_file(step)):
                         metrics = self.step(step)
@@ -53,8 +54,10 @@ class Loop(ABC):
             recorder.save_now()
             advice = "; run the same command to go on" * isinstance(reason, Stopped)
             say(f"stopped after step {recorder.step}{', which is saved' * (recorder.step > 0)}{advice}")
+            recorder.loggers.close()
             raise
         recorder.finish()
+        recorder.loggers.close()
 
     @cached_property
     def balancer(self) -> Balancer:

@@ -13,6 +13,7 @@ from spmd_rl.jobs.run_plan import RunPlan
 from spmd_rl.parallel.status import status
 from spmd_rl.run.checkpoint import Checkpoint
 from spmd_rl.run.export import NOTE, export_model, save_metadata
+from spmd_rl.run.loggers import Loggers
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.run.resume import Start
 from spmd_rl.run.samples import write_samples
@@ -47,6 +48,8 @@ class Recorder:
         if start.checkpoint:
             self._restore(start.checkpoint)
         self._saved_step, self._saved_at = self.step, time.monotonic()
+        names = plan.loggers if plan.ranks.rank == 0 else []
+        self.loggers = Loggers(names, plan.config, plan.folder, first_step=self.step + bool(start.checkpoint))
 
     def begin(self) -> None:
         """Validates before training, or where a stop cut the last step's validation short."""
@@ -54,6 +57,7 @@ class Recorder:
         if self._is_validation_due() and not any(name.startswith("val") for row in rows for name in row):
             metrics = self._validate()
             self._ranks.on_first(lambda: self._log.amend(self.step, metrics))
+            self.loggers.log(self.step, metrics)
         status.take_timings()
 
     def end_step(self, metrics: dict[str, float]) -> None:
@@ -67,7 +71,8 @@ class Recorder:
                 self._stage_checkpoint()
         finally:  # the step is done, even if a stop ends its validation
             if self._ranks.rank == 0:
-                self._log.append(self.step, status.take_timings() | metrics)
+                self._log.append(self.step, metrics := status.take_timings() | metrics)
+                self.loggers.log(self.step, metrics)
         self._ranks.barrier()
         self._saver.write_staged()
 

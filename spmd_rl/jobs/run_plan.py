@@ -21,6 +21,7 @@ from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.records import Prompt
 from spmd_rl.run.folder import RunFolder
 from spmd_rl.run.identity import Identity, identity_of
+from spmd_rl.run.loggers import installed_loggers
 from spmd_rl.run.resume import NEW_FOLDER, Start, find_start
 from spmd_rl.storage import require_writable
 
@@ -40,6 +41,7 @@ class RunPlan(ABC):
             self._shapes()  # checks the adapters' settings
         self._check_budget()
         self._check_folders()
+        self.loggers = installed_loggers(config.trainer.logger)
         self._prepare()
         self.prompts = self._load(train_table)
         self.val_prompts = self._load(val_table) if val_table else None

@@ -31,7 +31,7 @@ class _Found(NamedTuple):
 
 def final_answer(response: str) -> str | None:
     """The last marked answer, else the last number. Several answers side by side count as one list."""
-    text = response.rpartition("</think>")[2][-_LAST_CHARACTERS:].replace("\u2212", "-")
+    text = _after_thinking(response).replace("\u2212", "-")
     text = _SPELLED_SIZE.sub(lambda m: f"{Decimal(m[1].replace(',', '')).scaleb(_MAGNITUDES[m[2]]):f}", text)
     text = re.sub(r"(?<=\d) ?pi\b", r"\\pi", text)
     found = _marked(text) or [_Found(*match.span(), match[0]) for match in _PLAIN.finditer(text)]
@@ -45,8 +45,12 @@ def final_answer(response: str) -> str | None:
 
 def literal_answer(response: str) -> str:
     """All that follows the only marker, or the whole response: an answer in words need not hold a number."""
-    parts = _MARKER.split(response.rpartition("</think>")[2][-_LAST_CHARACTERS:])
+    parts = _MARKER.split(_after_thinking(response))
     return parts[-1].strip().strip("* ").rstrip(".") if len(parts) <= 2 else ""
+
+
+def last_box(text: str) -> str | None:
+    return boxes[-1].text.strip() if (boxes := _boxes(text)) else None
 
 
 def expected_answer(truth: str) -> str:
@@ -69,6 +73,10 @@ def as_number(answer: str) -> Decimal | None:
     if re.fullmatch(r"-?\d{1,3}(?:\s\d{3})+(?:\.\d+)?", bare):  # a spreadsheet's 1 250
         bare = re.sub(r"\s", "", bare)
     return Decimal(re.sub(r"[\\$,]", "", bare)) or Decimal(0) if re.fullmatch(_NUMBER, bare) else None
+
+
+def _after_thinking(response: str) -> str:
+    return response.rpartition("</think>")[2][-_LAST_CHARACTERS:]
 
 
 def _marked(text: str) -> list[_Found]:

@@ -7,6 +7,7 @@ from typing import Any
 import math_verify
 
 from spmd_rl.reward.answers import as_number, expected_answer, final_answer, literal_answer
+from spmd_rl.reward.sources import verl_rule
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
@@ -16,13 +17,29 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     # After several turns only the model's last counts: a tool's reply or a hint is not its answer.
     said = [message["content"] for message in extra_info.get("messages", ()) if message["role"] == "assistant"]
     response = said[-1] if said else solution_str
-    truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
-    expected = [expected_answer(str(truth)) for truth in truths if truth is not None and truth == truth]  # nor NaN
+    expected = _expected(ground_truth)
     answer, literal = final_answer(response), literal_answer(response)
     if literal and literal.casefold() in (truth.casefold().rstrip(".") for truth in expected):
         return {"score": 1.0, "pred": literal}
-    is_right = answer is not None and any(truth and _equal(truth, answer) for truth in expected)
-    return {"score": float(is_right), "pred": answer}
+    return {"score": float(_is_right(answer, expected)), "pred": answer}
+
+
+def score_as_verl(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> dict[str, Any]:
+    """verl's marks and scores for its maths sets, and `compute_score` for any other source."""
+    if not (rule := verl_rule(data_source)):
+        return compute_score(data_source, solution_str, ground_truth, extra_info)
+    answer, expected = rule.find(solution_str), _expected(ground_truth)
+    is_right = answer in expected if rule.is_literal else _is_right(answer, expected)
+    return {"score": 1.0 if is_right else rule.wrong, "pred": answer} | ({"acc": is_right} if rule.wrong else {})
+
+
+def _expected(ground_truth: Any) -> list[str]:
+    truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
+    return [expected_answer(str(truth)) for truth in truths if truth is not None and truth == truth]  # nor NaN
+
+
+def _is_right(answer: str | None, expected: list[str]) -> bool:
+    return answer is not None and any(truth and _equal(truth, answer) for truth in expected)
 
 
 def _equal(truth: str, answer: str) -> bool:

@@ -11,10 +11,12 @@ from spmd_rl.records import Group, Prompt, Sample, Score
 from spmd_rl.reward.answers import final_answer
 from spmd_rl.reward.model import RewardModel
 from spmd_rl.reward.scorer import Scorer
+from spmd_rl.reward.sources import verl_rule
 from spmd_rl.reward.worker import as_score
 
 # The first of these says what is right, and an episode's own reward stands in for it.
 _MAIN = ("custom", "grader", "episode")
+_GRADERS = {"builtin": "compute_score", "verl": "score_as_verl"}
 
 
 class Rewards:
@@ -74,9 +76,11 @@ class Rewards:
         return Score(total.value + self._weights[name] * part.value, answer, total.metrics | metrics)
 
 
-def describe_rewards(config: Config) -> str:
+def describe_rewards(config: Config, data_source: str) -> str:
+    rule = verl_rule(data_source) if config.reward.grader == "verl" else None
+    grader = f"verl's rule ({rule.summary})" if rule else "the built-in grader"
     names = {name: f"{function.name} in {function.path}" for name, (function, _) in _functions(config).items()}
-    names |= {"grader": "the built-in grader", "episode": "0", "model": str(config.reward.reward_model.model_path)}
+    names |= {"grader": grader, "episode": "0", "model": str(config.reward.reward_model.model_path)}
     return " + ".join(f"{weight:g} x " * (weight != 1) + names[name] for name, weight in reward_weights(config).items())
 
 
@@ -85,6 +89,6 @@ def _functions(config: Config) -> dict[str, tuple[RewardFunctionConfig, str]]:
     reward = config.reward
     return {
         "custom": (reward.custom_reward_function, "reward.custom_reward_function"),
-        "grader": (RewardFunctionConfig(), "the built-in grader"),
+        "grader": (RewardFunctionConfig(name=_GRADERS[reward.grader]), "the built-in grader"),
         "group": (reward.custom_group_function, "reward.custom_group_function"),
     } | {name: (function, f"reward.functions.{name}") for name, function in reward.functions.items()}

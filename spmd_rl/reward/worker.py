@@ -72,9 +72,9 @@ def timed_out(seconds: float) -> Score:
 def _load(task: Task) -> Callable[..., Any]:
     custom = task.function
     if not custom.path:
-        from spmd_rl.reward.grader import compute_score
+        from spmd_rl.reward import grader
 
-        return compute_score
+        return getattr(grader, custom.name)
     plural = "s" * task.is_for_groups
     keywords = ["data_source", f"solution_str{plural}", "ground_truth", f"extra_info{plural}", *custom.reward_kwargs]
     return load_function(custom.path, custom.name, task.key, keywords)

@@ -49,6 +49,15 @@ class RunFolder:
     def samples(self) -> Path:
         return self.path / "samples"
 
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def wandb_id(self) -> Path:
+        """Makes the jobs of one run continue one run in Weights & Biases."""
+        return self.path / "wandb_id.json"
+
     def trace(self, step: int, rank: int) -> Path:
         return self.path / "traces" / f"step_{step}_rank_{rank}.json.gz"
 
@@ -59,7 +68,7 @@ class RunFolder:
     def contents(self) -> list[Path]:
         """The record comes last, so that a half-moved run is still known for what it is."""
         results = self.checkpoints, self.model, self.best, self.snapshots, self.samples, self.metrics
-        return [path for path in (*results, self.config, self.record) if path.exists()]
+        return [path for path in (*results, self.tensorboard, self.wandb_id, self.config, self.record) if path.exists()]
 
     def set_aside(self, paths: list[Path]) -> Path:
         """Moves them into a new folder inside this one. Nothing of a user's is ever deleted."""

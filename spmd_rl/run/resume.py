@@ -18,6 +18,7 @@ from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.storage import read_json, write_json
 
 NEW_FOLDER = "For a new run, set trainer.experiment_name or trainer.default_local_dir"
+_VERL_MARK = "latest_checkpointed_iteration.txt"
 _OWN_LEFTOVER = re.compile(r"\.(model|best|step_\d+)\.(tmp|old)")
 
 
@@ -38,6 +39,11 @@ def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, to
     record = read_json(folder.record) or {}
     _refuse_foreign_files(folder, record)
     if not _has_progress(folder):
+        if trainer.resume_mode == "auto" and not record and (folder.path / _VERL_MARK).exists():
+            raise UsageError(
+                f"{folder.path} holds verl's checkpoints, which cannot be resumed here. {NEW_FOLDER}; "
+                "to go on from their weights, set model.path to what verl's model merger makes of them"
+            )
         start = _branch_from(origin, folder, identity, total_steps) if (origin := trainer.resume_from_path) else Start()
         # A failed attempt's best model, or a config.yaml of the user's own.
         start.obsolete = [path for path in [folder.best] + [folder.config] * (not record) if path.exists()]

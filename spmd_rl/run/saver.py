@@ -29,7 +29,7 @@ _LOW_SPACE_BYTES = 64 << 20
 
 
 class CheckpointSaver:
-    def __init__(self, parent: Path, keep: int, ranks: Ranks, save_metadata: Callable[[Path], None]) -> None:
+    def __init__(self, parent: Path, keep: int | None, ranks: Ranks, save_metadata: Callable[[Path], None]) -> None:
         self._parent, self._keep, self._ranks, self._save_metadata = parent, keep, ranks, save_metadata
         self._group = new_host_group()
         self._host_copy: dict[str, Any] | None = None  # kept, and pinned: later saves are one quick transfer
@@ -82,7 +82,7 @@ class CheckpointSaver:
     def _commit(self, draft: Path, state: dict[str, Any]) -> None:
         (draft / MANIFEST).write_text(json.dumps(manifest_for(draft, state), indent=1))
         publish(draft, self._parent / f"step_{state['step']}")
-        for old in list_checkpoints(self._parent)[: -self._keep]:
+        for old in list_checkpoints(self._parent)[: -self._keep] if self._keep else ():
             remove_folder(old)
 
     def _give_up(self, draft: Path, error: BaseException) -> RunError:

@@ -14,7 +14,8 @@ from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.config.yaml_text import plain, read_yaml
 from spmd_rl.errors import UsageError
 from spmd_rl.rollout.agent.user_calls import UserCalls
-from spmd_rl.usercode import load_module
+from spmd_rl.tool_api import OpenAIFunctionToolSchema
+from spmd_rl.usercode import describe_failure, load_module
 
 _KEY = "rollout.multi_turn"
 
@@ -64,12 +65,15 @@ def _entries(path: str | None, key: str, section: str) -> list[dict[str, Any]]:
 
 
 def _class_tool(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    schema = entry.get("tool_schema")
+    """A class may make its own schema, where the file gives none."""
+    given = entry.get("tool_schema")
+    typed = OpenAIFunctionToolSchema({"type": "function"} | given) if isinstance(given, dict) else None
+    tool = _instantiate(entry, "tool_config_path", ("create", "execute", "release"), typed)
+    schema = given or getattr(tool, "tool_schema", None)
     function = schema.get("function") if isinstance(schema, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise UsageError(f"{_KEY}.tool_config_path: {entry['class_name']} needs a tool_schema with function.name")
-    schema = {"type": "function", "function": function}
-    return _instantiate(entry, "tool_config_path", ("create", "execute", "release"), schema), schema
+    return tool, {"type": "function", "function": function}
 
 
 def _instantiate(entry: dict[str, Any], key: str, methods: tuple[str, ...], *more: Any) -> Any:
@@ -78,7 +82,7 @@ def _instantiate(entry: dict[str, Any], key: str, methods: tuple[str, ...], *mor
         instance = pkgutil.resolve_name(name)(entry.get("config") or {}, *more)
     except Exception as error:
         hint = ". Is it on PYTHONPATH?" * isinstance(error, ImportError)
-        raise UsageError(f"{_KEY}.{key}: cannot make a {name}: {type(error).__name__}: {error}{hint}") from error
+        raise UsageError(f"{_KEY}.{key}: cannot make a {name}: {describe_failure(error)}{hint}") from error
     if missing := [method for method in methods if not hasattr(instance, method)]:
         raise UsageError(f"{_KEY}.{key}: {name} lacks {', '.join(missing)}")
     return instance

@@ -1,0 +1,43 @@
+"""The values of `data_source` that verl knows, and where its rules look for their answers."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from spmd_rl.reward.answers import final_answer, last_box
+
+_TAIL, _BOX_TAIL = 300, 100  # characters at a response's end
+_MATH = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
+_DAPO = ("math", "math_dapo", "math_dapo_reasoning")
+_CODE = ("codecontests", "apps", "codeforces", "taco")
+
+
+class Rule(NamedTuple):
+    summary: str
+    find: Callable[[str], str | None]
+    wrong: float = 0.0
+    is_literal: bool = False
+
+
+def verl_rule(data_source: str) -> Rule | None:
+    if data_source == "openai/gsm8k":
+        return Rule("1 or 0, by the number after `#### `", _after_hashes, is_literal=True)
+    if data_source in _MATH:
+        return Rule("1 or 0, by the last box", last_box)
+    if data_source in _DAPO or data_source.startswith("aime"):
+        return Rule("1 or -1, by `Answer:` or else a box", _answer_line, wrong=-1.0)
+    return None
+
+
+def needs_own_reward(data_source: str) -> bool:
+    return data_source in _CODE or data_source.startswith("searchR1_")
+
+
+def _after_hashes(response: str) -> str | None:
+    numbers = re.findall(r"(?<=#### )-?[\d.,]+", response[-_TAIL:], re.ASCII)
+    return numbers[-1].replace(",", "") if numbers else None
+
+
+def _answer_line(response: str) -> str | None:
+    lines = re.findall(r"answer\s*:\s*(.+)", response[-_TAIL:], re.IGNORECASE)
+    return final_answer(f"Answer: {lines[-1]}") if lines else last_box(response[-_BOX_TAIL:])

@@ -1,0 +1,1 @@
+"""`spmd_rl report`: runs as one HTML file."""

@@ -1,0 +1,90 @@
+"""Reads what a report shows from a run folder, which a live job may be writing."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from spmd_rl.config.yaml_text import plain, read_yaml
+from spmd_rl.errors import UsageError
+from spmd_rl.run.folder import RunFolder
+from spmd_rl.run.metrics import MetricsLog
+
+_MOST_CHARACTERS = 20_000  # of one text
+_SAMPLE_BYTES = 10_000_000  # of one run, which keeps the page quick to open
+_SAMPLE_FIELDS = ("uid", "data_source", "gts", "score", "extracted_answer", "reward_failure", "finish_reason")
+
+
+def read_run(path: str) -> dict[str, Any]:
+    folder = RunFolder(Path(path).expanduser())
+    if not (folder.metrics.is_file() or folder.record.is_file()):
+        inside = [str(file.parent) for depth in ("*", "*/*") for file in folder.path.glob(f"{depth}/metrics.jsonl")]
+        raise UsageError(f"{path} is no run folder: it has no metrics.jsonl{_runs_inside(sorted(inside))}")
+    rows = MetricsLog(folder.metrics).read()
+    metrics: dict[str, list[tuple[int, Any]]] = {}
+    for row in rows:
+        for name in row.keys() - {"step"}:
+            metrics.setdefault(name, []).append((row["step"], row[name]))
+    files = [file for row in rows if (file := folder.samples / f"{row['step']}.jsonl").is_file()]
+    return {
+        "path": str(Path(path)),
+        "parts": folder.path.resolve().parts[-4:],
+        "is_finished": folder.model.exists(),
+        "steps": rows[-1]["step"] if rows else 0,
+        "settings": _flat(plain(read_yaml(str(folder.config)))) if folder.config.is_file() else {},
+        "metrics": dict(sorted(metrics.items())),
+        "samples": _spread_samples(files),
+        "sampled_steps": len(files),
+    }
+
+
+def _runs_inside(paths: list[str]) -> str:
+    return f". Runs inside it: {', '.join(paths[:10])}" if paths else ""
+
+
+def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for name, value in tree.items():
+        is_section = isinstance(value, dict) and value
+        flat |= (
+            _flat(value, f"{prefix}{name}.") if is_section else {prefix + name: json.dumps(value, ensure_ascii=False)}
+        )
+    return flat
+
+
+def _spread_samples(files: list[Path]) -> dict[str, list[dict[str, Any]]]:
+    """As many steps as fit: the last and the first, then those that halve the gaps."""
+    order = sorted(range(len(files)), key=lambda n: (n != len(files) - 1, n != 0, -(n & -n)))
+    chosen, size = {}, 0
+    for number in order:
+        if size > _SAMPLE_BYTES:
+            break
+        chosen[files[number].stem] = samples = _read_samples(files[number])
+        size += len(json.dumps(samples))
+    return chosen
+
+
+def _read_samples(file: Path) -> list[dict[str, Any]]:
+    try:
+        return [_shown(json.loads(line)) for line in file.read_bytes().splitlines()]
+    except (OSError, ValueError):  # a job may replace it at any moment
+        return []
+
+
+def _shown(row: dict[str, Any]) -> dict[str, Any]:
+    messages = row.get("messages") or [
+        {"role": "prompt", "content": row.get("input")},
+        {"role": "assistant", "content": row.get("output")},
+    ]
+    turns = [{"role": str(m.get("role")), "name": m.get("name"), "text": _cut(_text_of(m))} for m in messages]
+    fields = {name: row.get(name) for name in _SAMPLE_FIELDS} | {"gts": _cut(str(row.get("gts")))}
+    return fields | {"tokens": len(row.get("response_ids", ())), "turns": turns}
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    calls = json.dumps(message["tool_calls"], ensure_ascii=False) if message.get("tool_calls") else ""
+    return "\n".join(filter(None, (str(message.get("content") or ""), calls)))
+
+
+def _cut(text: str) -> str:
+    half, left_out = _MOST_CHARACTERS // 2, len(text) - _MOST_CHARACTERS
+    return text if left_out <= 0 else f"{text[:half]}\n[{left_out:,} characters left out]\n{text[-half:]}"
