@@ -1,17 +1,17 @@
 # Each target installs what it needs. `make help` lists them.
 BASE_PYTHON ?= python3
 BIN := .venv/bin
-SGLANG_BIN := .venv-sglang/bin
 GPU_BIN := .venv-gpu/bin
 # To use an environment that has SGLang already: make test-gpu PYTHON=python
 PYTHON ?= $(GPU_BIN)/python
 ARGS ?=
+CORE_TESTS := $(patsubst %,tests/test_%.py,algorithms batch checkpoints config engine_contract gradients lora offline train)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo lint test test-sglang test-verl test-gpu test-slurm test-browser test-install chaos bench bench-scale bench-learning docs
+.PHONY: $(shell sed -n 's/^\([a-z-]*\):.*/\1/p' Makefile)
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 20
 
 install: .venv/installed ## Set up .venv from pinned versions
 
@@ -30,9 +30,21 @@ lint: install ## ruff, mypy, the import rules and shellcheck
 test: lint ## The linters, and the tests that need only a CPU
 	$(BIN)/pytest $(ARGS)
 
-test-sglang: .venv-sglang/installed ## The engine contract and whole jobs on real SGLang, on the CPU
+test-sglang: .venv-sglang/installed ## The engine contract and whole jobs on real SGLang 0.5.17, on the CPU
+test-sglang-newest: .venv-sglang-newest/installed ## The same on SGLang 1.0.1
+test-sglang test-sglang-newest:
 	PYTHONPATH=$(CURDIR)/tests/sglang_stand_ins SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1 \
-		SGLANG_HOST_IP=127.0.0.1 $(SGLANG_BIN)/pytest -m sglang $(ARGS)
+		SGLANG_HOST_IP=127.0.0.1 $(<D)/bin/pytest -m sglang $(ARGS)
+
+test-oldest: install ## The core tests on the oldest versions that pyproject.toml admits
+test-newest: install ## The same on the newest
+test-oldest: RESOLUTION := lowest-direct
+test-newest: RESOLUTION := highest
+test-oldest test-newest:
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-$@
+	$(BIN)/uv pip install --quiet --python .venv-$@ --resolution $(RESOLUTION) -e '.[lora]' -r requirements/core-tests.txt
+	$(BIN)/uv pip list --quiet --python .venv-$@ | grep -E '^(torch|transformers) '
+	.venv-$@/bin/pytest $(CORE_TESTS) $(ARGS)
 
 test-verl: .venv-verl/installed ## Formulas, keys and rewards against verl's
 	.venv-verl/bin/pytest -m verl tests/test_verl.py tests/test_verl_config.py $(ARGS)
@@ -70,8 +82,9 @@ docs: install ## Write docs/config.md from the schema
 
 .venv/installed: requirements/dev.txt
 .venv-sglang/installed: requirements/sglang-cpu.txt
+.venv-sglang-newest/installed: requirements/sglang-newest-cpu.txt
 .venv-verl/installed: requirements/verl.txt
-.venv/installed .venv-sglang/installed .venv-verl/installed: requirements/torch.txt pyproject.toml
+.venv/installed .venv-sglang/installed .venv-sglang-newest/installed .venv-verl/installed: requirements/torch.txt pyproject.toml
 	$(BASE_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -r requirements/torch.txt
 	$(@D)/bin/pip install --quiet --no-deps -r $(filter-out requirements/torch.txt pyproject.toml,$^) -e .

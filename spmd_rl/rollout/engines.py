@@ -12,7 +12,7 @@ from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.rollout.hf import HFEngine
 from spmd_rl.rollout.protocol import Engine, EngineLimits
 
-SGLANG_VERSIONS = ("0.5.17",)
+SGLANG_VERSIONS = ("0.5.17", "1.0.1")
 _MAX_SEQUENCES = {"sglang": 1024, "hf": 32}
 _INSTALL = "Install it from the project's folder with `pip install '.[sglang]'`"
 
@@ -52,8 +52,10 @@ async def start_engine(
         return HFEngine(source, device, dtype, limits.sequences, from_disk)
     from spmd_rl.rollout.sglang.arguments import engine_arguments
     from spmd_rl.rollout.sglang.engine import SGLangEngine
+    from spmd_rl.rollout.sglang.sessions import SessionEngine
 
-    engine = SGLangEngine(engine_arguments(config, source, device, dtype, limits, seed, from_disk), device, from_disk)
+    kind = SGLangEngine if metadata.version("sglang").startswith("0.") else SessionEngine
+    engine = kind(engine_arguments(config, source, device, dtype, limits, seed, from_disk), device, from_disk)
     await engine.freeze_heaps()
     return engine
 

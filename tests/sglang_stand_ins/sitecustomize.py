@@ -1,4 +1,4 @@
-"""Import-only stand-ins for two GPU packages that SGLang imports, and never calls, on a CPU."""
+"""Import-only stand-ins for two GPU packages that SGLang imports, and does not compute with, on a CPU."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -12,6 +12,8 @@ class _Uncallable(type):
         return _Uncallable(name, (), {})
 
     def __call__(cls, *args, **kwargs):
+        if cls.__name__ == "_do_native_uint8_resize_on_cpu":  # SGLang 1.0 asks this on import
+            return False
         raise RuntimeError(f"{cls.__name__} is only a stand-in, and SGLang was not expected to call it")
 
 

@@ -1,0 +1,56 @@
+"""The package as users get it: installed in a new environment, and run from another folder."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.jobs import ROOT, read_jsonl, small_run
+
+pytestmark = pytest.mark.install
+UV = str(Path(sys.executable).with_name("uv"))
+
+
+def call(*command, folder=ROOT):
+    done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_train_generate_and_report_run_from(source, model, digits, tmp_path):
+    """Both hold what is committed."""
+    package, programs = f"git+file://{ROOT}", tmp_path / "environment/bin"
+    if source == "wheel":
+        call("git", "clone", ROOT, tmp_path / "clone")
+        call(UV, "build", "--wheel", "--out-dir", tmp_path, tmp_path / "clone")
+        [package] = tmp_path.glob("*.whl")
+    call(sys.executable, "-m", "venv", programs.parent)
+    call(programs / "pip", "install", "-r", ROOT / "requirements/torch.txt")
+    call(programs / "pip", "install", package)
+    launcher = [programs / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", "-m", "spmd_rl"]
+    call(*launcher, "train", *small_run(model, digits, "run"), folder=tmp_path)
+    offline = [
+        "model.path=run/model",
+        f"data.path={digits}",
+        "data.output_path=out.jsonl",
+        "data.max_response_length=4",
+    ]
+    call(programs / "spmd_rl", "generate", *offline, folder=tmp_path)
+    call(programs / "spmd_rl", "report", "run", folder=tmp_path)
+    assert len(read_jsonl(tmp_path / "out.jsonl")) == 12 and "lineChart" in (tmp_path / "run/report.html").read_text()
+
+
+def test_the_gpu_install_resolves_with_uv():
+    assert "sglang==0.5.17" in call(
+        UV, "pip", "compile", "--python", sys.executable, "--extra=sglang", "pyproject.toml"
+    )
+
+
+@pytest.mark.timeout(3600)  # pip may have to download each package to read what it needs
+def test_the_gpu_install_resolves_with_pip():
+    dry_run = ["--dry-run", "--ignore-installed", "--quiet", "--report=-"]
+    report = json.loads(call(sys.executable, "-m", "pip", "install", *dry_run, ".[sglang]"))
+    assert {item["metadata"]["name"]: item["metadata"]["version"] for item in report["install"]}["sglang"] == "0.5.17"
