@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -58,9 +58,14 @@ def sft(settings: Settings = None) -> None:
 
 
 @_takes_settings()
-def check(settings: Settings = None) -> None:
+def check(
+    settings: Settings = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="Estimate the memory that each of so many needs.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(min=1, help="The GiB of each; 80 by default.")] = None,
+) -> None:
     """Check a `train` command, fetch its model and print its plan. Needs no GPU."""
-    _launch("check", settings or [])
+    sizes = {"gpus": gpus or 1, "gpu_gib": gpu_memory or 80} if gpus or gpu_memory else {}
+    _launch("check", settings or [], **sizes)
 
 
 @_takes_settings()
@@ -107,7 +112,7 @@ def report(
         print(write_report(run_dirs, output))
 
 
-def _launch(command: str, settings: list[str]) -> None:
+def _launch(command: str, settings: list[str], **options: Any) -> None:
     from spmd_rl.parallel.environment import prepare_environment
     from spmd_rl.parallel.status import status
 
@@ -122,7 +127,7 @@ def _launch(command: str, settings: list[str]) -> None:
             load_config(settings, command)
     from spmd_rl.jobs.launch import launch
 
-    launch(command, settings)
+    launch(command, settings, **options)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ BUDGETS = (104, 150, 4096)
 MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 LOPSIDED = ((3, (4, 2, 6, 3, 9)), (5, (8,)))  # 5 rows on one rank, 1 on the next, none on a third
 TWO_ROWS = ((3, (4, 9)),)
+FEW_TOKENS = ((2, (1, 2)),)
 PPO = (
     "data.train_batch_size=4",
     "actor.ppo_mini_batch_size=2",
@@ -84,6 +85,7 @@ def measure(ranks, folders):
         results[mode, "uneven"] = rig.gradient(make_uneven_groups(), 4096, share_prefix=False), rig.metrics
     rig = Rig(ranks, folders["llama"])
     results["few"] = [rig.gradient(make_groups(shapes), 104) for shapes in (LOPSIDED, TWO_ROWS)]
+    results["few experts"] = Rig(ranks, folders["qwen3-moe"]).gradient(make_groups(FEW_TOKENS), 104)
     rig = Rig(ranks, folders["llama"], [*PPO, f"actor.optim.lr={LR}"])
     results["ppo metrics"] = rig.update(groups, 104)
     results["ppo weights"] = {name: tensor.clone() for name, tensor in rig.policy.named_weights()}
@@ -131,6 +133,12 @@ def test_skipping_is_exact_and_stale_tokens_are_reweighted(measured, folders, mo
 def test_ranks_with_few_rows_or_none(measured, folders):
     for shapes, actual in zip((LOPSIDED, TWO_ROWS), measured["few"], strict=True):
         assert relative_error(actual, plain_gradient(folders["llama"], make_groups(shapes))) < 1e-4
+
+
+def test_a_batch_that_reaches_only_some_experts(measured, folders):
+    expected = plain_gradient(folders["qwen3-moe"], make_groups(FEW_TOKENS))
+    reached = expected["model.layers.0.mlp.experts.down_proj"].flatten(1).any(1)
+    assert 0 < reached.sum() < len(reached) / 2 and relative_error(measured["few experts"], expected) < 1e-4
 
 
 def test_mini_batches_epochs_clipping_and_kl_equal_a_plain_ppo_loop(measured, folders):

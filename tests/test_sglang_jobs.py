@@ -41,6 +41,15 @@ def platform(request, tmp_path_factory):
     return Platform(request.param, tmp_path_factory.mktemp("model"))
 
 
+def assert_greedy(platform, model, samples):
+    trained = plain_model(model)
+    for sample in read_jsonl(samples):
+        prompt, response = sample["prompt_ids"], sample["response_ids"]
+        log_probs = plain_log_probs(trained, prompt, response)
+        assert (log_probs.max(-1).values - log_probs[range(len(response)), response]).max() < 0.15
+        assert platform.is_gpu or response == plain_greedy(trained, prompt, len(response))
+
+
 def test_two_ranks_train_are_preempted_and_resume_on_one(platform, digits, tmp_path):
     command = platform.train(
         digits,
@@ -75,12 +84,7 @@ def test_two_ranks_train_are_preempted_and_resume_on_one(platform, digits, tmp_p
         [s["response_ids"] for s in read_jsonl(tmp_path / "samples/1.jsonl") if s["uid"] == n] for n in (0, 1)
     )
     assert len({tuple(ids) for ids in first + second}) > 4
-    trained = plain_model(tmp_path / "model")
-    for sample in read_jsonl(tmp_path / "val" / f"{stopped + 2}.jsonl"):
-        prompt, response = sample["prompt_ids"], sample["response_ids"]
-        log_probs = plain_log_probs(trained, prompt, response)
-        assert (log_probs.max(-1).values - log_probs[range(len(response)), response]).max() < 0.15
-        assert platform.is_gpu or response == plain_greedy(trained, prompt, len(response))
+    assert_greedy(platform, tmp_path / "model", tmp_path / "val" / f"{stopped + 2}.jsonl")
 
 
 @pytest.mark.parametrize("example", ["ppo", "lora", "distillation"])
@@ -93,6 +97,17 @@ def test_an_algorithm_learns_with_a_healthy_gap(platform, tmp_path, example):
     curve, gaps = rewards(tmp_path), [row["rollout/logprob_gap"] for row in read_jsonl(tmp_path / "metrics.jsonl")]
     print(f"{example}: reward {[round(each, 2) for each in curve[::4]]}, largest gap {max(gaps):.3g}")
     assert curve[0] < 0.4 and sum(curve[-3:]) / 3 > 0.55 and max(gaps) < platform.healthy_gap
+
+
+def test_a_mixture_of_experts_trains_and_syncs(platform, digits, tmp_path):
+    shape = GPU_SHAPE | {"head_dim": 128, "moe_intermediate_size": 128, "initializer_range": 0.04}
+    start = make_model(tmp_path / "start", "qwen3-moe", **shape if platform.is_gpu else {})
+    own = [f"model.path={start}", f"data.val_files={digits}", f"trainer.validation_data_dir={tmp_path}/val"]
+    run(*platform.train(digits, tmp_path, *own, "actor.optim.lr=1e-2", "trainer.total_training_steps=2"), ranks=1)
+    assert max(row["rollout/logprob_gap"] for row in read_jsonl(tmp_path / "metrics.jsonl")[1:]) < platform.healthy_gap
+    before, after = ([s["response_ids"] for s in read_jsonl(tmp_path / f"val/{step}.jsonl")] for step in (0, 2))
+    assert before != after
+    assert_greedy(platform, tmp_path / "model", tmp_path / "val/2.jsonl")
 
 
 def test_a_killed_scheduler_ends_the_job(platform, digits, tmp_path):

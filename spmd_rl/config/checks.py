@@ -25,7 +25,7 @@ def check_config(config: Config, command: str) -> None:
     ]
     if not problems:
         problems += [*_shared_problems(config), *_turn_problems(config.rollout), *reward_problems(config)]
-        problems += _offline_problems(config, command) if command in ("generate", "eval") else _train_problems(config)
+        problems += (_offline_problems if command in ("generate", "eval") else _train_problems)(config, command)
         problems += _sft_problems(config) if command == "sft" else ()
     if problems:
         raise UsageError("\n".join(problems))
@@ -81,10 +81,10 @@ def _sft_problems(config: Config) -> Iterator[str]:
             yield f"{name} has no place in sft; leave it at its default"
 
 
-def _train_problems(config: Config) -> Iterator[str]:
+def _train_problems(config: Config, command: str) -> Iterator[str]:
     if not config.model.path:
         yield "model.path is required: a Hugging Face model's folder or name"
-    if not config.data.train_files:
+    if not config.data.train_files and command != "check":
         yield "data.train_files is required: the prompts to train on"
     yield from _train_sampling_problems(config.rollout)
     yield from _update_problems(config)

@@ -55,12 +55,15 @@ class Table:
 
     def locate(self, row: int) -> str:
         """Rows count from 0 in each file, as in pandas; lines from 1, as in an editor."""
-        index = bisect.bisect_right(self._file_starts, row) - 1
+        index = self._file_of(row)
         line = f" (line {self._lines[row]})" if self._lines[row] else ""
         return f"{self.files[index].name}, row {row - self._file_starts[index]}{line}"
 
     def is_spreadsheet(self, row: int) -> bool:
-        return self.files[bisect.bisect_right(self._file_starts, row) - 1].format in ("csv", "tsv")
+        return self.files[self._file_of(row)].format in ("csv", "tsv")
+
+    def _file_of(self, row: int) -> int:
+        return bisect.bisect_right(self._file_starts, row) - 1
 
     def _read(self, file: DataFile, expected: frozenset[str]) -> None:
         if file.format == "parquet":

@@ -37,7 +37,7 @@ class ShardedModel:
     def __init__(self, model: Any, head: Head, ranks: Ranks, keep_gathered: bool = False) -> None:
         """Parameters that require a gradient get float32 master weights."""
         self.model, self._head, self.ranks, self.dtype = model.eval(), head, ranks, compute_dtype(ranks.device)
-        self._layers, self._root = _find_layers(model), _Root(model)
+        self._layers, self._root = find_layers(model), _Root(model)
         self._keep_gathered = keep_gathered
         self._shard()
         # Taken now: while a forward runs, the modules hold gathered copies under the same names.
@@ -140,10 +140,10 @@ class ShardedModel:
         return obstacle
 
 
-def _find_layers(module: nn.Module) -> list[nn.Module]:
+def find_layers(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList):
         return list(module)
-    return [layer for child in module.children() for layer in _find_layers(child)]
+    return [layer for child in module.children() for layer in find_layers(child)]
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

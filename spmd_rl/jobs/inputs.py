@@ -85,6 +85,10 @@ def describe_prompts(prompts: PromptSet, config: Config, is_graded: bool) -> lis
     return lines
 
 
+def groups_under_way(config: Config) -> int:
+    return config.data.train_batch_size * (2 if config.rollout.max_staleness else 1)
+
+
 def total_limit(config: Config, source: ModelSource, response_length: int) -> int:
     asked, context = config.rollout.max_model_len, source.context_length
     if asked and context and asked > context:

@@ -17,8 +17,8 @@ Job = Callable[[Config, Ranks], None]
 _JOBS = {"train": "train", "sft": "sft", "check": "check", "generate": "generate", "eval": "evaluate"}
 
 
-def launch(command: str, arguments: Sequence[str], job: Job | None = None) -> NoReturn:
-    """Exits the process. `job` replaces the command's own, for benchmarks and tests."""
+def launch(command: str, arguments: Sequence[str], job: Job | None = None, **options: float) -> NoReturn:
+    """Exits the process. `job` replaces the command's own, for benchmarks and tests. `options` go to it."""
     try:
         config, translation = load_translated(arguments, command)
     except UsageError as error:  # every rank has it, and the supervisor shows it once
@@ -31,7 +31,7 @@ def launch(command: str, arguments: Sequence[str], job: Job | None = None) -> No
     ranks = join(collective_timeout=2 * stall_timeout + 10)
     if command == "check" and notice and ranks.rank == 0:
         print(f"# The same, as a config of our own:\n{dump_config(config, only_changes=True)}", flush=True)
-    Supervisor(ranks, stall_timeout).run(partial(chosen, config, ranks))
+    Supervisor(ranks, stall_timeout).run(partial(chosen, config, ranks, **options))
 
 
 def find_job(command: str) -> Job:

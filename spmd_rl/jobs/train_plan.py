@@ -6,7 +6,7 @@ from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
 from spmd_rl.data.prompts import PromptSet
 from spmd_rl.data.table import Table
-from spmd_rl.jobs.inputs import describe_prompts, load_prompts, sampling_recipe, validation_recipe
+from spmd_rl.jobs.inputs import describe_prompts, groups_under_way, load_prompts, sampling_recipe, validation_recipe
 from spmd_rl.jobs.run_plan import RunPlan
 from spmd_rl.jobs.sampler import Sampler
 from spmd_rl.parallel.ranks import Ranks
@@ -18,7 +18,7 @@ class TrainPlan(RunPlan):
 
     def __init__(self, config: Config, ranks: Ranks, dry_run: bool = False) -> None:
         self.engine_name = choose_engine(config.rollout, ranks.device, dry_run)
-        self.groups_under_way = config.data.train_batch_size * (2 if config.rollout.max_staleness else 1)
+        self.groups_under_way = groups_under_way(config)
         super().__init__(config, ranks)
         if config.rollout.n == 1 and self.algorithm.of_group:
             warn("with rollout.n=1 there is no group to compare with: each reward is its own advantage")

@@ -52,10 +52,10 @@ def load_model(
     return model.eval()
 
 
-def skeleton(config: Any, trust_remote_code: bool) -> Any:
+def skeleton(config: Any, trust_remote_code: bool, kind: Any = AutoModelForCausalLM) -> Any:
     """The model's structure, without memory for its weights."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        return kind.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
 
 
 def with_value_head(model: Any) -> Any:

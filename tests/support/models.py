@@ -60,7 +60,7 @@ ARCHITECTURES = {
     ),
     "qwen3-moe": (
         "qwen3_moe",
-        {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+        {"head_dim": 16, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     ),
     "gpt-oss": ("gpt_oss", {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 2, **_WINDOWED}),
 }

@@ -1,0 +1,77 @@
+"""`check --gpus`, against peaks that `make bench` measured on one H200."""
+
+import pytest
+from transformers import Qwen2Config
+
+from benchmarks.workloads import SHAPES
+from spmd_rl.config.load import load_config
+from spmd_rl.jobs.sizing import Sizing
+from tests.support.jobs import run
+from tests.support.models import make_classifier, make_tokenizer
+
+BUDGET, OFFLOAD = "actor.ppo_max_token_len_per_gpu=", "actor.fsdp_config.optimizer_offload=true"
+RECOMPUTE = "model.enable_gradient_checkpointing=true"
+LARGE = {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64}
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    """Folders without weights."""
+    root = tmp_path_factory.mktemp("shapes")
+    for name, shape in (SHAPES | {"72b": SHAPES["7b"] | LARGE}).items():
+        Qwen2Config(**shape).save_pretrained(root / name)
+        make_tokenizer().save_pretrained(root / name)
+    return root
+
+
+def estimate(folder, settings="", gpus=1):
+    config = load_config([f"model.path={folder}", *settings.split()], "check")
+    return Sizing(config, 80).estimate(config, gpus)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "measured_gib"),
+    [
+        ("1.5b", f"{BUDGET}8192", 41.4),
+        ("1.5b", f"{BUDGET}41984", 104.4),
+        ("1.5b", f"{BUDGET}32768 {RECOMPUTE}", 32),
+        ("7b", f"{BUDGET}4096 {OFFLOAD}", 79),
+        ("7b", f"{BUDGET}9216 {OFFLOAD}", 94.8),
+        ("7b", f"{BUDGET}4096 model.lora_rank=32 actor.use_kl_loss=true", 36),
+    ],
+)
+def test_the_update_is_within_15_percent_of_the_measured_peak(shapes, shape, settings, measured_gib):
+    assert estimate(shapes / shape, settings).update == pytest.approx(measured_gib, rel=0.15)
+
+
+def test_sampling_by_hand(shapes):
+    parameters, cache = 7_614_699_008, 1024 * 28 * 2 * 4 * 128 * 2
+    assert estimate(shapes / "7b", gpus=8).sampling * 2**30 == pytest.approx(parameters * (12 / 8 + 2) + cache)
+    with_reference = estimate(shapes / "7b", "actor.use_kl_loss=true", 8)
+    assert with_reference.sampling * 2**30 == pytest.approx(parameters * (14 / 8 + 2) + cache)
+
+
+def test_a_critic_and_a_reward_model_count(shapes, tmp_path):
+    more = ["", "algorithm.adv_estimator=gae", f"reward.reward_model.model_path={make_classifier(tmp_path)}"]
+    alone, with_critic, with_judge = (estimate(shapes / "1.5b", settings).sampling for settings in more)
+    assert with_critic - alone == pytest.approx(12 * 1.5437e9 / 2**30, rel=1e-3) and with_judge > alone
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "gpus", "advice"),
+    [
+        ("7b", "", 8, "It should fit."),
+        ("1.5b", "data.max_response_length=32000", 1, f"if you set {RECOMPUTE}."),
+        ("1.5b", f"{BUDGET}65536", 1, f"if you set {BUDGET}null."),
+        ("7b", "", 1, f"if you use 2 GPUs and set {OFFLOAD}."),
+        ("72b", "", 64, "each must hold the engine's whole model"),
+    ],
+)
+def test_advice(shapes, shape, settings, gpus, advice):
+    config = load_config([f"model.path={shapes / shape}", *settings.split()], "check")
+    assert advice in Sizing(config, 80).describe(gpus)
+
+
+def test_the_command_needs_no_data_and_no_weights(shapes):
+    printed = run("check", f"model.path={shapes / '7b'}", "--gpus", 4, "--gpu-memory=40").stdout
+    assert "each of 4 GPU(s), of which 36 GiB are usable" in printed and "It will not fit" in printed
