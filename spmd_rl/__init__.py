@@ -6,7 +6,8 @@ from typing import Any
 # Resolved on first use, so that `--help` and reward workers never import torch.
 _HOMES = {"DataProto": "spmd_rl.batch", "map_sharded": "spmd_rl.parallel.sharded", "OutOfRoom": "spmd_rl.errors"}
 _HOMES |= dict.fromkeys(
-    ("BaseInteraction", "BaseTool", "OpenAIFunctionToolSchema", "ToolResponse", "rollout_trace_op"), "spmd_rl.tool_api"
+    ("BaseInteraction", "BaseTool", "OpenAIFunctionToolSchema", "ToolResponse", "function_tool", "rollout_trace_op"),
+    "spmd_rl.tool_api",
 )
 __all__ = list(_HOMES)
 

@@ -14,6 +14,12 @@ class ToolResponse:
     """What a tool's `execute` may return. Any object with `text` will do, and so will the text itself."""
 
     text: str | None = None
+    image: None = None
+    video: None = None
+
+    def __post_init__(self) -> None:
+        if self.image or self.video:
+            raise ValueError("only text is supported, not images or video")
 
 
 class OpenAIFunctionToolSchema(dict[str, Any]):
@@ -63,6 +69,22 @@ class BaseInteraction:
 
     async def finalize_interaction(self, instance_id: str | None = None, **kwargs: Any) -> None:
         """Has nothing to free."""
+
+
+@dataclass(frozen=True)
+class FunctionTool:
+    name: str | None
+    schema: dict[str, Any] | None
+
+
+def function_tool(name: Any = None, *, schema: dict[str, Any] | None = None) -> Any:
+    """In a file that uses it, only functions with this decorator are tools. They may return (response, reward)."""
+
+    def mark(function: Any) -> Any:
+        function.as_tool = FunctionTool(None if callable(name) else name, schema)
+        return function
+
+    return mark(name) if callable(name) else mark
 
 
 def rollout_trace_op(function: F) -> F:

@@ -14,7 +14,7 @@ from spmd_rl.errors import UsageError
 
 _INSTEAD_OF_VERL = (
     ". Change the import line to `from spmd_rl import BaseTool, BaseInteraction, ToolResponse`; "
-    "OpenAIFunctionToolSchema and rollout_trace_op are there too. A plain function is a tool without @function_tool. "
+    "OpenAIFunctionToolSchema, function_tool and rollout_trace_op are there too. "
     "verl's own tools and scorers are not here: copy the one you need into your project"
 )
 
@@ -44,10 +44,12 @@ def load_module(path: str, key: str) -> ModuleType:
         raise UsageError(f"{key}: importing {path} failed: {describe_failure(error)}") from error
 
 
+def imports_verl(error: BaseException) -> bool:
+    return isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "verl"
+
+
 def describe_failure(error: BaseException) -> str:
-    """With the way out, if the code was written for verl."""
-    is_verl = isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "verl"
-    return f"{type(error).__name__}: {error}{_INSTEAD_OF_VERL * is_verl}"
+    return f"{type(error).__name__}: {error}{_INSTEAD_OF_VERL * imports_verl(error)}"
 
 
 def _import_file(file: Path) -> ModuleType:

@@ -62,6 +62,15 @@ def test_a_long_run_keeps_its_ends_and_spreads_the_rest(live, monkeypatch):
     assert "[30,000 characters left out]" in samples["1"][0]["turns"][1]["text"]
 
 
+def test_damaged_lines_and_files_cost_only_themselves(live):
+    (live / "metrics.jsonl").write_text('12\n{"a": 1}\n{"step": 1, "x": NaN, "y": 2}\n')
+    (live / "samples/1.jsonl").write_text('{"score": NaN, "response_ids": null, "output": "a"}\n{"sco')
+    (live / "config.yaml").write_text("a: [")
+    [found] = runs_in(write_report([str(live)], None))
+    assert found["metrics"] == {"x": [[1, None]], "y": [[1, 2]]} and len(found["samples"]["1"]) == 1
+    assert "line 1" in found["settings"]["config.yaml"]
+
+
 def test_bad_arguments(trained):
     assert f"Runs inside it: {trained}" in run("report", trained.parent, code=2).stderr
     with pytest.raises(UsageError, match=r"must name a \.html file"):
@@ -109,3 +118,10 @@ def test_a_run_without_a_step_yet(page, trained, tmp_path):
     shutil.copy(trained / "run.json", tmp_path)
     page.goto(write_report([str(tmp_path)], None).as_uri())
     assert "No samples" in page.inner_text("body") and page.locator("figure").count() == 0
+
+
+@pytest.mark.browser
+def test_sft_beside_rl(page, trained, tmp_path):
+    write_jsonl(tmp_path / "metrics.jsonl", [{"step": 1, "train/loss": 2, "val/loss": 3}])
+    page.goto(write_report([str(trained), str(tmp_path)], str(tmp_path / "both.html")).as_uri())
+    assert {"Reward", "Loss: train", "Loss: val"} < set(page.locator("figcaption").all_text_contents())

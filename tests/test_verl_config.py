@@ -2,13 +2,14 @@
 
 import importlib.util
 import json
+import re
 from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
 
 from spmd_rl.config.arguments import read_settings
-from spmd_rl.config.load import load_config
+from spmd_rl.config.load import load_config, load_translated
 from spmd_rl.config.schema import leaves
 from spmd_rl.config.verl import native_name
 from spmd_rl.reward.grader import score_as_verl
@@ -48,6 +49,13 @@ def test_defaults_lists_compose_as_hydra_composed_them(folder):
     assert values(f"--config-path={folder}", "--config-name=ppo_trainer") == values(
         folder / "_generated_ppo_trainer.yaml"
     )
+
+
+def test_a_whole_config_gives_a_short_notice(folder):
+    notice = load_translated([str(folder / "_generated_ppo_trainer.yaml"), *LINE, "trainer.nnodes=2"], "train")[
+        1
+    ].notice()
+    assert re.search(r"trainer.nnodes, \d{3} keys from files", notice) and len(notice) < 1000
 
 
 def test_mapped_keys_have_verls_values(folder):

@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -9,8 +10,11 @@ import yaml
 from spmd_rl.config.load import dump_config, load_config, load_translated
 from spmd_rl.config.schema import MultiTurnConfig, leaves
 from spmd_rl.errors import UsageError
+from spmd_rl.records import Sample
 from spmd_rl.reward.grader import score_as_verl
+from spmd_rl.rollout.agent.parsers import ToolCall
 from spmd_rl.rollout.agent.plugins import load_interactions, load_tools
+from spmd_rl.rollout.agent.tools import ToolSession
 from spmd_rl.usercode import load_module
 from tests.support.jobs import REWARDS, read_jsonl, run, small_run, write_jsonl
 
@@ -36,10 +40,11 @@ def test_a_grpo_line_is_mapped_and_one_notice_says_the_rest():
     assert (config.model.path, config.data.train_files) == ("Qwen/Qwen3-8B", ["a.parquet", "b.parquet"])
     assert (config.rollout.name, config.rollout.n, config.actor.optim.lr) == ("auto", 5, 3e-6)
     assert config.actor.fsdp_config.optimizer_offload and config.trainer.logger == ["console"]
-    assert {name.rpartition(".")[2] for name in translation.ignored} == {
+    assert {setting.name.rpartition(".")[2] for setting in translation.ignored} == {
         *("use_remove_padding", "ppo_micro_batch_size_per_gpu", "param_offload", "tensor_model_parallel_size"),
-        *("n_gpus_per_node", "nnodes", "kl_coef", "lr"),
+        *("n_gpus_per_node", "nnodes"),
     }
+    assert [setting.name for setting in translation.unused] == ["algorithm.kl_ctrl.kl_coef", "critic.optim.lr"]
     for words in ("rollout.name=vllm: our own engine", "actor.ppo_mini_batch_size=256", "there is no mlflow"):
         assert words in translation.notice()
 
@@ -64,7 +69,18 @@ def test_verls_defaults_hold_only_on_its_lines():
         ("""'data.val_files="[a,b]"'""", "data.val_files", ["a", "b"]),
         ("A.actor.clip_ratio=0.1 A.actor.clip_ratio_high=0.3", "actor.clip_ratio_low", 0.1),
         ("A.actor.clip_ratio_high=0.2 A.actor.clip_ratio=0.1", "actor.clip_ratio_high", 0.2),
-        ("A.actor.optim.clip_grad=0.5 A.actor.grad_clip=1.0", "actor.grad_clip", 0.5),
+        ("A.actor.optim.clip_grad=0.5", "actor.grad_clip", 0.5),
+        ("A.rollout.n=16 rollout.n=1", "rollout.n", 1),
+        ("trainer.logger=[]", "trainer.logger", []),
+        ("trainer.logger=[tracking,rl_insight]", "trainer.logger", ["wandb"]),
+        ("A.actor.policy_loss.loss_mode=cispo A.actor.clip_ratio_low=10", "actor.clip_ratio_low", 10),
+        ("A.actor.optim={lr_warmup_steps:3,lr_warmup_steps_ratio:0.1}", "actor.optim.lr_warmup_steps_ratio", 0),
+        (
+            "A.rollout.agent.default_agent_loop=tool_agent A.rollout.multi_turn.tool_config_path=t",
+            "rollout.multi_turn.enable",
+            True,
+        ),
+        ("critic.optim.lr=1 ~critic", "critic.optim.lr", 1e-5),
         ("A.actor.optim.warmup_style=cosine", "actor.optim.lr_scheduler_type", "cosine"),
         ("A.actor.optim.lr_warmup_steps=-1", "actor.optim.lr_warmup_steps", 0),
         ("A.rollout.n=3 ~A.rollout.n", "rollout.n", 1),
@@ -99,6 +115,13 @@ def test_spellings(line, name, expected):
         ("trainer.val_only=True", "spmd_rl eval"),
         ("A.rollout.temprature=1", "Did you mean rollout.temperature"),
         ("--config-name=mine", "there is no mine.yaml"),
+        ("reward_model.enable=True", "model_path names none"),
+        ("reward_model.enable=no", "takes true or false"),
+        ("A.actor.fsdp_config.optimizer_ofload=True", "Did you mean actor.fsdp_config.optimizer_offload"),
+        ("reward.reward_model.path=rm", "unknown key"),
+        ("'trainer.experiment_name=${now:%Y}'", "needs Hydra"),
+        ("--config-path=nowhere", "no folder nowhere"),
+        ("~nobody-here/config.yaml", "cannot read the config file"),
         ("--multirun", "unknown option --multirun"),
     ],
 )
@@ -131,6 +154,8 @@ def test_hydras_flags_and_blocks(tmp_path):
     assert found == values(f"{tmp_path}/mine.yaml data.max_prompt_length=12")
     names = ("actor.optim.lr", "actor.optim.weight_decay", "data.max_response_length", "rollout.n")
     assert [found[name] for name in names] == [1e-4, 0.25, 12, 1]
+    (tmp_path / "base.yaml").write_text("data.train_files: d\nactor: {optim: {clip_grad: 0.5}, grad_clip: 1.0}\n")
+    assert values(f"{tmp_path}/mine.yaml")["actor.grad_clip"] == 0.5
     (tmp_path / "base.yaml").write_text("defaults: [mine]\n")
     with pytest.raises(UsageError, match="names itself"):
         values(f"{tmp_path}/mine.yaml")
@@ -176,6 +201,8 @@ def test_a_folder_with_verls_checkpoints_is_not_silently_begun_anew(model, digit
         ("aime24", "\\boxed{1018}", 1),
         ("aime24", "\\boxed{1018}\nAnswer: 7", -1),
         ("math_dapo", "It is 1018", -1),
+        ("math_dapo", "Answer: not 1018", -1),
+        ("math_dapo", "Answer: The sum is $1018$", 1),
         ("my_sums", "It is 1018", 1),
     ],
 )
@@ -235,3 +262,30 @@ def test_verls_tools_need_only_their_import_line_changed(tmp_path, monkeypatch):
     replies = [asyncio.run(tool.target.execute("id", {}))[0].text for tool in load_tools(config("changed")).values()]
     assert replies == ["echofunction", "ownfunction"]
     assert asyncio.run(load_interactions(config("changed"))["nag"].target.start_interaction("given")) == "given"
+
+
+DECORATED = """
+from spmd_rl import ToolResponse, function_tool
+
+def helper(): ...
+
+@function_tool("seven")
+def named():
+    "Seven."
+    return ToolResponse(text="7", image=None)
+
+@function_tool
+async def rewarded():
+    "Eight."
+    return "8", 0.5, {"m": 2}
+"""
+
+
+def test_decorated_functions_follow_verls_contract(tmp_path):
+    (tmp_path / "tools.py").write_text(DECORATED)
+    config = MultiTurnConfig(function_tool_path=str(tmp_path / "tools.py"))
+    tools, episode = load_tools(config), SimpleNamespace(sample=Sample())
+    session = ToolSession(tools, episode, config, asyncio.Semaphore(2))
+    replies = asyncio.run(session.answer([ToolCall(name, {}) for name in tools]))
+    assert [(reply["name"], reply["content"]) for reply in replies] == [("seven", "7"), ("rewarded", "8")]
+    assert session.rewards == [0.5] and episode.sample.metrics["tools/rewarded/m"] == 2

@@ -21,14 +21,15 @@ def read_settings(arguments: Sequence[str]) -> list[Setting]:
     settings: list[Setting] = []
     if flags:
         folders = [Path(folder).expanduser() for flag, folder in flags if flag == "in"] or [Path()]
-        name = dict(flags).get("name", "ppo_trainer")
-        settings += _from_trees(read_named(folders, name), name)
+        if not (name := dict(flags).get("name", "")) and not folders[0].is_dir():
+            raise UsageError(f"--config-path: there is no folder {folders[0]}")
+        settings += _from_trees(read_named(folders, name or "ppo_trainer"), name)
     for argument in others:
         name, equals, text = argument.partition("=")
-        is_file = Path(argument).expanduser().is_file() if argument.endswith((".yaml", ".yml")) else False
-        if re.fullmatch(r"~\w+\.[\w.]+", name) and not is_file:  # Hydra's way to take a setting back
+        is_yaml = argument.endswith((".yaml", ".yml"))
+        if re.fullmatch(r"~[\w.]+", name) and not is_yaml:  # Hydra's way to take a setting back
             settings = [setting for setting in settings if not f"{setting.name}.".startswith(f"{name[1:]}.")]
-        elif equals and not is_file:
+        elif equals and not (is_yaml and Path(argument).is_file()):
             name = name.strip().lstrip("+")
             settings += (Setting(*leaf, is_typed=True) for leaf in _flatten({name: _parse_value(name, text)}))
         else:

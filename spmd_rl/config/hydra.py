@@ -5,16 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from spmd_rl.config.verl import VERL_FILES
 from spmd_rl.config.yaml_text import plain, read_yaml
 from spmd_rl.errors import UsageError
 
 Tree = dict[str, Any]
-# verl's own files need not be here. Each stands for what marks a line as verl's, or gets it refused.
-_VERL_FILES: dict[str, Tree] = {
-    **{name: {"actor_rollout_ref": None} for name in ("ppo_trainer", "_generated_ppo_trainer", "evaluation")},
-    "generation": {},
-    "ppo_megatron_trainer": {"model_engine": "megatron"},
-}
 
 
 def read_named(folders: list[Path], name: str, package: str = "", chain: tuple[Path, ...] = ()) -> Iterator[Tree]:
@@ -23,8 +18,8 @@ def read_named(folders: list[Path], name: str, package: str = "", chain: tuple[P
         for file in (folder / f"{stem}.yaml", folder / f"{stem}.yml"):
             if file.is_file():
                 return read_with_defaults(str(file), package, chain)
-    if stem in _VERL_FILES:
-        return iter([_VERL_FILES[stem]])
+    if stem in VERL_FILES:
+        return iter([VERL_FILES[stem]])
     asker = f"{chain[-1]}: defaults" if chain else "--config-name"
     raise UsageError(f"{asker}: there is no {stem}.yaml in {', '.join(map(str, folders))}")
 

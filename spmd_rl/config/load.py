@@ -12,9 +12,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from spmd_rl.config.arguments import read_settings
 from spmd_rl.config.checks import check_config
-from spmd_rl.config.combinations import changed_keys, idle_keys
+from spmd_rl.config.combinations import changed_keys
 from spmd_rl.config.keys import NAMED_REWARD, Setting, is_key, keys_under, nearest_key, type_of
-from spmd_rl.config.schema import Config, RewardFunctionConfig, leaves
+from spmd_rl.config.schema import Config, RewardFunctionConfig
 from spmd_rl.config.verl import Translation, translate
 from spmd_rl.config.yaml_text import Scalar, plain
 from spmd_rl.errors import UsageError
@@ -36,9 +36,8 @@ def load_translated(arguments: Sequence[str], command: str) -> tuple[Config, Tra
     translation = translate(read_settings(arguments), command)
     config = _merge(translation, command)
     try:
-        translation.check_ties({name: value for name, _, value in leaves(config)})
-        while translation.is_verl_line and (unused := _unused_by_verl(config)):
-            translation.ignore(unused)
+        translation.check_ties(config)
+        while translation.drop_unused(config):
             config = _merge(translation, command)
         check_config(config, command)
     except UsageError as error:
@@ -83,13 +82,6 @@ def _merge(translation: Translation, command: str) -> Config:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     assert isinstance(config, Config)
     return config
-
-
-def _unused_by_verl(config: Config) -> list[str]:
-    """verl lets a line set what it does not use, and a token budget may be only a part of a sequence there."""
-    budget, longest = config.actor.ppo_max_token_len_per_gpu, config.data.max_prompt_length
-    is_too_small = budget is not None and budget < longest + config.data.max_response_length
-    return [*idle_keys(config), *["actor.ppo_max_token_len_per_gpu"] * is_too_small]
 
 
 def _assign(merged: Any, name: str, value: Any) -> None:

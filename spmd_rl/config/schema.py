@@ -210,7 +210,7 @@ class ActorConfig:
     )
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
     custom_loss: PluginConfig = section(PluginConfig, name="compute_loss")
-    clip_ratio_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", least=0, most=1)
+    clip_ratio_low: float = key(0.2, "The ratio is clipped below at 1 minus this; from 1 on, not at all.", least=0)
     clip_ratio_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", least=0)
     clip_ratio_c: float = key(3.0, "`vanilla`: bounds the ratio where the advantage is negative.", above=1)
     tau_pos: float = key(1.0, "`sapo`: the gate's temperature where the advantage is positive.", above=0)

@@ -1,5 +1,6 @@
 """Reads YAML as people write it."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def parse_yaml(text: str, source: str) -> Any:
 
 def read_yaml(path: str) -> dict[str, Any]:
     try:
-        raw = Path(path).expanduser().read_bytes()
+        raw = Path(os.path.expanduser(path)).read_bytes()  # noqa: PTH111 (Path's raises for an unknown user)
     except OSError as error:
         raise UsageError(f"cannot read the config file {path}: {error.strerror}. Set keys as key=value") from None
     document = parse_yaml(_untab(_decode(raw)), path)

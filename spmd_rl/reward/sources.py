@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from spmd_rl.reward.answers import final_answer, last_box
+from spmd_rl.reward.answers import last_box
 
 _TAIL, _BOX_TAIL = 300, 100  # characters at a response's end
 _MATH = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
@@ -40,4 +40,7 @@ def _after_hashes(response: str) -> str | None:
 
 def _answer_line(response: str) -> str | None:
     lines = re.findall(r"answer\s*:\s*(.+)", response[-_TAIL:], re.IGNORECASE)
-    return final_answer(f"Answer: {lines[-1]}") if lines else last_box(response[-_BOX_TAIL:])
+    if not lines:
+        return last_box(response[-_BOX_TAIL:])
+    result = lines[-1].rpartition("=")[2]
+    return last_box(result) or (result.split("$")[1] if result.count("$") > 1 else result).strip()

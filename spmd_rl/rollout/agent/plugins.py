@@ -14,8 +14,8 @@ from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.config.yaml_text import plain, read_yaml
 from spmd_rl.errors import UsageError
 from spmd_rl.rollout.agent.user_calls import UserCalls
-from spmd_rl.tool_api import OpenAIFunctionToolSchema
-from spmd_rl.usercode import describe_failure, load_module
+from spmd_rl.tool_api import FunctionTool, OpenAIFunctionToolSchema
+from spmd_rl.usercode import describe_failure, imports_verl, load_module
 
 _KEY = "rollout.multi_turn"
 
@@ -81,7 +81,7 @@ def _instantiate(entry: dict[str, Any], key: str, methods: tuple[str, ...], *mor
     try:
         instance = pkgutil.resolve_name(name)(entry.get("config") or {}, *more)
     except Exception as error:
-        hint = ". Is it on PYTHONPATH?" * isinstance(error, ImportError)
+        hint = ". Is it on PYTHONPATH?" * (isinstance(error, ImportError) and not imports_verl(error))
         raise UsageError(f"{_KEY}.{key}: cannot make a {name}: {describe_failure(error)}{hint}") from error
     if missing := [method for method in methods if not hasattr(instance, method)]:
         raise UsageError(f"{_KEY}.{key}: {name} lacks {', '.join(missing)}")
@@ -100,10 +100,16 @@ def _public_functions(path: str) -> list[Callable[..., Any]]:
     ]
     if not functions:
         raise UsageError(f"{_KEY}.function_tool_path: {path} defines no function")
-    return functions
+    return [function for function in functions if hasattr(function, "as_tool")] or functions
 
 
 def _schema_of(function: Callable[..., Any]) -> dict[str, Any]:
+    mark = getattr(function, "as_tool", FunctionTool(None, None))
+    described = dict((mark.schema or _inferred_schema(function))["function"])
+    return {"type": "function", "function": described | {"name": mark.name or described["name"]}}
+
+
+def _inferred_schema(function: Callable[..., Any]) -> dict[str, Any]:
     """transformers wants each argument described under `Args:`. Here the docstring may leave that out."""
     doc = inspect.getdoc(function)
     if doc and "Args:" not in doc:

@@ -11,6 +11,7 @@ from spmd_rl.records import Message
 from spmd_rl.rollout.agent.parsers import ToolCall
 from spmd_rl.rollout.agent.plugins import Plugin
 from spmd_rl.rollout.episode import Episode
+from spmd_rl.tool_api import ToolResponse
 
 COUNTS = ("calls", "malformed", "unknown", "errors", "timeouts")
 
@@ -60,18 +61,21 @@ class ToolSession:
             return self._failure("errors", f"{call.name} failed: {type(error).__name__}: {error}")
 
     async def _execute(self, call: ToolCall, tool: Plugin) -> tuple[str, float | None]:
-        if inspect.isfunction(inspect.unwrap(tool.target)):
-            return _as_text(await tool.call(tool.target, **call.arguments)), None
+        is_function = inspect.isfunction(inspect.unwrap(tool.target))
+        response, reward, metrics = await (_call_function if is_function else self._call_instance)(call, tool)
+        for name, value in (metrics or {}).items():
+            if isinstance(value, int | float):
+                key = f"tools/{call.name}/{name}"
+                self._counts[key] = self._counts.get(key, 0) + value
+        return _as_text(response), None if reward is None else float(reward)
+
+    async def _call_instance(self, call: ToolCall, tool: Plugin) -> tuple[Any, ...]:
         if call.name not in self._instances:
             self._instances[call.name] = asyncio.create_task(self._create(call.name, tool))
         instance_id = await asyncio.shield(self._instances[call.name])  # so that an abort still leads to a release
         arguments = self._row_arguments(call.name, "execute_kwargs")
         response, reward, metrics = await tool.call(tool.target.execute, instance_id, call.arguments, **arguments)
-        for name, value in (metrics or {}).items():
-            if isinstance(value, int | float):
-                key = f"tools/{call.name}/{name}"
-                self._counts[key] = self._counts.get(key, 0) + value
-        return _as_text(getattr(response, "text", response)), None if reward is None else float(reward)
+        return getattr(response, "text", response), reward, metrics
 
     async def _create(self, name: str, tool: Plugin) -> Any:
         """Tools written for verl look for the row's arguments in either of two places."""
@@ -92,6 +96,13 @@ class ToolSession:
     def _failure(self, kind: str, cause: str) -> tuple[str, None]:
         self._counts[f"tools/{kind}"] += 1
         return f"Error: {cause}", None
+
+
+async def _call_function(call: ToolCall, tool: Plugin) -> tuple[Any, ...]:
+    """(response, reward, metrics). Only under verl's decorator is a tuple more than a response."""
+    result = await tool.call(tool.target, **call.arguments)
+    response, *more = result if isinstance(result, tuple) and hasattr(tool.target, "as_tool") else (result,)
+    return (response.text if isinstance(response, ToolResponse) else response, *more, None, None)[:3]
 
 
 def present(struct: dict[str, Any] | None) -> dict[str, Any]:

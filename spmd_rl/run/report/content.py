@@ -1,13 +1,15 @@
 """Reads what a report shows from a run folder, which a live job may be writing."""
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from spmd_rl.config.yaml_text import plain, read_yaml
+from spmd_rl.config.arguments import read_settings
+from spmd_rl.config.yaml_text import plain
 from spmd_rl.errors import UsageError
 from spmd_rl.run.folder import RunFolder
-from spmd_rl.run.metrics import MetricsLog
 
 _MOST_CHARACTERS = 20_000  # of one text
 _SAMPLE_BYTES = 10_000_000  # of one run, which keeps the page quick to open
@@ -19,7 +21,7 @@ def read_run(path: str) -> dict[str, Any]:
     if not (folder.metrics.is_file() or folder.record.is_file()):
         inside = [str(file.parent) for depth in ("*", "*/*") for file in folder.path.glob(f"{depth}/metrics.jsonl")]
         raise UsageError(f"{path} is no run folder: it has no metrics.jsonl{_runs_inside(sorted(inside))}")
-    rows = MetricsLog(folder.metrics).read()
+    rows = [row for row in _read_lines(folder.metrics) if isinstance(row.get("step"), int)]
     metrics: dict[str, list[tuple[int, Any]]] = {}
     for row in rows:
         for name in row.keys() - {"step"}:
@@ -30,7 +32,7 @@ def read_run(path: str) -> dict[str, Any]:
         "parts": folder.path.resolve().parts[-4:],
         "is_finished": folder.model.exists(),
         "steps": rows[-1]["step"] if rows else 0,
-        "settings": _flat(plain(read_yaml(str(folder.config)))) if folder.config.is_file() else {},
+        "settings": _settings(folder.config),
         "metrics": dict(sorted(metrics.items())),
         "samples": _spread_samples(files),
         "sampled_steps": len(files),
@@ -41,14 +43,11 @@ def _runs_inside(paths: list[str]) -> str:
     return f". Runs inside it: {', '.join(paths[:10])}" if paths else ""
 
 
-def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for name, value in tree.items():
-        is_section = isinstance(value, dict) and value
-        flat |= (
-            _flat(value, f"{prefix}{name}.") if is_section else {prefix + name: json.dumps(value, ensure_ascii=False)}
-        )
-    return flat
+def _settings(file: Path) -> dict[str, str]:
+    try:
+        return {name: json.dumps(plain(value), ensure_ascii=False) for name, value, _ in read_settings([str(file)])}
+    except UsageError as error:
+        return {file.name: str(error)}
 
 
 def _spread_samples(files: list[Path]) -> dict[str, list[dict[str, Any]]]:
@@ -58,16 +57,18 @@ def _spread_samples(files: list[Path]) -> dict[str, list[dict[str, Any]]]:
     for number in order:
         if size > _SAMPLE_BYTES:
             break
-        chosen[files[number].stem] = samples = _read_samples(files[number])
+        chosen[files[number].stem] = samples = list(map(_shown, _read_lines(files[number])))
         size += len(json.dumps(samples))
     return chosen
 
 
-def _read_samples(file: Path) -> list[dict[str, Any]]:
-    try:
-        return [_shown(json.loads(line)) for line in file.read_bytes().splitlines()]
-    except (OSError, ValueError):  # a job may replace it at any moment
-        return []
+def _read_lines(file: Path) -> Iterator[dict[str, Any]]:
+    """Those that are whole. A job may cut a line short, or replace the file, at any moment."""
+    with suppress(OSError):
+        for line in file.read_bytes().splitlines():
+            with suppress(ValueError):
+                if isinstance(row := json.loads(line, parse_constant=lambda _: None), dict):
+                    yield row
 
 
 def _shown(row: dict[str, Any]) -> dict[str, Any]:
@@ -76,8 +77,9 @@ def _shown(row: dict[str, Any]) -> dict[str, Any]:
         {"role": "assistant", "content": row.get("output")},
     ]
     turns = [{"role": str(m.get("role")), "name": m.get("name"), "text": _cut(_text_of(m))} for m in messages]
-    fields = {name: row.get(name) for name in _SAMPLE_FIELDS} | {"gts": _cut(str(row.get("gts")))}
-    return fields | {"tokens": len(row.get("response_ids", ())), "turns": turns}
+    texts = {name: _cut(str(row[name])) for name in ("gts", "extracted_answer") if row.get(name) is not None}
+    fields = {name: row.get(name) for name in _SAMPLE_FIELDS} | texts
+    return fields | {"tokens": len(row.get("response_ids") or ()), "turns": turns}
 
 
 def _text_of(message: dict[str, Any]) -> str:

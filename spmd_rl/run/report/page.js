@@ -4,7 +4,7 @@ const runs = JSON.parse(byId("data").textContent);
 const metricNames = [...new Set(runs.flatMap((run) => Object.keys(run.metrics)))].sort();
 const CHARTS = [
   ["Reward", /^critic\/score\/mean$/],
-  ["Loss", /loss$/, "sft"],
+  ["Loss", /^(train|val)\/loss$/],
   ["Validation", /^val-core\/(.*)\/reward\/mean@\d+$/],
   ["Response length", /^response_length\/mean$/],
   ["Entropy", /^actor\/entropy$/],
@@ -12,7 +12,7 @@ const CHARTS = [
   ["Log-prob gap", /^rollout\/logprob_gap$/],
   ["Rank balance: busiest over mean", /^perf\/rank_imbalance$/],
 ];
-const PHASE = /^timing_s\/(step|gen|reward|old_log_prob|ref|update_actor|update_critic|update_weights|testing)$/;
+const PHASE = /^timing_s\/(step|gen|reward|old_log_prob|ref|values|teacher|update_actor|update_critic|update_weights|testing)$/;
 
 // The shortest ending of its path that tells a run from the others.
 function nameOf(run) {
@@ -37,9 +37,8 @@ function acrossRuns(title, name) {
 }
 
 function showCharts() {
-  const isSupervised = !metricNames.includes("critic/score/mean");
-  for (const [title, pattern] of CHARTS.filter(([, , only]) => !only || isSupervised)) {
-    for (const [name, part] of metricNames.map((name) => name.match(pattern)).filter(Boolean).slice(0, 8)) {
+  for (const [title, pattern] of CHARTS) {
+    for (const [name, part] of metricNames.map((name) => name.match(pattern)).filter(Boolean)) {
       byId("charts").append(acrossRuns(part ? `${title}: ${part}` : title, name));
     }
   }
