@@ -9,7 +9,7 @@ import os
 import shutil
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -59,6 +59,14 @@ def json_line(row: dict[str, Any]) -> bytes:
     for separator in "\u2028\u2029\x85":  # some readers break lines at these
         text = text.replace(separator, f"\\u{ord(separator):04x}")
     return text.encode(errors="backslashreplace") + b"\n"
+
+
+def whole_json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Leaves out a line that a kill cut short. NaN and infinity become None."""
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            if isinstance(row := json.loads(line, parse_constant=lambda _: None), dict):
+                yield row
 
 
 def _as_text(value: Any) -> str:

@@ -6,7 +6,13 @@ import subprocess
 import time
 
 import pytest
+import torch
 
+from spmd_rl.config.load import load_config
+from spmd_rl.errors import UsageError
+from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.rollout.protocol import EngineLimits
+from spmd_rl.rollout.sglang.arguments import engine_arguments
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import Job, read_jsonl, run, small_run, steps_logged
 from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
@@ -39,6 +45,21 @@ class Platform:
 )
 def platform(request, tmp_path_factory):
     return Platform(request.param, tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.sglang
+def test_sglang_knows_the_arguments_for_a_gpu_and_a_typo_is_named(model):
+    from spmd_rl.rollout.sglang.engine import check_engine_kwargs
+
+    config = load_config(
+        [f"model.path={model}", "examples/triton_backend.yaml", "rollout.max_num_batched_tokens=64"], "check"
+    )
+    gpu, source = torch.device("cuda", 0), ModelSource(config.model)
+    check_engine_kwargs(
+        list(engine_arguments(config.rollout, source, gpu, torch.bfloat16, EngineLimits(8, 64), 0, False))
+    )
+    with pytest.raises(UsageError, match="Did you mean attention_backend"):
+        check_engine_kwargs(["atention_backend"])
 
 
 def assert_greedy(platform, model, samples):

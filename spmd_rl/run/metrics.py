@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from spmd_rl.storage import atomic_file
+from spmd_rl.storage import atomic_file, whole_json_lines
 
 
 class MetricsLog:
@@ -14,14 +14,7 @@ class MetricsLog:
         self._path = path
 
     def read(self) -> list[dict[str, Any]]:
-        """Leaves out a line that a kill cut short."""
-        rows = []
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            try:
-                rows.append(json.loads(line))
-            except ValueError:
-                continue
-        return rows
+        return [row for row in whole_json_lines(self._path) if isinstance(row.get("step"), int)]
 
     def append(self, step: int, metrics: dict[str, float]) -> None:
         with self._path.open("ab") as file:

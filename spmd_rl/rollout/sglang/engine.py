@@ -1,8 +1,8 @@
 """The Engine protocol on `sglang.Engine`, which the rank owns. There is no HTTP server."""
 
-import dataclasses
 import difflib
 import gc
+import inspect
 import tempfile
 from multiprocessing import util
 from pathlib import Path
@@ -21,7 +21,7 @@ from spmd_rl.rollout.sglang.arguments import LOADER, engine_environment
 
 
 def check_engine_kwargs(names: list[str]) -> None:
-    known = [definition.name for definition in dataclasses.fields(ServerArgs)]
+    known = list(inspect.signature(ServerArgs).parameters)
     for name in set(names) - set(known):
         nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
         raise UsageError(f"rollout.engine_kwargs.{name}: SGLang has no such argument. Did you mean {nearest}?")

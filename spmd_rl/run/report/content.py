@@ -1,8 +1,6 @@
 """Reads what a report shows from a run folder, which a live job may be writing."""
 
 import json
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +8,8 @@ from spmd_rl.config.arguments import read_settings
 from spmd_rl.config.yaml_text import plain
 from spmd_rl.errors import UsageError
 from spmd_rl.run.folder import RunFolder
+from spmd_rl.run.metrics import MetricsLog
+from spmd_rl.storage import whole_json_lines
 
 _MOST_CHARACTERS = 20_000  # of one text
 _SAMPLE_BYTES = 10_000_000  # of one run, which keeps the page quick to open
@@ -21,7 +21,7 @@ def read_run(path: str) -> dict[str, Any]:
     if not (folder.metrics.is_file() or folder.record.is_file()):
         inside = [str(file.parent) for depth in ("*", "*/*") for file in folder.path.glob(f"{depth}/metrics.jsonl")]
         raise UsageError(f"{path} is no run folder: it has no metrics.jsonl{_runs_inside(sorted(inside))}")
-    rows = [row for row in _read_lines(folder.metrics) if isinstance(row.get("step"), int)]
+    rows = MetricsLog(folder.metrics).read()
     metrics: dict[str, list[tuple[int, Any]]] = {}
     for row in rows:
         for name in row.keys() - {"step"}:
@@ -57,18 +57,9 @@ def _spread_samples(files: list[Path]) -> dict[str, list[dict[str, Any]]]:
     for number in order:
         if size > _SAMPLE_BYTES:
             break
-        chosen[files[number].stem] = samples = list(map(_shown, _read_lines(files[number])))
+        chosen[files[number].stem] = samples = list(map(_shown, whole_json_lines(files[number])))
         size += len(json.dumps(samples))
     return chosen
-
-
-def _read_lines(file: Path) -> Iterator[dict[str, Any]]:
-    """Those that are whole. A job may cut a line short, or replace the file, at any moment."""
-    with suppress(OSError):
-        for line in file.read_bytes().splitlines():
-            with suppress(ValueError):
-                if isinstance(row := json.loads(line, parse_constant=lambda _: None), dict):
-                    yield row
 
 
 def _shown(row: dict[str, Any]) -> dict[str, Any]:
