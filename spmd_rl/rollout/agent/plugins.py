@@ -68,11 +68,17 @@ def _class_tool(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A class may make its own schema, where the file gives none."""
     given = entry.get("tool_schema")
     typed = OpenAIFunctionToolSchema({"type": "function"} | given) if isinstance(given, dict) else None
-    tool = _instantiate(entry, "tool_config_path", ("create", "execute", "release"), typed)
+    wanted = f"{_KEY}.tool_config_path: {entry['class_name']} needs a tool_schema with function.name"
+    try:
+        tool = _instantiate(entry, "tool_config_path", ("create", "execute", "release"), typed)
+    except UsageError as error:
+        if typed:
+            raise
+        raise UsageError(f"{error}\n{wanted}, unless it makes its own") from error
     schema = given or getattr(tool, "tool_schema", None)
     function = schema.get("function") if isinstance(schema, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise UsageError(f"{_KEY}.tool_config_path: {entry['class_name']} needs a tool_schema with function.name")
+        raise UsageError(wanted)
     return tool, {"type": "function", "function": function}
 
 
