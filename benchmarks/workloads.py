@@ -12,10 +12,11 @@ from typing import Any
 SAMPLES = 8
 LETTERS = string.ascii_letters  # the first ids
 VOCAB_SIZE = 151_936
-_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "tie_word_embeddings")
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+_ROWS = {"0.5b": (24, 896, 4864, 14, 2), "1.5b": (28, 1536, 8960, 12, 2), "7b": (28, 3584, 18944, 28, 4)}
 SHAPES: dict[str, dict[str, Any]] = {
-    name: {"num_hidden_layers": 28, "vocab_size": VOCAB_SIZE, **dict(zip(_SIZES, sizes, strict=True))}
-    for name, sizes in {"1.5b": (1536, 8960, 12, 2, True), "7b": (3584, 18944, 28, 4, False)}.items()
+    name: {"vocab_size": VOCAB_SIZE, "tie_word_embeddings": name != "7b", **dict(zip(_SIZES, sizes, strict=True))}
+    for name, sizes in _ROWS.items()
 }
 
 
@@ -75,6 +76,7 @@ CASES = {name: Case(workload) for name, workload in WORKLOADS.items()} | {
     "partial": Case(WORKLOADS["tail"], ("rollout.max_staleness=3",), unsteady_steps=1),
     "short": Case(WORKLOADS["short"], unsteady_steps=2, is_inspected=True),
     "long": Case(Workload(1, 32768 - 256, 256, 0, 256), ("model.enable_gradient_checkpointing=true",)),
+    "0.5b": Case(_SMALL, ("actor.ppo_max_token_len_per_gpu=8192",), shape="0.5b"),
     "7b": Case(_SMALL, ("actor.fsdp_config.optimizer_offload=true",), shape="7b"),
     "7b-lora": Case(_SMALL, ("model.lora_rank=32", "actor.use_kl_loss=true", "actor.optim.lr=1e-5"), shape="7b"),
     "generate": Case(replace(WORKLOADS["short"], warms_up=False)),

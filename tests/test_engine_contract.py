@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from spmd_rl.config.layout import Layout
 from spmd_rl.config.load import load_config
 from spmd_rl.errors import RunError
 from spmd_rl.parallel.loop import BackgroundLoop
+from spmd_rl.parallel.topology import Topology
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.rollout.engines import start_engine
 from spmd_rl.rollout.gate import Gate
@@ -24,7 +26,7 @@ LIMIT = 512
 
 
 class Harness:
-    def __init__(self, folder, settings, device):
+    def __init__(self, ranks, folder, settings, device):
         self.device, self.is_exact = torch.device(device), device == "cpu"
         self.tolerance = 1e-4 if self.is_exact else 0.15
         shape = {} if self.is_exact else GPU_SHAPE | {"initializer_range": 0.06}
@@ -39,8 +41,9 @@ class Harness:
         self.config = load_config([*arguments, "rollout.update_weights_bucket_megabytes=1"])
         self.source, self.loop = ModelSource(self.config.model), BackgroundLoop(self.device)
         rollout, limits = self.config.rollout, EngineLimits(32, LIMIT)
-        self.engine = self.loop.run(start_engine(rollout.name, rollout, self.source, self.device, limits, 0, False))
-        self.handover = Handover(self.engine, self.loop, rollout)
+        alone = replace(ranks, device=self.device)
+        self.engine = self.loop.run(start_engine(rollout.name, rollout, self.source, alone, limits, 0, False))
+        self.handover = Handover(self.engine, self.loop, rollout, Topology(alone, Layout(1)))
 
     def weights(self, which):
         dtype = torch.float32 if self.is_exact else torch.bfloat16
@@ -81,8 +84,8 @@ class Harness:
         pytest.param((SGLANG_ON_GPU, "cuda:0"), id="sglang-gpu", marks=pytest.mark.gpu),
     ],
 )
-def started(request, tmp_path_factory):
-    return Harness(tmp_path_factory.mktemp("engine"), *request.param)
+def started(request, ranks, tmp_path_factory):
+    return Harness(ranks, tmp_path_factory.mktemp("engine"), *request.param)
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
-"""What only a GPU can show: learning through SGLang, and the compiled varlen path."""
+"""What only a GPU can show: learning through SGLang, the compiled varlen path, and NCCL."""
 
 import pytest
 import torch
 
 from tests.support.engines import SGLANG_ON_GPU
 from tests.support.gradients import Rig, make_groups, plain_gradient, relative_error
-from tests.support.jobs import digit_rows, read_jsonl, run, small_run, write_jsonl
+from tests.support.jobs import digit_rows, on_ranks, read_jsonl, run, small_run, write_jsonl
 from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_model
 
 pytestmark = pytest.mark.gpu
@@ -71,4 +71,25 @@ def test_compiled_bfloat16_gradient_is_close_and_no_length_recompiles(ranks, tmp
         for budget, share_prefix in ((104, True), (150, False), (200, True)):
             errors.append(relative_error(rig.gradient(make_groups(), budget, share_prefix), expected))
     print(name, errors)
+    assert max(errors) < 0.06
+
+
+def gradients_in_layout(ranks, folder, layout):
+    rig = Rig(ranks, folder, layout.split())
+    return [rig.gradient(make_groups(), budget) for budget in (4096, 104)]
+
+
+@pytest.mark.parametrize(
+    ("count", "layout"),
+    [
+        (2, "actor.ulysses_sequence_parallel_size=2 model.enable_gradient_checkpointing=true"),
+        (4, "actor.fsdp_config.fsdp_size=2 actor.fsdp_config.param_offload=true actor.use_torch_compile=false"),
+    ],
+    ids=["sequence-parallel", "hybrid"],
+)
+def test_nccl_ranks_that_share_the_card_give_the_plain_gradient(tmp_path, count, layout):
+    folder = make_model(tmp_path, "qwen2", dtype=torch.bfloat16, initializer_range=0.06, **GPU_SHAPE)
+    expected = plain_gradient(folder, make_groups())
+    errors = [relative_error(found, expected) for found in on_ranks(count, gradients_in_layout, folder, layout)[0]]
+    print(layout, errors)
     assert max(errors) < 0.06

@@ -13,7 +13,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.rollout.protocol import EngineLimits
 from spmd_rl.rollout.sglang.arguments import engine_arguments
-from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
+from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU, TWO_SHARDS
 from tests.support.jobs import Job, read_jsonl, run, small_run, steps_logged
 from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
 from tests.support.next_digit import NextDigit, rewards
@@ -71,6 +71,13 @@ def assert_greedy(platform, model, samples):
         assert platform.is_gpu or response == plain_greedy(trained, prompt, len(response))
 
 
+def assert_followed_the_weights(platform, folder, steps):
+    gaps = [row["rollout/logprob_gap"] for row in read_jsonl(folder / "metrics.jsonl") if "rollout/logprob_gap" in row]
+    before, after = ([s["response_ids"] for s in read_jsonl(folder / f"val/{step}.jsonl")] for step in (0, steps))
+    assert max(gaps) < platform.healthy_gap and before != after
+    assert_greedy(platform, folder / "model", folder / f"val/{steps}.jsonl")
+
+
 def test_two_ranks_train_are_preempted_and_resume_on_one(platform, digits, tmp_path):
     command = platform.train(
         digits,
@@ -125,10 +132,23 @@ def test_a_mixture_of_experts_trains_and_syncs(platform, digits, tmp_path):
     start = make_model(tmp_path / "start", "qwen3-moe", **shape if platform.is_gpu else {})
     own = [f"model.path={start}", f"data.val_files={digits}", f"trainer.validation_data_dir={tmp_path}/val"]
     run(*platform.train(digits, tmp_path, *own, "actor.optim.lr=1e-2", "trainer.total_training_steps=2"), ranks=1)
-    assert max(row["rollout/logprob_gap"] for row in read_jsonl(tmp_path / "metrics.jsonl")[1:]) < platform.healthy_gap
-    before, after = ([s["response_ids"] for s in read_jsonl(tmp_path / f"val/{step}.jsonl")] for step in (0, 2))
-    assert before != after
-    assert_greedy(platform, tmp_path / "model", tmp_path / "val/2.jsonl")
+    assert_followed_the_weights(platform, tmp_path, 2)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (2, "rollout.tensor_model_parallel_size=2 actor.fsdp_config.param_offload=true"),
+        (6, "rollout.ranks=2 actor.ulysses_sequence_parallel_size=2 actor.fsdp_config.fsdp_size=2"),
+    ],
+    ids=["tensor-parallel", "4+2"],
+)
+def test_a_layout_trains_and_syncs(platform, digits, tmp_path, ranks, layout):
+    own = [f"data.val_files={digits}", f"trainer.validation_data_dir={tmp_path}/val", *layout.split()]
+    own += ["trainer.total_training_steps=3", "rollout.update_weights_bucket_megabytes=1", "reward.num_workers=1"]
+    own += ["rollout.max_staleness=1", "rollout.max_logprob_gap=1"] * (ranks == 6)
+    run(*platform.train(digits, tmp_path, *own), ranks=ranks, env=TWO_SHARDS if ranks == 2 else {})
+    assert_followed_the_weights(platform, tmp_path, 3)
 
 
 def test_a_killed_scheduler_ends_the_job(platform, digits, tmp_path):
@@ -167,11 +187,12 @@ def test_a_faulty_sync_stops_the_run(digits, tmp_path, fault, setting, message):
     assert 3 not in steps_logged(tmp_path)
 
 
-def test_eval_samples_from_the_weights_on_disk(platform, digits, tmp_path):
+def test_eval_samples_from_the_weights_on_disk_on_two_shards(platform, digits, tmp_path):
     output = tmp_path / "out.jsonl"
     settings = [f"model.path={platform.model}", f"data.path={digits}", f"data.output_path={output}"]
     sampling = ["rollout.n=3", "data.max_response_length=8", "data.output_fields=[token_ids,log_probs]"]
-    job = run("eval", *settings, *sampling, "model.override_config.rms_norm_eps=0.5", *platform.settings)
+    own = ["model.override_config.rms_norm_eps=0.5", "rollout.tensor_model_parallel_size=2"]
+    job = run("eval", *settings, *sampling, *own, *platform.settings, ranks=2, env=TWO_SHARDS)
     assert json.loads(job.stdout)["rows/default"] == 12
     reference = plain_model(platform.model)
     for module in reference.modules():

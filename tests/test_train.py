@@ -162,8 +162,8 @@ def test_a_reward_that_always_fails_stops_the_run(model, digits, here, tmp_path)
 
 
 def test_garbled_weights_stop_the_run_before_an_update(model, digits, here, tmp_path, monkeypatch):
-    send = Handover._send
-    monkeypatch.setattr(Handover, "_send", lambda self, weights: send(self, ((n, t.flip(0)) for n, t in weights)))
+    sync = Handover.sync
+    monkeypatch.setattr(Handover, "sync", lambda self, w, version: sync(self, ((n, t.flip(0)) for n, t in w), version))
     with pytest.raises(RunError, match="log-probs differ from the sampler's"):
         here("train", *small_run(model, digits, tmp_path))
     assert read_jsonl(tmp_path / "metrics.jsonl") == []

@@ -9,6 +9,7 @@ from spmd_rl.balance.micro_batches import agreed_bins
 from spmd_rl.balance.plan import Plan, plan_ranks
 from spmd_rl.balance.workload import Workload
 from spmd_rl.batch import DataProto
+from spmd_rl.config.layout import Layout
 from spmd_rl.errors import RunError
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
@@ -30,11 +31,18 @@ class MiniBatch:
 
 @dataclass(frozen=True)
 class Balancer:
+    """Rows may come from any rank. They go to teams of trainers, whose ranks each get a copy."""
+
     ranks: Ranks
+    layout: Layout
     workload: Workload
-    budget: int
+    budget_per_rank: int
     share_prefix: bool = True
     one_sequence_at_a_time: bool = False
+
+    @property
+    def _budget(self) -> int:
+        return self.budget_per_rank * self.layout.sequence_size
 
     @status.phase("balance")
     def distribute(self, batch: DataProto) -> list[MiniBatch]:
@@ -70,25 +78,29 @@ class Balancer:
     def _plan(self, outline: dict[str, np.ndarray], span: np.ndarray) -> Plan:
         groups = outline["group"][span] if self.share_prefix and not self.one_sequence_at_a_time else span
         lengths = outline["prompt_length"][span], outline["response_length"][span]
-        return plan_ranks(groups, *lengths, self.ranks.size, self.budget, self.workload)
+        return plan_ranks(groups, *lengths, self.layout.teams, self._budget, self.workload)
 
     def _move(self, batch: DataProto, positions: np.ndarray, destinations: np.ndarray) -> DataProto:
         batch = batch[:]
         batch.batch["position"] = torch.from_numpy(positions)
         targets = destinations[positions]
-        leaving = {rank: batch[targets == rank] for rank in np.unique(targets).tolist()}
-        arrived = self.ranks.exchange([leaving.get(rank) for rank in range(self.ranks.size)])
+        leaving = {team: batch[targets == team] for team in np.unique(targets).tolist()}
+        arrived = self.ranks.exchange([leaving.get(self._team_of(rank)) for rank in range(self.ranks.size)])
         rows = DataProto.concat([part for part in arrived if part is not None] or [batch[:0]])
         return rows[rows.batch["position"].argsort()]
 
+    def _team_of(self, rank: int) -> int:
+        """For a rank that only samples, one that no plan has."""
+        return rank // self.layout.sequence_size
+
     def _cut(self, rows: DataProto, plan: Plan) -> list[DataProto]:
-        row_units = plan.unit_of_sample[plan.rank_of_unit[plan.unit_of_sample] == self.ranks.rank]
+        row_units = plan.unit_of_sample[plan.rank_of_unit[plan.unit_of_sample] == self._team_of(self.ranks.rank)]
         rows.batch["unit"] = torch.from_numpy(row_units)
         units = np.unique(row_units)
         if self.one_sequence_at_a_time:
             bins = agreed_bins(np.ones_like(units), 1, self.ranks.control)
         else:
-            bins = agreed_bins(plan.tokens_of_unit[units], self.budget, self.ranks.control)
+            bins = agreed_bins(plan.tokens_of_unit[units], self._budget, self.ranks.control)
         return [rows[np.isin(row_units, units[members])] for members in bins]
 
 

@@ -10,8 +10,9 @@ from spmd_rl.errors import UsageError
 from spmd_rl.storage import is_url
 
 OUTPUT_SUFFIXES = (".parquet", ".jsonl")
+_PLACEMENT_ARGUMENTS = {"tp_size", "pp_size", "nnodes", "node_rank", "dist_init_addr", "base_gpu_id"}
 _NOT_IN_SFT = (
-    *("rollout.temperature", "algorithm.", "actor.policy_loss", "actor.custom_loss"),
+    *("rollout.temperature", "rollout.ranks", "algorithm.", "actor.policy_loss", "actor.custom_loss"),
     *("actor.ppo_epochs", "actor.ppo_mini_batch_size", "actor.use_kl_loss", "actor.entropy_coeff"),
 )
 
@@ -53,6 +54,10 @@ def _shared_problems(config: Config) -> Iterator[str]:
         yield "data.prompt_template must contain {prompt}, where the prompt goes"
     if config.rollout.ignore_eos and config.rollout.stop_token_ids:
         yield "rollout.ignore_eos turns off every stop token, so rollout.stop_token_ids would do nothing"
+    if config.rollout.name == "hf" and config.rollout.tensor_model_parallel_size > 1:
+        yield "rollout.tensor_model_parallel_size needs SGLang: the hf engine runs on one rank"
+    for name in _PLACEMENT_ARGUMENTS.intersection(config.rollout.engine_kwargs):
+        yield f"rollout.engine_kwargs.{name} follows from the ranks: set rollout.tensor_model_parallel_size instead"
     changed = changed_keys(config)
     for name in changed:
         section, _, last = name.rpartition(".")

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from spmd_rl.config.schema import Config, leaves, reward_weights
+from spmd_rl.config.derived import loads_reference, reward_weights
+from spmd_rl.config.schema import Config, leaves
 
 _BUILT_IN_REWARDS = ("custom", "grader", "episode", "model", "group", "acc", "score")
 
@@ -65,6 +66,7 @@ def _conditions(config: Config) -> list[tuple[str | tuple[str, ...], object, str
         ("algorithm.adv_estimator", estimator, "algorithm.custom_advantage replaces it"),
         (("actor.policy_loss", "actor.clip_ratio"), loss, "actor.custom_loss replaces the loss"),
         (("critic.", "trainer.critic_warmup"), estimator == "gae", "only algorithm.adv_estimator=gae has a critic"),
+        ("ref.", loads_reference(config) or estimator == "distillation", "there is no reference model or teacher"),
         ("algorithm.lam", estimator == "gae", "only algorithm.adv_estimator=gae uses it"),
         ("algorithm.gamma", estimator in ("gae", "reinforce_plus_plus"), "only gae and reinforce_plus_plus discount"),
         ("algorithm.norm_adv_by_std_in_grpo", estimator == "grpo", "only algorithm.adv_estimator=grpo divides"),

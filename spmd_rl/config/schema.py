@@ -160,13 +160,11 @@ class RolloutConfig:
     engine_kwargs: dict[str, Any] = key({}, "SGLang: arguments passed to `sglang.Engine`.", free=True)
     max_logprob_gap: float = key(0.2, "Stop when `rollout/logprob_gap` is larger.", above=0, free=True)
     max_staleness: int = key(0, "Steps that a response may lag the weights; 0 is strictly on-policy.", least=0)
+    ranks: int = key(0, "In `train`, the last so many ranks only sample; with 0 all do both.", least=0, free=True)
+    tensor_model_parallel_size: int = key(1, "SGLang: ranks that share one engine.", least=1, free=True)
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     custom_episode: EpisodeConfig = section(EpisodeConfig)
     val_kwargs: ValidationConfig = section(ValidationConfig)
-
-
-def is_multi_turn(rollout: RolloutConfig) -> bool:
-    return rollout.multi_turn.enable or bool(rollout.custom_episode.path)
 
 
 @dataclass
@@ -181,8 +179,18 @@ class OptimConfig:
 
 
 @dataclass
-class FsdpConfig:
+class FrozenOffloadConfig:
+    param_offload: bool = key(False, "Keep the weights in host memory while the model does not run.", free=True)
+
+
+@dataclass
+class OffloadConfig(FrozenOffloadConfig):
     optimizer_offload: bool = key(False, "Keep AdamW's moments, 8 bytes a parameter, in host memory.", free=True)
+
+
+@dataclass
+class FsdpConfig(OffloadConfig):
+    fsdp_size: int = key(-1, "Shard each model over so many ranks, and copy it across; -1 is all.", least=-1, free=True)
 
 
 @dataclass
@@ -199,7 +207,7 @@ class ActorConfig:
     ppo_epochs: int = key(1, "Passes over each batch.", least=1)
     ppo_max_token_len_per_gpu: int | None = key(
         None,
-        "Most tokens in a micro-batch; by default what free GPU memory allows, or 2048 on a CPU.",
+        "Most tokens of a micro-batch on one rank; by default what free GPU memory allows, or 2048 on a CPU.",
         least=2,
         free=True,
     )
@@ -219,9 +227,15 @@ class ActorConfig:
     use_kl_loss: bool = key(False, "Add a KL term against the starting model.")
     kl_loss_coef: float = key(0.001, "Weight of the KL term.", least=0)
     kl_loss_type: str = key("low_var_kl", "The KL term's estimator.", choices=_KL_FORMS)
+    ulysses_sequence_parallel_size: int = key(1, "Ranks that split each sequence, for all models.", least=1, free=True)
     share_prefix: bool = key(True, "Compute a prompt once for the samples that share it.", free=True)
     use_torch_compile: bool = key(True, "Compile the layers and the head, on a GPU.", free=True)
     max_skipped_updates: int = key(3, "Stop at this many non-finite gradients in a row.", least=1, free=True)
+
+
+@dataclass
+class RefConfig:
+    fsdp_config: FrozenOffloadConfig = section(FrozenOffloadConfig)
 
 
 @dataclass
@@ -233,6 +247,7 @@ class CriticModelConfig:
 class CriticConfig:
     model: CriticModelConfig = section(CriticModelConfig)
     optim: OptimConfig = section(OptimConfig, lr=1e-5)
+    fsdp_config: OffloadConfig = section(OffloadConfig)
     grad_clip: float = key(1.0, "Largest gradient norm.", above=0)
     cliprange_value: float = key(0.5, "A value is clipped this far from the one before the update.", above=0)
 
@@ -359,22 +374,12 @@ class Config:
     data: DataConfig = section(DataConfig)
     rollout: RolloutConfig = section(RolloutConfig)
     actor: ActorConfig = section(ActorConfig)
+    ref: RefConfig = section(RefConfig)
     critic: CriticConfig = section(CriticConfig)
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
     distillation: DistillationConfig = section(DistillationConfig)
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
-
-
-def reward_weights(config: Config) -> dict[str, float]:
-    """The rewards that are summed. The grader steps back for one that can stand alone, unless it is given a weight."""
-    reward = config.reward
-    custom, model = reward.custom_reward_function.path, reward.reward_model.model_path
-    group = reward.custom_group_function.path
-    grader = "grader" in reward.weights or not (custom or model or group)
-    episode = config.rollout.custom_episode.path and not (custom or grader)  # else it stands in for one of those
-    in_use = {"custom": custom, "grader": grader, "episode": episode, "model": model, "group": group}
-    return {name: reward.weights.get(name, 1.0) for name in (*filter(in_use.get, in_use), *reward.functions)}
 
 
 ALIASES = {

@@ -55,6 +55,12 @@ RENAMED = {
         f"{role}.optim.{old}": f"{role}.grad_clip" for role in ("actor", "critic") for old in ("clip_grad", "grad_clip")
     },
     **{f"{role}.optim.warmup_style": f"{role}.optim.lr_scheduler_type" for role in ("actor", "critic")},
+    **{
+        f"critic.{old}.{kind}_offload": f"critic.fsdp_config.{kind}_offload"
+        for old in ("fsdp", "model.fsdp_config")
+        for kind in ("param", "optimizer")
+    },
+    "actor.fsdp_config.ulysses_sequence_parallel_size": "actor.ulysses_sequence_parallel_size",
     "custom_reward_function": "reward.custom_reward_function",
     "reward_model.enable": "reward.reward_model.enable",
     "reward_model.model.path": "reward.reward_model.model_path",
@@ -160,7 +166,7 @@ IGNORED = (
     """*micro_batch_size *micro_batch_size_per_gpu *use_dynamic_bsz *max_token_len_per_gpu *.use_remove_padding
     *.pad_to_length* actor.use_prefix_grouper trainer.balance_batch data.val_batch_size data.gen_batch_size
     algorithm.filter_groups.max_inflight_gen_batches""",
-    # Layouts: weights are sharded over all ranks, and each rank has a whole engine
+    # Layouts that we lack; and those of other models, which follow the actor's
     """rollout.*_parallel_size *.ulysses_sequence_parallel_size critic.fsdp critic.model.fsdp_config
     *.enable_activation_offload* *.param_offload *.grad_offload *.offload_policy *.fsdp_size *.wrap_policy
     *.reshard_after_forward *.forward_prefetch *.forward_only *.use_orig_params *.use_no_sync_* *.turbo_config""",
@@ -340,9 +346,12 @@ def _our_value(entry: _Entry, result: Translation) -> Any:
 
 
 def _unused_keys(config: Config) -> list[str]:
-    keys, budget = list(idle_keys(config)), config.actor.ppo_max_token_len_per_gpu
-    if budget and budget < config.data.max_prompt_length + config.data.max_response_length:
-        keys.append("actor.ppo_max_token_len_per_gpu")  # in verl, ranks may share a sequence
+    keys, actor = list(idle_keys(config)), config.actor
+    budget = (actor.ppo_max_token_len_per_gpu or 0) * actor.ulysses_sequence_parallel_size
+    if 0 < budget < config.data.max_prompt_length + config.data.max_response_length:
+        keys.append("actor.ppo_max_token_len_per_gpu")  # verl reads it only with use_dynamic_bsz
+    if config.rollout.name == "hf" and config.rollout.tensor_model_parallel_size > 1:
+        keys.append("rollout.tensor_model_parallel_size")
     for role, optim in (("actor", config.actor.optim), ("critic", config.critic.optim)):
         if optim.lr_warmup_steps and optim.lr_warmup_steps_ratio:
             keys.append(f"{role}.optim.lr_warmup_steps_ratio")

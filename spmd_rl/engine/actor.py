@@ -12,7 +12,7 @@ from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.errors import RunError
 from spmd_rl.parallel.status import status
 
-_GAP = "rollout/logprob_gap"
+_GAP, _STALE_GAP = "rollout/logprob_gap", "rollout/stale_logprob_gap"
 
 
 class Actor(Learner):
@@ -25,7 +25,7 @@ class Actor(Learner):
         if weights_are_samplers:
             self._check_gap(metrics)
         else:
-            metrics.pop(_GAP, None)
+            metrics = {name: value for name, value in metrics.items() if name not in (_GAP, _STALE_GAP)}
         return metrics | {"actor/grad_norm": self.step(lr)}
 
     @torch.no_grad()
@@ -56,12 +56,14 @@ class Actor(Learner):
         losses, clipped = self._loss(log_probs, old, advantages, micro.lengths, settings)
         correction, is_corrected = self._correction(micro)
         loss = (losses * torch.where(is_corrected, correction, 1.0) * micro.policy_weights).sum()
+        gaps = (log_probs - micro.sampler_log_probs).abs()
         figures = {
             "actor/pg_loss": total(loss),
             "actor/entropy": mean(entropy),
             "actor/pg_clipfrac": mean(clipped),
             "actor/ppo_kl": mean(old - log_probs),
-            _GAP: mean((log_probs - micro.sampler_log_probs).abs(), ~micro.is_stale),
+            _GAP: mean(gaps, ~micro.is_stale),
+            _STALE_GAP: mean(gaps, micro.is_stale),
             "rollout/importance_weight": mean(correction, is_corrected),
         }
         if "teacher" in micro.frozen:
@@ -80,10 +82,13 @@ class Actor(Learner):
         return weights, micro.is_stale | bool(settings.rollout_is)
 
     def _check_gap(self, metrics: dict[str, float]) -> None:
-        if (gap := metrics.get(_GAP, 0)) > self._config.rollout.max_logprob_gap:
+        """Where sampling runs ahead, no token may be of the current weights. Older ones get more room."""
+        rollout, is_fresh = self._config.rollout, _GAP in metrics
+        gap = metrics[_GAP] if is_fresh else metrics.get(_STALE_GAP, 0)
+        if gap > rollout.max_logprob_gap * (1 if is_fresh else 1 + rollout.max_staleness):
             raise RunError(
                 f"the trainer's log-probs differ from the sampler's by {gap:.3g} on average (healthy: about 0.02 "
                 "in bfloat16), so no step was taken. Usually the engine has the wrong weights, runs the model "
                 "differently, or samples with other settings (see rollout.engine_kwargs). "
-                f"rollout.max_logprob_gap ({self._config.rollout.max_logprob_gap}) sets this limit"
+                f"rollout.max_logprob_gap ({rollout.max_logprob_gap}) sets this limit"
             )

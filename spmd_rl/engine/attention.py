@@ -11,9 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from spmd_rl.engine.packing import Layout
+from spmd_rl.engine.ulysses import Whole
 
 PACKED_ATTENTION = "spmd_rl_packed"
-_HANDLED = {"packed_layout", "scaling", "sliding_window", "softcap", "s_aux"}
+_HANDLED = {"packed_layout", "token_split", "scaling", "sliding_window", "softcap", "s_aux"}
 _IRRELEVANT = {"position_ids", "cache_position", "position_embeddings", "use_cache", "return_dict"}
 # Grouped KV heads need this flag from torch 2.13 on; 2.11 takes them as they are, and rejects it.
 _GROUPED_HEADS: dict[str, Any] = (
@@ -42,21 +43,24 @@ def packed_attention(
     """Takes (1, heads, tokens, head size) and returns (1, tokens, heads, head size)."""
     if unknown := unknown_arguments({**arguments, "attention_mask": attention_mask}):
         raise NotImplementedError(f"packed attention does not know the arguments {unknown}")
+    split: Whole = arguments["token_split"]
     layout: Layout = arguments["packed_layout"]
     scale, window = arguments.get("scaling"), arguments.get("sliding_window")
     softcap, sinks = arguments.get("softcap"), arguments.get("s_aux")
-    query = query[0].transpose(0, 1).contiguous()
-    key, value = (states[0].transpose(0, 1).index_select(0, layout.key_index) for states in (key, value))
+    query, key, value = split.by_heads(*(states[0].transpose(0, 1) for states in (query, key, value)))
+    query, key, value = query.contiguous(), *(states.index_select(0, layout.key_index) for states in (key, value))
+    output: Any
     if softcap is not None or sinks is not None or not _fits_flash(query, value):
-        return _by_segment(query, key, value, layout, scale, window, softcap, sinks)[None], None
-    # With fewer queries than keys the causal mask is aligned bottom-right, as a shared prefix needs.
-    output: Any = varlen_attn(
-        *(query, key, value, layout.query_bounds, layout.key_bounds, layout.max_query, layout.max_key),
-        scale=scale,
-        window_size=(-1 if window is None else window - 1, 0),
-        **_GROUPED_HEADS,
-    )
-    return output[None], None
+        own_sinks = None if sinks is None else split.own_heads(sinks)
+        output = _by_segment(query, key, value, layout, scale, window, softcap, own_sinks)
+    else:  # with fewer queries than keys the causal mask is aligned bottom-right, as a shared prefix needs
+        output = varlen_attn(
+            *(query, key, value, layout.query_bounds, layout.key_bounds, layout.max_query, layout.max_key),
+            scale=scale,
+            window_size=(-1 if window is None else window - 1, 0),
+            **_GROUPED_HEADS,
+        )
+    return split.by_tokens(output)[None], None
 
 
 def _fits_flash(query: torch.Tensor, value: torch.Tensor) -> bool:

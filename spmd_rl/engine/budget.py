@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from spmd_rl.engine.footprint import Footprint
 from spmd_rl.engine.packing import pack
 from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.parallel.rendezvous import ranks_per_gpu
@@ -15,27 +16,31 @@ _HEAD_BYTES = 3 << 30
 
 
 def token_budget(model: ShardedModel, longest: int) -> int:
-    """Call it on all ranks, while the engine holds what it will hold during updates."""
-    if model.ranks.device.type != "cuda" or model.packing_obstacle:
-        return max(longest, _ON_CPU)
-    # Kernels are tuned to the first size that they see. So a small eager probe finds a large size that is safe.
-    with torch.compiler.set_stance("force_eager"):
-        safe = _tokens_that_fit(model, _STEP, longest)
-    return max(longest, _tokens_that_fit(model, min(max(safe, _STEP), _LARGEST_PROBE), longest))
+    """Per rank. Call it on all trainers, while the engine holds what it will hold during updates."""
+    least = -(-longest // model.trainers.team.size)
+    if model.device.type != "cuda" or model.packing_obstacle:
+        return max(least, _ON_CPU)
+    with model.on_device():
+        # Kernels are tuned to the first size that they see. So a small eager probe finds a large size that is safe.
+        with torch.compiler.set_stance("force_eager"):
+            safe = _tokens_that_fit(model, _STEP, longest)
+        return max(least, _tokens_that_fit(model, min(max(safe, _STEP), _LARGEST_PROBE), longest))
 
 
 def _tokens_that_fit(model: ShardedModel, probe_tokens: int, longest: int) -> int:
     """From what a forward keeps, which is measured, and what one layer's backward needs, by its shape."""
-    length = min(_PROBE_LENGTH, longest // 2)
+    length, trainers = min(_PROBE_LENGTH, longest // 2), model.trainers
     half = probe_tokens // (4 * length)
-    kept = _kept_bytes(model, 2 * half, length) - _kept_bytes(model, half, length)
-    config = model.model.config.get_text_config()
+    more, fewer = (_kept_bytes(model, count * trainers.team.size, length) for count in (2 * half, half))
+    config, footprint = model.model.config.get_text_config(), Footprint.of(model.model)
     width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    per_token = max(0, kept) / (half * (2 * length - 1)) + (6 * width + 12 * config.hidden_size) * model.dtype.itemsize
+    backward = (6 * width + 12 * config.hidden_size) * model.dtype.itemsize
+    per_token = max(0, more - fewer) / (half * (2 * length - 1)) + backward
+    fixed = footprint.in_update(trainers.shards.size, model.keeps_gathered) + footprint.reduction + _HEAD_BYTES
     torch.cuda.empty_cache()
-    model.ranks.barrier()
-    room = torch.cuda.mem_get_info()[0] / ranks_per_gpu() * _USABLE_SHARE - model.update_bytes() - _HEAD_BYTES
-    return min(_MOST, *model.ranks.gather(int(room / per_token) // _STEP * _STEP))
+    trainers.everyone.barrier()
+    room = torch.cuda.mem_get_info()[0] / ranks_per_gpu() * _USABLE_SHARE - fixed
+    return min(_MOST, *trainers.everyone.gather(int(room / per_token) // _STEP * _STEP))
 
 
 def _kept_bytes(model: ShardedModel, sequences: int, length: int) -> int:
@@ -43,7 +48,7 @@ def _kept_bytes(model: ShardedModel, sequences: int, length: int) -> int:
         return 0
     ids, trained = [np.zeros(length, int)] * sequences, [np.ones(length, bool)] * sequences
     before = torch.cuda.memory_allocated()
-    outputs = model.predict(pack(ids, ids, trained, range(sequences), model.ranks.device))
+    outputs = model.predict(pack(ids, ids, trained, range(sequences), model.device))
     kept = torch.cuda.memory_allocated() - before
     outputs[0].sum().backward()  # FSDP expects one
     model.model.zero_grad()

@@ -19,6 +19,7 @@ class Footprint:
     layer_input: int
     layer_activations: int
     kv_cache: int
+    kv_heads: int
 
     @classmethod
     def of(cls, model: Any) -> "Footprint":
@@ -27,7 +28,8 @@ class Footprint:
         total, hidden = sum(parameter.numel() for parameter in parameters), config.hidden_size
         heads = getattr(config, "num_attention_heads", None) or 1
         head_size = getattr(config, "head_dim", None) or hidden // heads
-        queries, keys = heads * head_size, (getattr(config, "num_key_value_heads", None) or heads) * head_size
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        queries, keys = heads * head_size, kv_heads * head_size
         return cls(
             parameters=total,
             trained=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
@@ -36,20 +38,30 @@ class Footprint:
             layer_input=2 * hidden,
             layer_activations=2 * (4 * hidden + 2 * queries + 2 * keys + _mlp_values(config)),
             kv_cache=4 * keys * len(layers),
+            kv_heads=kv_heads,
         )
 
-    def resident(self, ranks: int, is_offloaded: bool) -> float:
-        """Weights, and AdamW's moments."""
-        return ((4 if is_offloaded else 12) * self.trained + 2 * (self.parameters - self.trained)) / ranks
+    @property
+    def weights(self) -> int:
+        """Those that train are in float32."""
+        return 2 * (self.parameters + self.trained)
 
-    def update(self, ranks: int, tokens: int, is_offloaded: bool, recomputes: bool) -> float:
-        """What passes over micro-batches of `tokens` add to that."""
-        keeps_all = ranks == 1 and self.trained == self.parameters and not is_offloaded
-        weights = 2 * (self.parameters if keeps_all else self.gathered)
+    @property
+    def moments(self) -> int:
+        return 8 * self.trained
+
+    @property
+    def reduction(self) -> int:
+        """The gathered weights' gradients, and float32 copies to reduce."""
+        return 10 * min(self.gathered, self.trained)
+
+    def in_update(self, shards: int, keeps_gathered: bool) -> float:
+        """Gradients, and gathered weights."""
+        return 4 * self.trained / shards + 2 * (self.parameters if keeps_gathered else self.gathered)
+
+    def activations(self, tokens: int, recomputes: bool) -> int:
         kept = (self.layer_input if recomputes else self.layer_activations) * self.layers * bool(self.trained)
-        activations = tokens * (kept + self.layer_activations) + _HEAD_BYTES
-        reduction = 10 * min(self.gathered, self.trained)  # comes after the activations are gone
-        return 4 * self.trained / ranks + weights + max(activations, reduction)
+        return tokens * (kept + self.layer_activations) + _HEAD_BYTES
 
 
 def _mlp_values(config: Any) -> int:

@@ -21,10 +21,10 @@ Objective = Callable[[MicroBatch], tuple[torch.Tensor, Figures]]  # a micro-batc
 class Learner:
     def __init__(self, name: str, model: ShardedModel, config: Config) -> None:
         """`name` is its section of the config."""
-        self.name, self.model, self._ranks = name, model, model.ranks
+        self.name, self.model, self._ranks = name, model, model.trainers.data
         self.settings: ActorConfig | CriticConfig = getattr(config, name)
-        is_offloaded = config.actor.fsdp_config.optimizer_offload
-        self.optimizer = Optimizer(model.parameters, self.settings.optim, model.ranks, is_offloaded)
+        is_offloaded = self.settings.fsdp_config.optimizer_offload
+        self.optimizer = Optimizer(model.parameters, self.settings.optim, model.trainers.shards, is_offloaded)
         self._skipped_in_a_row, self._most_skipped = 0, config.actor.max_skipped_updates
 
     def accumulate(self, micro_batches: list[MicroBatch], objective: Objective) -> dict[str, float]:
@@ -60,7 +60,7 @@ class Learner:
 
     def _forward_backward(self, micro: MicroBatch, objective: Objective) -> Figures:
         loss, figures = objective(micro)
-        # FSDP averages gradients over ranks, and the weights already divide by the whole step's count.
+        # FSDP averages over ranks, each of a team has the whole loss, and that is divided by the step's count already.
         (loss * self._ranks.size).backward()
         status.progress()
         return figures

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
@@ -34,13 +32,9 @@ class Optimizer:
     def __init__(
         self, parameters: Mapping[str, DTensor], config: OptimConfig, ranks: Ranks, is_offloaded: bool
     ) -> None:
-        """Offloaded moments live on the host, and visit the device a piece at a time."""
+        """`ranks` hold one copy of the weights. Offloaded moments visit the device a piece at a time."""
         self._parameters, self._config, self._ranks, self._is_offloaded = parameters, config, ranks, is_offloaded
-        zeros = (
-            partial(zeros_on_host, mesh=DeviceMesh.from_group(ranks.control, "cpu"))
-            if is_offloaded
-            else torch.zeros_like
-        )
+        zeros = zeros_on_host if is_offloaded else torch.zeros_like
         self.moments: dict[str, dict[str, Any]] = {
             kind: {name: zeros(parameter) for name, parameter in parameters.items()}
             for kind in ("exp_avg", "exp_avg_sq")

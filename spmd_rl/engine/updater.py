@@ -20,8 +20,8 @@ from spmd_rl.engine.micro_batch import MicroBatch, to_device
 from spmd_rl.engine.models import Models, Sources
 from spmd_rl.engine.optimizer import learning_rate
 from spmd_rl.engine.sharded_model import ShardedModel
-from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
+from spmd_rl.parallel.topology import Trainers
 from spmd_rl.pretrained.lora import adapters_off
 
 Steps = list[list[MicroBatch]]
@@ -30,13 +30,15 @@ Steps = list[list[MicroBatch]]
 class Updater:
     """Metrics are means over a rollout's optimizer steps, and the same on all ranks."""
 
-    def __init__(self, config: Config, sources: Sources, algorithm: Algorithm, total_steps: int, ranks: Ranks) -> None:
-        self._config, self._total_steps, self._ranks = config, total_steps, ranks
-        self.models = Models(config, sources, ranks)
+    def __init__(
+        self, config: Config, sources: Sources, algorithm: Algorithm, total_steps: int, trainers: Trainers
+    ) -> None:
+        self._config, self._total_steps, self._ranks = config, total_steps, trainers.data
+        self.models = Models(config, sources, trainers)
         self.policy, self.actor = self.models.policy, Actor(self.models.policy, config, algorithm.loss)
         self.critic = Critic(self.models.critic, config) if self.models.critic else None
         self.learners: list[Learner] = [self.actor, self.critic] if self.critic else [self.actor]
-        self._credit = Credit(config.algorithm, algorithm, ranks)
+        self._credit = Credit(config.algorithm, algorithm, trainers.data)
 
     def update(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
         steps = [self._prepare(mini_batch) for mini_batch in mini_batches]
@@ -46,7 +48,7 @@ class Updater:
 
     def imitate(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
         [micro_batches], start = map(self._prepare, mini_batches), time.perf_counter()
-        with status.phase("update_actor"):
+        with status.phase("update_actor"), self.policy.on_device(is_training=True):
             return self.actor.imitate(micro_batches, self._lr(self.actor, step)) | self._usage(micro_batches, start)
 
     def log_likelihood(self, mini_batch: MiniBatch) -> float:
@@ -96,14 +98,13 @@ class Updater:
         if not self.critic:
             return {}
         lr = self._lr(self.critic, step)
-        with status.phase("update_critic"):
-            return average([self.critic.fit(each, lr) for each in steps * self._config.actor.ppo_epochs]) | {
-                "critic/lr": lr
-            }
+        with status.phase("update_critic"), self.critic.model.on_device(is_training=True):
+            results = [self.critic.fit(each, lr) for each in steps * self._config.actor.ppo_epochs]
+        return average(results) | {"critic/lr": lr}
 
     def _update_actor(self, steps: Steps, step: int) -> dict[str, float]:
         lr, start = self._lr(self.actor, step), time.perf_counter()
-        with status.phase("update_actor"):
+        with status.phase("update_actor"), self.policy.on_device(is_training=True):
             if step < self._config.trainer.critic_warmup:
                 return self.actor.watch(steps[0])
             schedule = enumerate(steps * self._config.actor.ppo_epochs)
@@ -120,16 +121,18 @@ class Updater:
         tokens, flops = map(sum, zip(*self._ranks.gather((tokens, flops)), strict=True))
         usage: dict[str, float] = {"perf/computed_tokens": tokens, "perf/micro_batches": len(micro_batches)}
         if peak := peak_flops(self._ranks.device):
-            usage["perf/mfu/actor"] = flops * self._config.actor.ppo_epochs / (seconds * peak * self._ranks.size)
+            possible = seconds * peak * self.policy.trainers.everyone.size
+            usage["perf/mfu/actor"] = flops * self._config.actor.ppo_epochs / possible
         return usage
 
 
 @torch.no_grad()
 def _freeze(name: str, model: ShardedModel, micro_batches: list[MicroBatch]) -> None:
-    for micro in micro_batches:
-        micro.frozen[name] = micro.counted(model.predict(micro.row)[0])
-        status.progress()
-    model.release_gathered()
+    with model.on_device():
+        for micro in micro_batches:
+            micro.frozen[name] = micro.counted(model.predict(micro.row)[0])
+            status.progress()
+        model.release_gathered()
 
 
 def _flat(steps: Steps) -> list[MicroBatch]:

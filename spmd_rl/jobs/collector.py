@@ -1,23 +1,27 @@
 """Gets each training step its groups from the pool, and holds those that are carried to a later step.
 
 With `rollout.max_staleness` above 0, two batches are under way, and a step takes the first batch's worth to finish.
-No group is given up: one that reaches the bound is due, and the step waits for it.
+No group is given up: one that reaches the bound is due, and the step waits for it. Ranks that only sample go on
+with them during the update.
 With `algorithm.filter_groups`, a step takes the earliest draws that pass, however long they took.
 """
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from spmd_rl.config.schema import is_multi_turn
+from spmd_rl.config.derived import is_multi_turn
 from spmd_rl.jobs.quota import Quota
 from spmd_rl.jobs.sampler import new_group
 from spmd_rl.jobs.train_plan import TrainPlan
 from spmd_rl.parallel.status import status
 from spmd_rl.records import Group, Sample, samples_as_json, samples_from_json
+from spmd_rl.run.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -29,24 +33,41 @@ class Rollout:
     dropped: list[Group] = field(default_factory=list)  # this rank's, by the filter
 
 
+@dataclass(frozen=True)
+class _Round:
+    """One stretch of sampling under the same weights."""
+
+    version: int
+    quota: Quota
+    fresh: Iterator[Group | None]
+    in_flight: int
+    under_way: int  # over all ranks
+    known_before: int  # groups that all ranks held or had dropped
+
+
 class Collector:
     def __init__(self, plan: TrainPlan) -> None:
         self._plan, self._ranks, self._pool = plan, plan.ranks, plan.sampler.new_pool(plan.recipe)
         self._batch_size, self._staleness = plan.config.data.train_batch_size, plan.config.rollout.max_staleness
         self._finished: list[Group] = []
+        self._dropped: list[Group] = []  # by the filter, since the last step
         self.draws = 0  # prompts drawn so far, by all ranks
 
     def collect(self, version: int) -> Rollout:
         """Raises Stopped, on all ranks, if asked to stop."""
         with status.phase("gen"):
             start, first_draw = time.perf_counter(), self.draws
-            dropped = self._sample(version)
+            work = self._deal(version, self._plan.groups_under_way, steps_left=self._plan.total_steps - version)
+            self._sample(work, lambda: work.under_way > self._batch_size and work.quota.is_met())
+            self._ranks.stop_if_asked()
+            self._count_draws(work)
             seconds = max(0, self._pool.last_token_time - start), time.perf_counter() - start
         sampling, total = np.max(self._ranks.gather(seconds), axis=0).tolist()
         urgency = self._ranks.gather([(not self._is_due(group, version), group.draw) for group in self._finished])
         chosen = {draw for _, draw in sorted(entry for own in urgency for entry in own)[: self._batch_size]}
         groups = [self._for_training(group) for group in self._finished if group.draw in chosen]
         self._finished = [group for group in self._finished if group.draw not in chosen]
+        dropped, self._dropped = self._dropped, []
         if not self._staleness and len(chosen) == self._batch_size:
             # Draws that the filter turned out not to need are made again, under the next weights.
             self.draws = max(first_draw, max(chosen) + 1)
@@ -54,6 +75,21 @@ class Collector:
         # Rewards overlap sampling, so their time is what they add after the last token.
         timings = {"timing_s/gen": sampling, "timing_s/reward": total - sampling}
         return Rollout(sorted(groups, key=lambda group: group.draw), sorted(chosen), version, timings, dropped)
+
+    @contextmanager
+    def sampling_ahead(self, version: int) -> Iterator[None]:
+        """Around the update that `version` gets. A rank that leaves the block samples until all have."""
+        if not (self._staleness and self._plan.topology.layout.only_sampling):
+            yield
+            return
+        # What begins now is a step old at the next step. With a bound of 1 it is all due then, so it must fit a batch.
+        wanted = min(self._plan.groups_under_way, self._staleness * self._batch_size)
+        work, arrived = self._deal(version, wanted, self._plan.total_steps - version - 1), self._ranks.counter()
+        yield
+        arrived.add(1)
+        with status.phase("gen_ahead"):
+            self._sample(work, lambda: arrived.add(0) == self._ranks.size)
+            self._count_draws(work)
 
     def carried(self) -> list[dict[str, Any]]:
         """This rank's groups that no step has trained on, for a checkpoint. Those of a stopped step are drawn again."""
@@ -67,9 +103,11 @@ class Collector:
             if group.draw < self.draws
         ]
 
-    def restore(self, draws: int, carried: list[dict[str, Any]]) -> None:
-        self.draws = draws
-        for stored in carried:
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.draws, topology = checkpoint.state["draws"], self._plan.topology
+        if not topology.takes_prompts:
+            return
+        for stored in checkpoint.carried(topology.engine_number, topology.layout.engines):
             group = self._draw(stored["draw"])
             # They differ only in a run that was made to go on with other settings.
             if (group.prompt.token_ids, len(group.samples)) == (stored["prompt_ids"], len(stored["samples"])):
@@ -88,29 +126,32 @@ class Collector:
         oldest = min((s.weight_versions[0] for s in group.samples if s.weight_versions), default=version)
         return oldest + self._staleness <= version and oldest < version
 
-    def _sample(self, version: int) -> list[Group]:
-        """Runs the pool until all ranks together have the due groups, and a batch in all. Returns those dropped."""
-        plan, dropped = self._plan, []
+    def _deal(self, version: int, wanted: int, steps_left: int) -> _Round:
+        """Tops the groups under way up to `wanted`, but not beyond what the run will train on."""
+        plan = self._plan
         quota = Quota(plan.config, self._ranks, {group.draw for group in self._held() if self._is_due(group, version)})
-        held = sum(self._ranks.gather(len(self._held())))
-        under_way = max(held, min(plan.groups_under_way, (plan.total_steps - version) * self._batch_size))
+        held, dropped = np.sum(self._ranks.gather((len(self._held()), len(self._dropped))), axis=0).tolist()
+        under_way = max(held, min(wanted, steps_left * self._batch_size))
         for group in self._finished:
             quota.note(group.draw, is_kept=True)
         first, in_flight = plan.sampler.deal(under_way - held, under_way, plan.recipe, self._is_fixed())
-        numbers = chain(first, quota.refills(under_way - held, lambda: len(self._pool.unfinished)))
-        fresh = (None if number is None else self._draw(self.draws + number) for number in numbers)
-        can_pause = under_way > self._batch_size
-        for group in self._pool.stream(fresh, in_flight, version, lambda: can_pause and quota.is_met()):
+        refills = quota.refills(under_way - held, lambda: len(self._pool.unfinished))
+        fresh = (None if number is None else self._draw(self.draws + number) for number in chain(first, refills))
+        return _Round(version, quota, fresh, in_flight, under_way, held + dropped)
+
+    def _sample(self, work: _Round, is_enough: Callable[[], bool]) -> None:
+        plan = self._plan
+        for group in self._pool.stream(work.fresh, work.in_flight, work.version, is_enough):
             trained = self._for_training(group)
             is_kept = not plan.config.algorithm.filter_groups.enable or plan.algorithm.keeps(trained)
-            quota.note(group.draw, is_kept)
+            work.quota.note(group.draw, is_kept)
             if is_kept:
                 self._finished.append(group)
             else:
-                dropped.append(trained)
-        self._ranks.stop_if_asked()
-        self.draws += sum(self._ranks.gather(len(self._held()) + len(dropped))) - held
-        return dropped
+                self._dropped.append(trained)
+
+    def _count_draws(self, work: _Round) -> None:
+        self.draws += sum(self._ranks.gather(len(self._held()) + len(self._dropped))) - work.known_before
 
     def _for_training(self, group: Group) -> Group:
         if (index := self._plan.recipe.greedy_index) is None:

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from spmd_rl.config.schema import Config, reward_weights
+from spmd_rl.config.derived import reward_weights
+from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
 from spmd_rl.data.encoding import RowReader, Tokeniser
 from spmd_rl.data.prompts import PromptSet

@@ -11,6 +11,7 @@ from spmd_rl.balance.workload import Workload
 from spmd_rl.config.load import dump_config
 from spmd_rl.console import say
 from spmd_rl.engine.budget import token_budget
+from spmd_rl.engine.models import Models
 from spmd_rl.engine.updater import Updater
 from spmd_rl.errors import NothingToLearn, Stopped
 from spmd_rl.jobs.recorder import Recorder
@@ -27,9 +28,11 @@ class Loop(ABC):
     recorder: Recorder
 
     def __init__(self, plan: RunPlan) -> None:
-        self._plan, self.config, self.ranks = plan, plan.config, plan.ranks
-        with status.phase("load_model"):
-            self.updater = Updater(plan.config, plan.sources, plan.algorithm, plan.total_steps, plan.ranks)
+        self.plan, self.config, self.ranks = plan, plan.config, plan.ranks
+        self.updater: Updater | None = None  # a rank that only samples has none
+        if trainers := plan.topology.trainers:
+            with status.phase("load_model"):
+                self.updater = Updater(plan.config, plan.sources, plan.algorithm, plan.total_steps, trainers)
 
     @abstractmethod
     def step(self, step: int) -> dict[str, float]: ...
@@ -38,14 +41,14 @@ class Loop(ABC):
     def headline(self, metrics: dict[str, float]) -> str: ...
 
     def fit(self) -> None:
-        recorder, total = self.recorder, self._plan.total_steps
-        status.can_stop_cleanly, status.stop_file = True, self._plan.folder.stop_file
+        recorder, total = self.recorder, self.plan.total_steps
+        status.can_stop_cleanly, status.stop_file = True, self.plan.folder.stop_file
         is_shown = self.ranks.rank == 0 and "console" in self.config.trainer.logger
         try:
             recorder.begin()
             with progress("step", recorder.step, total, is_shown) as report:
                 for step in range(recorder.step + 1, total + 1):
-                    with trace_into(self._plan.trace_file(step)):
+                    with trace_into(self.plan.trace_file(step)):
                         metrics = self.step(step)
                     report(
                         step, f"{self.headline(metrics)}  {metrics['perf/throughput'] * self.ranks.size:,.0f} tokens/s"
@@ -62,14 +65,18 @@ class Loop(ABC):
     @cached_property
     def balancer(self) -> Balancer:
         """Made at the first update, when the memory that the engine leaves can be seen."""
-        settings, updater = self.config.actor, self.updater
-        budget = settings.ppo_max_token_len_per_gpu
-        if budget is None:
-            with status.phase("measure_memory"):
-                budget = min(token_budget(model, self._plan.longest) for model in updater.models.distinct())
-            say(f"micro-batches hold up to {budget} tokens (actor.ppo_max_token_len_per_gpu)")
-        workload = Workload.of_model(self._plan.source.text_config)
-        return Balancer(self.ranks, workload, budget, settings.share_prefix, not updater.models.packs)
+        models = self.updater.models if self.updater else None
+        budget, packs = self.ranks.gather((self._token_budget(models), models.packs) if models else (0, False))[0]
+        layout, workload = self.plan.topology.layout, Workload.of_model(self.plan.source.text_config)
+        return Balancer(self.ranks, layout, workload, budget, self.config.actor.share_prefix, not packs)
+
+    def _token_budget(self, models: Models) -> int:
+        if budget := self.config.actor.ppo_max_token_len_per_gpu:
+            return budget
+        with status.phase("measure_memory"):
+            budget = min(token_budget(model, self.plan.longest) for model in models.distinct())
+        say(f"micro-batches hold up to {budget} tokens (actor.ppo_max_token_len_per_gpu)")
+        return budget
 
     def performance(self, tokens: int, seconds: float) -> dict[str, float]:
         throughput = tokens / seconds / self.ranks.size

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from spmd_rl.config.schema import Config, is_multi_turn
+from spmd_rl.config.derived import is_multi_turn
+from spmd_rl.config.layout import Layout
+from spmd_rl.config.schema import Config
 from spmd_rl.console import say
 from spmd_rl.data.output import ADDED_COLUMNS, parquet_schema, write_rows
 from spmd_rl.data.prompts import has_responses
@@ -18,10 +20,11 @@ from spmd_rl.jobs.sampler import Sampler
 from spmd_rl.jobs.validation import combine_tallies
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
+from spmd_rl.parallel.topology import Topology
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.records import Group, Score
 from spmd_rl.reward.tally import Tally
-from spmd_rl.rollout.engines import choose_engine
+from spmd_rl.rollout.engines import choose_engine, engine_size
 from spmd_rl.rollout.episode import EpisodeFunction
 from spmd_rl.run.claim import claim_folder
 from spmd_rl.run.identity import Identity, identity_of
@@ -56,7 +59,10 @@ class OfflineJob:
             sampling_recipe(config, self._source, "log_probs" in data.output_fields) if self._source else None
         )
         self._engine_name = choose_engine(config.rollout, ranks.device) if self._source else ""
-        self._sampler = Sampler(config, ranks, self._source, is_graded)
+        layout = Layout(ranks.size, engine_size=engine_size(config.rollout, self._engine_name))
+        if self._source:
+            layout.check_models(self._source.text_config)
+        self._sampler = Sampler(config, Topology(ranks, layout), self._source, is_graded)
         self._prompts = load_prompts(self._table, config, self._sampler.script, ranks, is_graded)
         self._columns, self._tally = self._added_columns(), Tally()
         # New responses outdate what was known about the old ones.

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,20 +29,19 @@ class DataPosition(Protocol):
 
     def carried(self) -> list[dict[str, Any]]: ...
 
-    def restore(self, draws: int, carried: list[dict[str, Any]]) -> None: ...
+    def restore(self, checkpoint: Checkpoint) -> None: ...
 
 
 class Recorder:
     """Knows how far the run has got: `step` updates are done."""
 
     def __init__(
-        self, plan: RunPlan, updater: Updater, collector: DataPosition, validate: Validation, start: Start
+        self, plan: RunPlan, updater: Updater | None, collector: DataPosition, validate: Validation, start: Start
     ) -> None:
         self._plan, self._updater, self._ranks, self._trainer = plan, updater, plan.ranks, plan.config.trainer
         self._collector, self._run_validation, self._log = collector, validate, MetricsLog(plan.folder.metrics)
-        describe = partial(save_metadata, source=plan.source, model=updater.policy.model, dtype=updater.policy.dtype)
         keep = self._trainer.max_actor_ckpt_to_keep
-        self._saver = CheckpointSaver(plan.folder.checkpoints, keep, plan.ranks, describe)
+        self._saver = CheckpointSaver(plan.folder.checkpoints, keep, plan.ranks, self._save_metadata)
         self.step = start.step
         if start.checkpoint:
             self._restore(start.checkpoint)
@@ -90,13 +88,14 @@ class Recorder:
             self._saver.wait()
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        tensors = self._updater.tensor_state()
+        tensors = self._updater.tensor_state() if self._updater else {}
         if "critic" not in checkpoint.state and tensors.pop("critic", None):
             warn("the checkpoint has no critic, so a new one starts")
         with status.phase("load_checkpoint"):
             checkpoint.load_into(tensors, self._ranks.control)
-        self._updater.restore_counters(checkpoint.state)
-        self._collector.restore(checkpoint.state["draws"], checkpoint.carried(self._ranks.rank, self._ranks.size))
+        if self._updater:
+            self._updater.restore_counters(checkpoint.state)
+        self._collector.restore(checkpoint)
 
     def _is_validation_due(self) -> bool:
         if self.step == 0:
@@ -123,20 +122,23 @@ class Recorder:
         return metrics
 
     def _stage_checkpoint(self) -> None:
-        state = {"step": self.step, "draws": self._collector.draws, **self._updater.counters()}
+        tensors, counters = (self._updater.tensor_state(), self._updater.counters()) if self._updater else ({}, {})
+        state = {"step": self.step, "draws": self._collector.draws, **counters, "identity": self._plan.identity}
         with status.phase("save_checkpoint"):
-            self._saver.stage(
-                self._updater.tensor_state(), state | {"identity": self._plan.identity}, self._collector.carried()
-            )
+            self._saver.stage(tensors, state, self._collector.carried())
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
+    def _save_metadata(self, folder: Path) -> None:
+        assert self._updater  # rank 0 always trains
+        save_metadata(folder, self._plan.source, self._updater.policy.model, self._updater.policy.dtype)
+
     def _export(self, folder: Path, **note: Any) -> None:
+        if not self._updater:
+            return
         policy, source, note = self._updater.policy, self._plan.source, {"step": self.step, **note}
         with status.phase("export"):
-            adapters = policy.adapters()
-            export_model(
-                folder, policy.named_weights(), adapters, source, policy.model, policy.dtype, note, self._ranks
-            )
+            adapters, ranks = policy.adapters(), policy.trainers.everyone
+            export_model(folder, policy.named_weights(), adapters, source, policy.model, policy.dtype, note, ranks)
 
     def write_samples(self, rollout: Rollout) -> None:
         name, decode = f"{self.step + 1}.jsonl", self._plan.source.decode

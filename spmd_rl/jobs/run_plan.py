@@ -7,6 +7,7 @@ from typing import Any
 
 from spmd_rl.algorithms.choice import Algorithm
 from spmd_rl.balance import ceildiv
+from spmd_rl.config.layout import Layout
 from spmd_rl.config.schema import Config
 from spmd_rl.data.order import index_of_draw
 from spmd_rl.data.prompts import PromptSet
@@ -15,6 +16,7 @@ from spmd_rl.engine.models import Sources
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.inputs import total_limit
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.parallel.topology import Topology
 from spmd_rl.pretrained.instantiate import skeleton, trained_tensors, with_value_head
 from spmd_rl.pretrained.lora import add_adapters
 from spmd_rl.pretrained.source import ModelSource
@@ -29,7 +31,8 @@ from spmd_rl.storage import require_writable
 class RunPlan(ABC):
     command: str
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Ranks, layout: Layout, dry_run: bool = False) -> None:
+        """A dry run need not have the ranks that its layout is meant for."""
         self.config, self.ranks, self.folder = config, ranks, RunFolder.of(config.trainer)
         data = config.data
         train_table = Table(data.train_files, "data.train_files", data)
@@ -39,6 +42,8 @@ class RunPlan(ABC):
         self.sources, self.algorithm = Sources.of(config, self.source, self.longest), Algorithm(config)
         if config.model.lora_rank:
             self._shapes()  # checks the adapters' settings
+        layout.check_models(*(source.text_config for source in self.sources.each()))
+        self.topology = Topology(ranks, Layout(ranks.size) if dry_run else layout)
         self._check_budget()
         self._check_folders()
         self.loggers = installed_loggers(config.trainer.logger)
@@ -84,7 +89,7 @@ class RunPlan(ABC):
         lines = [
             f"model: {self.source.name} ({self.source.config.model_type}){adapters}",
             *(f"{role}: {source.name}" for role in ("critic", "teacher") if (source := getattr(self.sources, role))),
-            f"ranks: {self.ranks.size} on {self.ranks.device.type}",
+            f"ranks: {self.ranks.size} on {self.ranks.device.type}{self.topology.layout.describe()}",
             *self._describe_work(),
             f"run folder: {self.folder.path} ({'finished' if start.is_finished else beginning})",
         ]
@@ -99,10 +104,11 @@ class RunPlan(ABC):
         return shapes
 
     def _check_budget(self) -> None:
-        asked = self.config.actor.ppo_max_token_len_per_gpu
-        if asked and asked < self.longest:
+        asked, team = self.config.actor.ppo_max_token_len_per_gpu, self.config.actor.ulysses_sequence_parallel_size
+        if asked and asked * team < self.longest:
             raise UsageError(
-                f"actor.ppo_max_token_len_per_gpu ({asked}) is below the longest allowed sequence ({self.longest}). "
+                f"actor.ppo_max_token_len_per_gpu ({asked}) is below the longest allowed sequence ({self.longest})"
+                f"{f' over {team} ranks' * (team > 1)}. "
                 "Raise it, or lower data.max_prompt_length or data.max_response_length"
             )
 

@@ -8,13 +8,14 @@ from functools import partial
 import numpy as np
 
 from spmd_rl.balance import ceildiv
-from spmd_rl.config.schema import Config, is_multi_turn
+from spmd_rl.config.derived import is_multi_turn
+from spmd_rl.config.schema import Config
 from spmd_rl.console import say
 from spmd_rl.data.prompts import PromptSet
 from spmd_rl.jobs.script import Script
 from spmd_rl.parallel.loop import BackgroundLoop
-from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
+from spmd_rl.parallel.topology import Topology
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.records import Group, Prompt, Sample
 from spmd_rl.reward.rewards import Rewards
@@ -30,14 +31,15 @@ _CLEAN_UP_SECONDS = 10
 
 
 class Sampler:
-    def __init__(self, config: Config, ranks: Ranks, source: ModelSource | None, is_graded: bool) -> None:
+    def __init__(self, config: Config, topology: Topology, source: ModelSource | None, is_graded: bool) -> None:
         """Starts the reward workers, which checks the reward function. The engine comes later."""
-        self._config, self._ranks = config, ranks
-        self.script = Script(config, source, ranks) if source else None
-        self.loop = BackgroundLoop(ranks.device)
-        self._rewards = Rewards(config, ranks.device) if is_graded else None
+        self._config, self._topology, self._ranks = config, topology, topology.world
+        self.script = Script(config, source, self._ranks) if source else None
+        self.loop = BackgroundLoop(self._ranks.device)
+        self._rewards = Rewards(config, self._ranks.device) if is_graded and topology.takes_prompts else None
         if self._rewards:
             self.loop.run(self._rewards.start())
+        self._engine: Engine | None = None
         self._capacity = 0
 
     def start_engine(
@@ -47,28 +49,29 @@ class Sampler:
         episode: EpisodeFunction | None,
         start: int,
         from_disk: bool,
-    ) -> Engine:
+    ) -> Engine | None:
         """`loads` has (prompts at once over all ranks, recipe). `start` keeps a resumed job off old randomness."""
         assert self.script
-        rollout, ranks, source = self._config.rollout, self._ranks, self.script.chat.source
-        busiest = max(ceildiv(prompts, ranks.size) * recipe.n for prompts, recipe in loads)
-        self._capacity = min(busiest, max_sequences(rollout, name))
-        limits = EngineLimits(self._capacity, max(recipe.max_total_length for _, recipe in loads))
-        seed = derive_seed(self._config.trainer.seed, start, ranks.rank)
-        self._load_reward_model()  # first, since the engine sizes itself by the memory that is free
+        rollout, topology, source = self._config.rollout, self._topology, self.script.chat.source
         if name == "sglang":
             say("starting SGLang, which takes a minute or two")
+        if not topology.engine:
+            return None
+        busiest = max(ceildiv(prompts, topology.layout.engines) * recipe.n for prompts, recipe in loads)
+        self._capacity = min(busiest, max_sequences(rollout, name))
+        limits = EngineLimits(self._capacity, max(recipe.max_total_length for _, recipe in loads))
+        seed = derive_seed(self._config.trainer.seed, start, topology.engine_number)
+        self._load_reward_model()  # first, since the engine sizes itself by the memory that is free
         with status.phase("start_engine"):
-            engine = self.loop.run(start_engine(name, rollout, source, ranks.device, limits, seed, from_disk))
+            self._engine = self.loop.run(start_engine(name, rollout, source, topology.engine, limits, seed, from_disk))
         decode = partial(source.decode, skip_special_tokens=rollout.skip_special_tokens)
-        self._engine = engine
         self._writer = partial(Writer, chat=self.script.chat, episode=episode or self.script.episode, decode=decode)
-        return engine
+        return self._engine
 
     def new_pool(self, recipe: Recipe | None) -> RolloutPool:
         """Without a recipe it only scores."""
         self._load_reward_model()
-        writer = self._writer(Gate(self._engine), recipe=recipe) if recipe else None
+        writer = self._writer(Gate(self._engine), recipe=recipe) if recipe and self._engine else None
         return RolloutPool(self.loop, writer, self._rewards)
 
     @contextmanager
@@ -83,11 +86,14 @@ class Sampler:
 
     def deal(self, count: int, under_way: int, recipe: Recipe, is_fixed: bool = False) -> tuple[Iterable[int], int]:
         """This rank's part of range(count), taken as its engine has room; and how many groups to have in flight."""
-        ranks, fair_share = self._ranks, max(1, ceildiv(under_way, self._ranks.size))
+        topology, engines = self._topology, self._topology.layout.engines
+        shared, fair_share = self._ranks.share_out(count), max(1, ceildiv(under_way, engines))
+        if not topology.takes_prompts:
+            return (), 0
         if is_fixed:
-            return range(ranks.rank, count, ranks.size), fair_share
+            return range(topology.engine_number, count, engines), fair_share
         # Some wait in line, so that no slot stays empty. The rest are left for whichever engine runs dry.
-        return ranks.share_out(count), min(fair_share, ceildiv(self._capacity * 3 // 2, recipe.n))
+        return shared, min(fair_share, ceildiv(self._capacity * 3 // 2, recipe.n))
 
     def sweep(
         self, prompts: PromptSet, indices: np.ndarray, recipe: Recipe | None, version: int | None = None

@@ -1,6 +1,7 @@
 """How a row becomes a conversation: the chat format, and the episode that the config asks for."""
 
-from spmd_rl.config.schema import Config, is_multi_turn
+from spmd_rl.config.derived import is_multi_turn
+from spmd_rl.config.schema import Config
 from spmd_rl.console import say_here
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.pretrained.chat import ChatFormat

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from spmd_rl.balance.distribute import MiniBatch
+from spmd_rl.config.layout import Layout
 from spmd_rl.config.schema import Config
 from spmd_rl.console import say
 from spmd_rl.data.conversations import ConversationReader, ConversationTokeniser
 from spmd_rl.data.prompts import PromptSet
 from spmd_rl.data.table import Table
+from spmd_rl.engine.updater import Updater
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.collector import Rollout
 from spmd_rl.jobs.experience import to_batch
@@ -21,11 +24,12 @@ from spmd_rl.jobs.script import Script
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.status import status
 from spmd_rl.records import Group, Prompt, Sample, Score
+from spmd_rl.run.checkpoint import Checkpoint
 from spmd_rl.run.resume import Start
 
 
 def sft(config: Config, ranks: Ranks) -> None:
-    plan = SftPlan(config, ranks)
+    plan = SftPlan(config, ranks, replace(Layout.of(config, ranks.size), engine_size=1))
     run_loop(plan, lambda start: SftTrainer(plan, start))
 
 
@@ -58,9 +62,12 @@ class SftPlan(RunPlan):
 
 
 class SftTrainer(Loop):
+    plan: SftPlan
+    updater: Updater
+
     def __init__(self, plan: SftPlan, start: Start) -> None:
         super().__init__(plan)
-        self.plan, self.draws = plan, 0
+        self.draws = 0
         self.recorder = Recorder(plan, self.updater, self, self._validate, start)
 
     def step(self, step: int) -> dict[str, float]:
@@ -80,8 +87,8 @@ class SftTrainer(Loop):
         """Nothing is sampled, so a checkpoint needs only the data position."""
         return []
 
-    def restore(self, draws: int, carried: list[dict[str, Any]]) -> None:
-        self.draws = draws
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.draws = checkpoint.state["draws"]
 
     def _own(self, draws: range) -> range:
         return draws[self.ranks.rank :: self.ranks.size]

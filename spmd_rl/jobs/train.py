@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from spmd_rl.balance.distribute import MiniBatch
 from spmd_rl.config.schema import Config
 from spmd_rl.jobs.collector import Collector
 from spmd_rl.jobs.experience import add_advantages, to_batch
@@ -14,6 +15,7 @@ from spmd_rl.jobs.review import Reviewer
 from spmd_rl.jobs.train_plan import TrainPlan
 from spmd_rl.jobs.validation import validate
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.pretrained.instantiate import NamedTensors
 from spmd_rl.rollout.episode import EpisodeFunction
 from spmd_rl.rollout.handover import Handover
 from spmd_rl.run.resume import Start
@@ -32,17 +34,18 @@ class Trainer(Loop):
         self.handover = _start_engine(plan, start, episode)
         self.collector, self.reviewer = Collector(plan), Reviewer(plan.config, plan.ranks)
         self.recorder = Recorder(plan, self.updater, self.collector, partial(validate, plan), start)
-        self.handover.sync(self.updater.policy.named_weights(), version=start.step)
+        self.handover.sync(self._weights(), version=start.step)
 
     def step(self, step: int) -> dict[str, float]:
         began = time.perf_counter()
         rollout = self.collector.collect(version=step - 1)
         metrics = self.reviewer.review(rollout)
         self.handover.sleep()
-        batch = add_advantages(to_batch(rollout, self.config, self._plan.longest), self._plan.algorithm)
+        batch = add_advantages(to_batch(rollout, self.config, self.plan.longest), self.plan.algorithm)
         mini_batches = self.balancer.distribute(batch)
-        metrics |= self.updater.update(mini_batches, step)
-        self.handover.sync(self.updater.policy.named_weights(), version=step)
+        with self.collector.sampling_ahead(version=step - 1):
+            metrics |= self._update(mini_batches, step)
+        self.handover.sync(self._weights(), version=step)
         metrics |= self.performance(self._tokens(len(rollout.draws), metrics), time.perf_counter() - began)
         self.recorder.write_samples(rollout)
         self.recorder.end_step(metrics)
@@ -52,6 +55,12 @@ class Trainer(Loop):
         reward = metrics.get("filter/score", metrics["critic/score/mean"])  # the kept groups' says little
         teacher = f"  KL to teacher {metrics['distillation/kl']:.3f}" if "distillation/kl" in metrics else ""
         return f"reward {reward:.3f}{teacher}  length {metrics['response_length/mean']:.0f}"
+
+    def _update(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
+        return self.updater.update(mini_batches, step) if self.updater else {}
+
+    def _weights(self) -> NamedTensors | None:
+        return self.updater.policy.named_weights() if self.updater else None
 
     def _tokens(self, groups: int, metrics: dict[str, float]) -> int:
         samples = groups * self.config.rollout.n
@@ -65,4 +74,4 @@ def _start_engine(plan: TrainPlan, start: Start, episode: EpisodeFunction | None
     torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free
     engine = plan.sampler.start_engine(plan.engine_name, loads, episode, start.step, from_disk=False)
     plan.ranks.barrier()
-    return Handover(engine, plan.sampler.loop, plan.config.rollout)
+    return Handover(engine, plan.sampler.loop, plan.config.rollout, plan.topology)

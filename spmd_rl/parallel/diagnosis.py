@@ -14,9 +14,12 @@ from spmd_rl.errors import RunError, UsageError
 
 _OFFLOAD = "actor.fsdp_config.optimizer_offload=true"
 _TRAINER_MEMORY = (
-    f"lower actor.ppo_max_token_len_per_gpu, set model.enable_gradient_checkpointing=true or {_OFFLOAD}, or add GPUs"
+    f"lower actor.ppo_max_token_len_per_gpu, set model.enable_gradient_checkpointing=true or {_OFFLOAD}, or add GPUs. "
+    "If one sequence is too long for a GPU, raise actor.ulysses_sequence_parallel_size"
 )
-ENGINE_MEMORY = "lower rollout.gpu_memory_utilization or rollout.max_num_seqs"
+ENGINE_MEMORY = (
+    "lower rollout.gpu_memory_utilization or rollout.max_num_seqs, or raise rollout.tensor_model_parallel_size"
+)
 _MEMORY_ADVICE = {
     **dict.fromkeys(("update_actor", "update_critic", "old_log_prob", "ref", "teacher", "values"), _TRAINER_MEMORY),
     "update_weights": "lower rollout.gpu_memory_utilization or rollout.update_weights_bucket_megabytes",

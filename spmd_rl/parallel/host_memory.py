@@ -2,6 +2,7 @@
 
 import mmap
 import weakref
+from functools import cache
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -10,12 +11,20 @@ from torch.distributed.tensor import DTensor
 _SMALL_BYTES = 1 << 20
 
 
-def zeros_on_host(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    """Sharded as `tensor` is, over a mesh of the same ranks on the host."""
+def zeros_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Sharded as `tensor` is."""
     if not isinstance(tensor, DTensor):
         return _zeros_like(tensor)
-    local = _zeros_like(tensor.to_local())
+    local, mesh = _zeros_like(tensor.to_local()), _on_host(tensor.device_mesh)
     return DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+
+
+@cache
+def _on_host(mesh: DeviceMesh) -> DeviceMesh:
+    """Only says which rank has which part: nothing is sent over it."""
+    if mesh.ndim == 1:
+        return DeviceMesh.from_group(mesh.get_group(), "cpu")
+    return DeviceMesh.from_group(mesh.get_all_groups(), "cpu", mesh.mesh, mesh_dim_names=mesh.mesh_dim_names)
 
 
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:

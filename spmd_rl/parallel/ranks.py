@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ class Ranks:
     compute: dist.ProcessGroup
     control: dist.ProcessGroup
     store: dist.Store
+    compute_timeout: timedelta
 
     @property
     def rank(self) -> int:

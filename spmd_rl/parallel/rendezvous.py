@@ -19,16 +19,16 @@ _JOIN_SECONDS = 1800
 
 def join(collective_timeout: float = 3600) -> Ranks:
     store, rank, size = _open_store()
-    device = _claim_device()
+    device, timeout = _claim_device(), timedelta(seconds=collective_timeout)
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         store=dist.PrefixStore("groups", store),
         rank=rank,
         world_size=size,
-        timeout=timedelta(seconds=collective_timeout),
+        timeout=timeout,
     )
     assert dist.group.WORLD is not None
-    return Ranks(device, compute=dist.group.WORLD, control=new_host_group(), store=store)
+    return Ranks(device, compute=dist.group.WORLD, control=new_host_group(), store=store, compute_timeout=timeout)
 
 
 def new_host_group() -> dist.ProcessGroup:

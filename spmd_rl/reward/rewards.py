@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from spmd_rl.config.schema import Config, RewardFunctionConfig, reward_weights
+from spmd_rl.config.derived import reward_weights
+from spmd_rl.config.schema import Config, RewardFunctionConfig
 from spmd_rl.records import Group, Prompt, Sample, Score
 from spmd_rl.reward.answers import final_answer
 from spmd_rl.reward.model import RewardModel

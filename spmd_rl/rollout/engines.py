@@ -7,6 +7,7 @@ import torch
 from spmd_rl.config.schema import RolloutConfig
 from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
+from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.pretrained.instantiate import compute_dtype
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.rollout.hf import HFEngine
@@ -33,6 +34,13 @@ def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = F
     return "sglang"
 
 
+def engine_size(config: RolloutConfig, name: str) -> int:
+    """Ranks per engine. A config for GPUs should still run where `auto` falls back on the hf engine."""
+    if name == "hf" and config.tensor_model_parallel_size > 1:
+        warn("the hf engine runs whole on each rank, whatever rollout.tensor_model_parallel_size says")
+    return config.tensor_model_parallel_size if name == "sglang" else 1
+
+
 def max_sequences(config: RolloutConfig, name: str) -> int:
     return config.max_num_seqs or _MAX_SEQUENCES[name]
 
@@ -41,12 +49,13 @@ async def start_engine(
     name: str,
     config: RolloutConfig,
     source: ModelSource,
-    device: torch.device,
+    team: Ranks,
     limits: EngineLimits,
     seed: int,
     from_disk: bool,
 ) -> Engine:
-    """Without `from_disk` the engine has no weights until its first sync."""
+    """Without `from_disk` the engine has no weights until its first sync. `team` has the ranks that share it."""
+    device = team.device
     dtype = compute_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
     if name == "hf":
         return HFEngine(source, device, dtype, limits.sequences, from_disk)
@@ -55,7 +64,7 @@ async def start_engine(
     from spmd_rl.rollout.sglang.sessions import SessionEngine
 
     kind = SGLangEngine if metadata.version("sglang").startswith("0.") else SessionEngine
-    engine = kind(engine_arguments(config, source, device, dtype, limits, seed, from_disk), device, from_disk)
+    engine = kind(engine_arguments(config, source, device, dtype, limits, seed, from_disk), team, from_disk)
     await engine.freeze_heaps()
     return engine
 

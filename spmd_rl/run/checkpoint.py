@@ -86,10 +86,10 @@ class Checkpoint:
             if stored and (odd := sorted(name.removeprefix("model.") for name, _ in stored ^ wanted)):
                 raise UsageError(f"{self.folder} holds another architecture than this run's: {odd[0]} differs")
 
-    def carried(self, rank: int, size: int) -> list[Any]:
-        """One rank's share of them."""
+    def carried(self, engine: int, engines: int) -> list[Any]:
+        """One engine's share of them."""
         parts = sorted((self.folder / CARRIED_FOLDER).glob("*.json"))
-        return [group for part in parts[rank::size] for group in read_json(part)]
+        return [group for part in parts[engine::engines] for group in read_json(part)]
 
     @torch.no_grad()
     def load_into(self, tensors: dict[str, Any], group: dist.ProcessGroup | None) -> None:

@@ -6,14 +6,12 @@ import json
 import shutil
 import threading
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
@@ -40,8 +38,7 @@ class CheckpointSaver:
         """Copies the tensors aside, once the checkpoint before is on disk. `carried` has this rank's open groups."""
         self.wait()
         if self._host_copy is None:
-            mesh = DeviceMesh.from_group(self._group, "cpu")
-            self._host_copy = tree_map(partial(zeros_on_host, mesh=mesh), tensors)
+            self._host_copy = tree_map(zeros_on_host, tensors)
         with torch.no_grad():
             tree_map(lambda host, live: _local(host).copy_(_local(live)), self._host_copy, tensors)
         self._staged = self._host_copy, state

@@ -9,3 +9,4 @@ SGLANG_ON_CPU = [
 ]
 # SPMD_RL_TEST_CONFIG names a YAML file for a host on which SGLang's defaults do not run.
 SGLANG_ON_GPU = ["rollout.name=sglang", *filter(None, [os.environ.get("SPMD_RL_TEST_CONFIG")])]
+TWO_SHARDS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}  # on a CPU, SGLang wants a core named for each

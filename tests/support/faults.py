@@ -21,7 +21,7 @@ PLACES = {
     "journal": "spmd_rl.run.journal:Journal.append",
     "output": "spmd_rl.run.output_file:publish",
     "sync": "spmd_rl.rollout.handover:Handover.sync",
-    "send": "spmd_rl.rollout.handover:Handover._send",
+    "send": "spmd_rl.rollout.handover:Handover._load",
     "step": "spmd_rl.jobs.train:Trainer.step",
 }
 
@@ -85,10 +85,10 @@ def skip_sync(call):
 def alter_sync(call, name, factor):
     """Scales one tensor of a sync, or leaves it out if `factor` is None."""
 
-    def replacement(number, original, handover, weights):
+    def replacement(number, original, handover, engine, weights):
         if number == call:
             weights = ((n, t * factor if n == name else t) for n, t in weights if n != name or factor is not None)
-        original(handover, weights)
+        original(handover, engine, weights)
 
     _wrap("send", replacement)
 

@@ -8,11 +8,13 @@ import torch
 from spmd_rl.algorithms.choice import Algorithm
 from spmd_rl.balance.distribute import Balancer
 from spmd_rl.balance.workload import Workload
+from spmd_rl.config.layout import Layout
 from spmd_rl.config.load import load_config
 from spmd_rl.engine.models import Sources
 from spmd_rl.engine.updater import Updater
 from spmd_rl.jobs.collector import Rollout
 from spmd_rl.jobs.experience import add_advantages, to_batch
+from spmd_rl.parallel.topology import Topology
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.records import Group, Prompt, Sample, Score
 from tests.support.models import VOCAB_SIZE, plain_log_probs, plain_model
@@ -99,25 +101,32 @@ class Rig:
     def __init__(self, ranks, folder, settings=()):
         self.config, self.ranks = rig_config(folder, settings), ranks
         source, self.algorithm = ModelSource(self.config.model), Algorithm(self.config)
-        self.updater = Updater(self.config, Sources.of(self.config, source, 104), self.algorithm, 1, ranks)
-        self.policy, self.workload = self.updater.policy, Workload.of_model(source.text_config)
+        self.workload, self.layout = Workload.of_model(source.text_config), Layout.of(self.config, ranks.size)
+        self.updater = None  # as on a rank that only samples
+        if trainers := Topology(ranks, self.layout).trainers:
+            self.updater = Updater(self.config, Sources.of(self.config, source, 104), self.algorithm, 1, trainers)
+            self.policy = self.updater.policy
 
     def update(self, groups, budget, share_prefix=True):
         own = [group for group in groups if group.draw % self.ranks.size == self.ranks.rank]
         batch = add_advantages(
             to_batch(Rollout(own, [g.draw for g in groups], 1, {}), self.config, 104), self.algorithm
         )
-        balancer = Balancer(self.ranks, self.workload, budget, share_prefix, not self.updater.models.packs)
-        self.metrics = self.updater.update(balancer.distribute(batch), 1)
+        packs = self.ranks.on_first(lambda: self.updater.models.packs)
+        mini_batches = Balancer(self.ranks, self.layout, self.workload, budget, share_prefix, not packs).distribute(
+            batch
+        )
+        self.metrics = self.updater and self.updater.update(mini_batches, 1)
         return self.metrics
 
     def gradient(self, *arguments, **options):
         """The actor's first."""
-        return self.gradients(*arguments, **options)["actor"][0]
+        return self.gradients(*arguments, **options).get("actor", [None])[0]
 
     def gradients(self, *arguments, move=None, **options):
         """Per learner, at each optimizer step. `move` changes the weights at the start, and in place of each step."""
-        found = {learner.name: [] for learner in self.updater.learners}
+        learners = self.updater.learners if self.updater else []
+        found = {learner.name: [] for learner in learners}
 
         def read(learner, lr, max_norm):
             parameters = learner.model.parameters
@@ -127,10 +136,11 @@ class Rig:
                 move(p.to_local() for p in parameters.values())
             return norm
 
-        for learner in self.updater.learners:
+        for learner in learners:
             learner.optimizer.step = partial(read, learner)
             if move:
-                move(p.to_local() for p in learner.model.parameters.values())
+                with learner.model.on_device(is_training=True):
+                    move(p.to_local() for p in learner.model.parameters.values())
         self.update(*arguments, **options)
         return found
 

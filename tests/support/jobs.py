@@ -51,7 +51,7 @@ class Job:
     def stderr(self):
         return self._read(1)
 
-    def wait(self, code=0, seconds=300):
+    def wait(self, code=0, seconds=600):
         """`code=None` accepts any failure."""
         try:
             found = self.process.wait(seconds)

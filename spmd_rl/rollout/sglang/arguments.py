@@ -4,11 +4,11 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from spmd_rl.config.derived import engine_sleeps
 from spmd_rl.config.schema import RolloutConfig
 from spmd_rl.parallel.rendezvous import ranks_per_gpu
 from spmd_rl.pretrained.source import ModelSource
@@ -50,32 +50,30 @@ def engine_arguments(
         arguments |= dict.fromkeys(("chunked_prefill_size", "max_prefill_tokens"), config.max_num_batched_tokens)
     if device.type == "cuda":
         arguments["base_gpu_id"] = device.index
-        arguments["enable_memory_saver"] = config.free_cache_engine and not from_disk
+        arguments["enable_memory_saver"] = engine_sleeps(config) and not from_disk
         if not any("cuda_graph" in name and "prefill" not in name for name in config.engine_kwargs):
             arguments["cuda_graph_bs_decode"] = _graph_sizes(limits.sequences)
     return arguments | config.engine_kwargs
 
 
 @contextmanager
-def engine_environment(scratch: Path) -> Iterator[None]:
+def engine_environment(rendezvous: dict[str, str]) -> Iterator[None]:
     """Set while SGLang starts its processes, which inherit it."""
     defaults = {
-        # A file, where a port chosen now could be taken by another engine before it is bound.
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch / 'rendezvous'}",
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the spare positions, which stay unused
         "SGLANG_FORCE_STREAM_INTERVAL": str(2**30),  # nobody reads partial output
+        "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # it sizes itself by the fullest GPU anyway
         "TQDM_DISABLE": "1",  # every rank's engine would draw bars into one log
     }
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    agent_store = os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # with it, SGLang waits for torchrun
-    os.environ.update(added)
+    changes = {name: value for name, value in defaults.items() if name not in os.environ} | rendezvous
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
     try:
         yield
     finally:
-        for name in added:
+        for name in changes:
             del os.environ[name]
-        if agent_store is not None:
-            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = agent_store
+        os.environ.update(before)
 
 
 def _graph_sizes(sequences: int) -> list[int]:

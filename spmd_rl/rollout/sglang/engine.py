@@ -1,9 +1,10 @@
 """The Engine protocol on `sglang.Engine`, which the rank owns. There is no HTTP server."""
 
+import asyncio
 import difflib
 import gc
 import inspect
-import tempfile
+from collections.abc import Awaitable, Callable
 from multiprocessing import util
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,11 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import MultiprocessingSerializer
 
 from spmd_rl.errors import RunError, UsageError
+from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.rollout.protocol import NO_WEIGHTS, Completion, Request
 from spmd_rl.rollout.sglang import loader
 from spmd_rl.rollout.sglang.arguments import LOADER, engine_environment
+from spmd_rl.rollout.sglang.shards import Meeting
 
 
 def check_engine_kwargs(names: list[str]) -> None:
@@ -28,12 +31,15 @@ def check_engine_kwargs(names: list[str]) -> None:
 
 
 class SGLangEngine:
-    """Build it inside the running event loop, which SGLang then takes as its own."""
+    """Build it inside the running event loop, which SGLang then takes as its own.
 
-    def __init__(self, arguments: dict[str, Any], device: torch.device, from_disk: bool) -> None:
-        self._device = device
-        with engine_environment(Path(tempfile.mkdtemp(dir=util.get_temp_dir()))):
-            self._engine = sglang.Engine(**arguments)
+    All ranks of `team` sleep and sync together. Only the first has SGLang's front end, and can sample.
+    """
+
+    def __init__(self, arguments: dict[str, Any], team: Ranks, from_disk: bool) -> None:
+        self._team, self._device, self._meeting = team, team.device, Meeting(team)
+        with engine_environment(self._meeting.environment):
+            self._engine = sglang.Engine(**self._meeting.arguments | arguments)
         util.Finalize(None, _remove_leftovers, [self._engine.port_args], exitpriority=0)
         self._manager = self._engine.tokenizer_manager
         self._version: int | None = 0 if from_disk else None
@@ -42,7 +48,7 @@ class SGLangEngine:
     async def freeze_heaps(self) -> None:
         """Rollout is bound by the host, and a collection that walks all of torch and SGLang stalls it."""
         gc.collect()
-        await self._manager.freeze_gc()
+        await self._ask(lambda: self._manager.freeze_gc())
 
     async def generate(self, request: Request) -> Completion:
         if (version := self._version) is None:
@@ -68,7 +74,8 @@ class SGLangEngine:
         await self._flush_cache()
         self._version = None
         if awake := sorted({"kv_cache", "weights"} - self._asleep):
-            await self._manager.release_memory_occupation(io_struct.ReleaseMemoryOccupationReqInput(tags=awake))
+            request = io_struct.ReleaseMemoryOccupationReqInput(tags=awake)
+            await self._ask(lambda: self._manager.release_memory_occupation(request))
             self._asleep.update(awake)
 
     async def begin_sync(self) -> None:
@@ -93,25 +100,37 @@ class SGLangEngine:
 
     async def _wake(self, part: str) -> None:
         if part in self._asleep:
-            await self._manager.resume_memory_occupation(io_struct.ResumeMemoryOccupationReqInput(tags=[part]))
+            request = io_struct.ResumeMemoryOccupationReqInput(tags=[part])
+            await self._ask(lambda: self._manager.resume_memory_occupation(request))
             self._asleep.remove(part)
 
     async def _flush_cache(self) -> None:
         """Also waits until the scheduler is idle: releasing memory a moment too early kills it."""
-        if not (await self._manager.flush_cache(timeout_s=60)).success:
+        if not (await self._ask(lambda: self._manager.flush_cache(timeout_s=60))).success:
             raise RunError("SGLang could not flush its prefix cache, whose entries would outlive their weights")
 
     async def _send(self, message: loader.Message) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # another process is about to read the buffer
+        # Only handles pass between ranks: each shard opens that of the rank on its own GPU.
+        handles = await self._gather(MultiprocessingSerializer.serialize([message]))
         request = io_struct.UpdateWeightsFromTensorReqInput(
-            serialized_named_tensors=[MultiprocessingSerializer.serialize([message])],
-            load_format=LOADER,
-            flush_cache=False,
+            serialized_named_tensors=handles, load_format=LOADER, flush_cache=False
         )
-        success, reason = await self._manager.update_weights_from_tensor(request)
+        await self._update(lambda: self._manager.update_weights_from_tensor(request))
+
+    async def _update(self, call: Callable[[], Awaitable[tuple[bool, Any]]]) -> None:
+        success, reason = await self._ask(call)
         if not success:
             raise RunError(f"SGLang refused a weight update: {reason}")
+
+    async def _ask(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """The first rank makes the call once all are ready for its effect on their GPUs, and all get the reply."""
+        await self._gather(None)
+        return (await self._gather(await call() if self._team.rank == 0 else None))[0]
+
+    async def _gather(self, value: Any) -> list[Any]:
+        return [value] if self._team.size == 1 else await asyncio.to_thread(self._team.gather, value)
 
 
 def _remove_leftovers(ports: Any) -> None:

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-_ALIGNMENT = 16
+from spmd_rl.parallel.buckets import Bucket, flatten, unflatten
+
 _OTHER_MODALITIES = re.compile(r"visual|vision|audio|multi_modal")  # never run on text, and not trained
 _problems: list[str] = []
 
@@ -25,14 +26,8 @@ def control_message(action: str, device: torch.device) -> Message:
     return json.dumps({"action": action}), torch.zeros(4096, dtype=torch.uint8, device=device)
 
 
-def bucket_message(bucket: list[tuple[str, torch.Tensor]], device: torch.device) -> Message:
-    entries, size = [], 0
-    for name, tensor in bucket:
-        entries.append((name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), size, tensor.nbytes))
-        size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-    buffer = torch.empty(size, dtype=torch.uint8, device=device)
-    for (_, tensor), entry in zip(bucket, entries, strict=True):
-        _view(buffer, *entry[1:]).copy_(tensor)
+def bucket_message(bucket: Bucket, device: torch.device) -> Message:
+    entries, buffer = flatten(bucket, device)
     return json.dumps({"action": "load", "entries": entries}), buffer
 
 
@@ -52,7 +47,7 @@ def handle_message(model: Any, messages: list[Message]) -> None:
         for parameter in _text_parameters(model).values():
             parameter.fill_(torch.nan)
     elif request["action"] == "load":
-        _load(model, [(name, _view(buffer, *place)) for name, *place in request["entries"]])
+        _load(model, unflatten(request["entries"], buffer))
     else:
         report = ("; ".join(_problems + _unreached(model)) or "ok").encode()[: len(buffer)]
         buffer[: len(report)] = torch.tensor(list(report), dtype=torch.uint8)
@@ -89,7 +84,7 @@ class _Watched(torch.Tensor):
             return func(*args, **kwargs)
 
 
-def _load(model: Any, tensors: list[tuple[str, torch.Tensor]]) -> None:
+def _load(model: Any, tensors: Bucket) -> None:
     watched = [(name, tensor.as_subclass(_Watched)) for name, tensor in tensors]
     try:
         model.load_weights(watched)
@@ -113,7 +108,3 @@ def _text_parameters(model: Any) -> dict[str, torch.Tensor]:
         for name, parameter in model.named_parameters()
         if parameter.is_floating_point() and parameter.numel() and not _OTHER_MODALITIES.search(name)
     }
-
-
-def _view(buffer: torch.Tensor, dtype: str, shape: list[int], offset: int, size: int) -> torch.Tensor:
-    return buffer[offset : offset + size].view(getattr(torch, dtype)).view(shape)

@@ -1,10 +1,7 @@
 """SGLang 1.0, which takes weights only inside a session."""
 
-from typing import Any
-
 from sglang.srt.managers import io_struct
 
-from spmd_rl.errors import RunError
 from spmd_rl.rollout.sglang.engine import SGLangEngine
 from spmd_rl.rollout.sglang.loader import Message
 
@@ -14,16 +11,11 @@ class SessionEngine(SGLangEngine):
 
     async def finish_sync(self, version: int) -> None:
         await super().finish_sync(version)
-        _require(await self._manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
+        await self._update(lambda: self._manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
         self._is_in_session = False
 
     async def _send(self, message: Message) -> None:
         if not self._is_in_session:
-            _require(await self._manager.begin_weight_update(io_struct.BeginWeightUpdateReqInput()))
+            await self._update(lambda: self._manager.begin_weight_update(io_struct.BeginWeightUpdateReqInput()))
             self._is_in_session = True
         await super()._send(message)
-
-
-def _require(reply: tuple[bool, Any]) -> None:
-    if not reply[0]:
-        raise RunError(f"SGLang refused a weight update: {reply[1]}")

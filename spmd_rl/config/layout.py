@@ -1,0 +1,98 @@
+"""How a job's ranks divide the work, in numbers; and which divisions are impossible."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from spmd_rl.config.schema import Config
+from spmd_rl.errors import UsageError
+
+ENGINE_KEY, SEQUENCE_KEY = "rollout.tensor_model_parallel_size", "actor.ulysses_sequence_parallel_size"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The first ranks train and the last ones sample; by default all do both. Every group is of adjacent ranks."""
+
+    ranks: int
+    only_sampling: int = 0
+    engine_size: int = 1
+    fsdp_size: int = -1
+    sequence_size: int = 1
+
+    @classmethod
+    def of(cls, config: Config, ranks: int) -> "Layout":
+        rollout, actor = config.rollout, config.actor
+        sizes = rollout.tensor_model_parallel_size, actor.fsdp_config.fsdp_size, actor.ulysses_sequence_parallel_size
+        return cls(ranks, rollout.ranks, *sizes)
+
+    @property
+    def trainers(self) -> int:
+        return self.ranks - self.only_sampling
+
+    @property
+    def samplers(self) -> range:
+        return range(self.trainers if self.only_sampling else 0, self.ranks)
+
+    @property
+    def engines(self) -> int:
+        return len(self.samplers) // self.engine_size
+
+    @property
+    def shards(self) -> int:
+        """That one copy of the weights is cut into."""
+        return self.fsdp_size if 0 < self.fsdp_size < self.trainers else self.trainers
+
+    @property
+    def teams(self) -> int:
+        """The ranks of one split the same micro-batches along their tokens."""
+        return self.trainers // self.sequence_size
+
+    def feeders(self, sampler: int) -> range:
+        """The trainers that send that rank its weights, a part each."""
+        first, end = (self.trainers * (self.samplers.index(sampler) + n) // len(self.samplers) for n in (0, 1))
+        return range(first, max(end, first + 1))
+
+    def describe(self) -> str:
+        parts = {
+            f"{self.trainers} train and {self.only_sampling} sample": self.only_sampling,
+            f"{self.engine_size} share an engine": self.engine_size > 1,
+            f"{self.shards} share a copy of the weights": self.shards < self.trainers,
+            f"{self.sequence_size} share a sequence": self.sequence_size > 1,
+        }
+        return "".join(f"; {text}" for text, applies in parts.items() if applies)
+
+    def check_ranks(self) -> None:
+        _refuse(self.rank_problems())
+
+    def check_models(self, *models: Any) -> None:
+        """Takes the text configs of the models that the trainers run, the policy's first."""
+        _refuse(self.model_problems(*models))
+
+    def rank_problems(self) -> Iterator[str]:
+        if self.trainers < 1:
+            yield f"rollout.ranks={self.only_sampling} leaves none of the {self.ranks} rank(s) to train"
+            return
+        for key, size, count, role in (
+            (ENGINE_KEY, self.engine_size, len(self.samplers), "sample"),
+            ("actor.fsdp_config.fsdp_size", self.shards, self.trainers, "train"),
+            (SEQUENCE_KEY, self.sequence_size, self.trainers, "train"),
+        ):
+            if count % size:
+                yield f"{key}={size} must divide the number of ranks that {role}, which is {count}"
+
+    def model_problems(self, policy: Any, *others: Any) -> Iterator[str]:
+        for key, size, model in (
+            (ENGINE_KEY, self.engine_size, policy),
+            *((SEQUENCE_KEY, self.sequence_size, model) for model in (policy, *others)),
+        ):
+            if (heads := getattr(model, "num_attention_heads", None) or size) % size:
+                yield f"{key}={size} must divide the {heads} attention heads of the {model.model_type} model"
+        kv_heads = getattr(policy, "num_key_value_heads", None) or 1
+        if kv_heads % self.engine_size and self.engine_size % kv_heads:
+            yield f"{ENGINE_KEY}={self.engine_size} must divide the model's {kv_heads} KV heads, or be a multiple"
+
+
+def _refuse(problems: Iterator[str]) -> None:
+    if message := "\n".join(problems):
+        raise UsageError(message)

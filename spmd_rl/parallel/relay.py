@@ -1,0 +1,55 @@
+"""Carries weights from the ranks that only train to those that only sample.
+
+Each bucket's table of contents goes over the control group, from a sampler's first feeder; an empty one ends the sync.
+Its bytes go over the compute group, an equal part from each feeder.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from spmd_rl.parallel.buckets import Bucket, Entry, empty_buffer, flatten, unflatten
+from spmd_rl.parallel.status import status
+from spmd_rl.parallel.topology import Topology
+
+
+def send_weights(topology: Topology, buckets: Iterable[Bucket]) -> None:
+    world, layout = topology.world, topology.layout
+    fed = {sampler: feeders for sampler in layout.samplers if world.rank in (feeders := layout.feeders(sampler))}
+
+    def announce(entries: list[Entry]) -> None:
+        with status.waiting():
+            for sampler in (sampler for sampler, feeders in fed.items() if feeders[0] == world.rank):
+                dist.send_object_list([entries], sampler, group=world.control)
+
+    for bucket in buckets:
+        entries, buffer = flatten(bucket, world.device)
+        announce(entries)
+        parts = {sampler: _parts(buffer, feeders)[world.rank] for sampler, feeders in fed.items()}
+        _complete([dist.isend(part, sampler, group=world.compute) for sampler, part in parts.items()])
+    announce([])
+
+
+def receive_weights(topology: Topology) -> Iterator[tuple[str, torch.Tensor]]:
+    world, feeders = topology.world, topology.layout.feeders(topology.world.rank)
+    message: list[Any] = [None]
+    while True:
+        with status.waiting():
+            dist.recv_object_list(message, feeders[0], group=world.control)
+        if not (entries := message[0]):
+            return
+        buffer = empty_buffer(entries, world.device)
+        _complete([dist.irecv(part, feeder, group=world.compute) for feeder, part in _parts(buffer, feeders).items()])
+        yield from unflatten(entries, buffer)
+
+
+def _parts(buffer: torch.Tensor, feeders: range) -> dict[int, torch.Tensor]:
+    return dict(zip(feeders, buffer.tensor_split(len(feeders)), strict=True))
+
+
+def _complete(transfers: list[Any]) -> None:
+    for transfer in transfers:
+        transfer.wait()
+    status.progress()
