@@ -52,7 +52,7 @@ test-verl: .venv-verl/installed ## Formulas, keys and rewards against verl's
 test-gpu: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Learning, syncs, preemption and kills, on a Hopper GPU
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 
-test-slurm: install ## Two nodes on this machine, with Slurm and without (needs root)
+test-slurm: install .venv-sglang/installed ## Two nodes on this machine, with Slurm and without (needs root)
 	command -v slurmctld || (apt-get update && apt-get install -y slurmctld slurmd slurm-client iproute2)
 	$(BIN)/pytest -m slurm $(ARGS)
 

@@ -102,15 +102,16 @@ class Peer:
         return figures
 
     def _estimate(self, workload: Workload, size: int, recompute: bool) -> float:
-        """TRL sorts samples by length. This times three of its micro-batches, and tries the largest possible."""
-        ordered = sorted(workload.lengths(0))
-        count = len(ordered) // size
-        lengths = [ordered[(count * sixth // 6 + 1) * size - 1] for sixth in (1, 3, 5) for _ in range(size)]
+        """TRL sorts samples by length. This times the longest micro-batch possible, and three of the others."""
+        ordered = sorted(workload.lengths(1))  # step 0 is the short warm-up
+        others = len(ordered) // size - 1
+        lengths = [ordered[(others * sixth // 6 + 1) * size - 1] for sixth in (1, 3, 5) for _ in range(size)]
         lengths = [*[8] * size, *lengths, *[workload.cap] * size]  # the first one's time includes the rollout's
         responses = [[1 + number % 50] * length for number, length in enumerate(lengths)]
         prompts = _prompts(workload)[:1] * len(responses)
         times = self._train(lambda step: (prompts, responses), len(responses), 2, size, recompute, group=5)[1]
-        return statistics.mean(end - start for start, end in pairwise(times[1:5])) * count
+        *typical, longest = (end - start for start, end in pairwise(times[1:]))
+        return statistics.mean(typical) * others + longest
 
     def _train(
         self, sample: Sampler, rows: int, steps: int, size: int, recompute: bool, group: int = SAMPLES

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.support.jobs import Job, largest_difference, run, small_run
+from tests.support.engines import SGLANG_ON_CPU, TWO_SHARDS
+from tests.support.jobs import ROOT, Job, largest_difference, read_jsonl, run, small_run
 
 pytestmark = pytest.mark.slurm
 
@@ -31,19 +32,34 @@ def nodes():
         job.kill()
 
 
-def test_two_nodes_train_as_one_does(nodes, model, digits, tmp_path):
-    steps = "trainer.total_training_steps=4"
-    launch = ["scripts/launch.sh", f"--python={sys.executable}", "--nnodes=2", "--master-addr=127.0.1.1", "--nproc=1"]
+def on_both(nodes, *arguments, python=sys.executable, env_of=lambda number: {}):
+    launch = ["scripts/launch.sh", f"--python={python}", "--nnodes=2", "--master-addr=127.0.1.1", "--nproc=1"]
     agents = [
-        Job(
-            *(f"--node-rank={number}", "train", *small_run(model, digits, tmp_path / "two"), steps),
-            program=[*entry, *launch],
-            env={"GLOO_SOCKET_IFNAME": "lo"},
-        )
+        Job(f"--node-rank={number}", *arguments, program=[*entry, *launch], env=env_of(number))
         for number, entry in enumerate(nodes)
     ]
-    first, _ = (agent.wait(seconds=180) for agent in agents)
+    return [agent.wait(seconds=180) for agent in agents]
+
+
+def test_two_nodes_train_as_one_does(nodes, model, digits, tmp_path):
+    steps = "trainer.total_training_steps=4"
+    first, _ = on_both(nodes, "train", *small_run(model, digits, tmp_path / "two"), steps)
     assert "ranks: 2 on cpu" in first.stderr
     run("train", *small_run(model, digits, tmp_path / "one"), steps, ranks=2)
     assert largest_difference(tmp_path / "two/model", tmp_path / "one/model") == 0
     assert largest_difference(tmp_path / "two/model", model) > 0
+
+
+def test_an_engine_spans_two_nodes(nodes, model, digits, tmp_path):
+    """Each node has shared memory of its own too, or SGLang would use that."""
+    own_memory = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"]
+    environment = {"PYTHONPATH": str(ROOT / "tests/sglang_stand_ins"), "SGLANG_USE_CPU_ENGINE": "1", **TWO_SHARDS}
+    settings = [*small_run(model, digits, tmp_path), *SGLANG_ON_CPU, "rollout.tensor_model_parallel_size=2"]
+    on_both(
+        [[*entry, *own_memory] for entry in nodes],
+        *("train", *settings, "trainer.total_training_steps=3"),
+        python=ROOT / ".venv-sglang/bin/python",
+        env_of=lambda number: environment | {"SGLANG_HOST_IP": f"127.0.1.{number + 1}", "TORCHDYNAMO_DISABLE": "1"},
+    )
+    rows = read_jsonl(tmp_path / "metrics.jsonl")
+    assert len(rows) == 3 and all(row["rollout/logprob_gap"] < 1e-4 < row["actor/grad_norm"] for row in rows)

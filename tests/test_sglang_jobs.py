@@ -56,7 +56,7 @@ def test_sglang_knows_the_arguments_for_a_gpu_and_a_typo_is_named(model):
     )
     gpu, source = torch.device("cuda", 0), ModelSource(config.model)
     check_engine_kwargs(
-        list(engine_arguments(config.rollout, source, gpu, torch.bfloat16, EngineLimits(8, 64), 0, False))
+        list(engine_arguments(config.rollout, source, gpu, torch.bfloat16, EngineLimits(8, 4096), 0, False))
     )
     with pytest.raises(UsageError, match="Did you mean attention_backend"):
         check_engine_kwargs(["atention_backend"])
@@ -151,10 +151,15 @@ def test_a_layout_trains_and_syncs(platform, digits, tmp_path, ranks, layout):
     assert_followed_the_weights(platform, tmp_path, 3)
 
 
-def test_a_killed_scheduler_ends_the_job(platform, digits, tmp_path):
-    job = Job(*platform.train(digits, tmp_path, "trainer.total_training_steps=1000"), ranks=1)
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_killed_scheduler_ends_the_job(platform, digits, tmp_path, shards):
+    """That of the last shard, which SGLang's own watchdog does not see unless it is the only one."""
+    if platform.is_gpu and shards > 1:
+        pytest.skip("the shards notice each other's death through gloo, as on a CPU")
+    own = ["trainer.total_training_steps=1000", f"rollout.tensor_model_parallel_size={shards}"]
+    job = Job(*platform.train(digits, tmp_path, *own), ranks=shards, env=TWO_SHARDS if shards > 1 else {})
     job.wait_until(lambda: 2 in steps_logged(tmp_path))
-    processes = job.rank(0).children(recursive=True) + job.processes()
+    processes = job.rank(shards - 1).children(recursive=True) + job.processes()
     next(process for process in processes if "sglang::scheduler" in " ".join(process.cmdline())).kill()
     killed = time.monotonic()
     job.wait(None, seconds=30)

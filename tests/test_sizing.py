@@ -11,7 +11,9 @@ from tests.support.models import make_classifier, make_tokenizer
 
 BUDGET, OFFLOAD = "actor.ppo_max_token_len_per_gpu=", "actor.fsdp_config.optimizer_offload=true"
 RECOMPUTE = "model.enable_gradient_checkpointing=true"
+ENGINE, SEQUENCE = "rollout.tensor_model_parallel_size=", "actor.ulysses_sequence_parallel_size="
 LARGE = {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64}
+LARGE["num_key_value_heads"] = 8
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,7 @@ def estimate(folder, settings="", gpus=1):
 @pytest.mark.parametrize(
     ("shape", "settings", "measured_gib"),
     [
+        ("0.5b", f"{BUDGET}8192", 18.4),
         ("1.5b", f"{BUDGET}8192", 41.4),
         ("1.5b", f"{BUDGET}41984", 104.4),
         ("1.5b", f"{BUDGET}32768 {RECOMPUTE}", 32),
@@ -49,6 +52,12 @@ def test_sampling_by_hand(shapes):
     assert estimate(shapes / "7b", gpus=8).sampling * 2**30 == pytest.approx(parameters * (12 / 8 + 2) + cache)
     with_reference = estimate(shapes / "7b", "actor.use_kl_loss=true", 8)
     assert with_reference.sampling * 2**30 == pytest.approx(parameters * (14 / 8 + 2) + cache)
+    for settings, expected in {
+        f"{ENGINE}8 actor.fsdp_config.fsdp_size=4": parameters * (12 / 4 + 2 / 8) + cache / 4,  # 4 KV heads
+        "actor.fsdp_config.param_offload=true": parameters * (8 / 8 + 2) + cache,
+        "rollout.ranks=2": parameters * 2 + cache,
+    }.items():
+        assert estimate(shapes / "7b", settings, 8).sampling * 2**30 == pytest.approx(expected)
 
 
 def test_a_critic_and_a_reward_model_count(shapes, tmp_path):
@@ -64,7 +73,9 @@ def test_a_critic_and_a_reward_model_count(shapes, tmp_path):
         ("1.5b", "data.max_response_length=32000", 1, f"if you set {RECOMPUTE}."),
         ("1.5b", f"{BUDGET}65536", 1, f"if you set {BUDGET}null."),
         ("7b", "", 1, f"if you use 2 GPUs and set {OFFLOAD}."),
-        ("72b", "", 64, "each must hold the engine's whole model"),
+        ("72b", "", 64, f"if you set {ENGINE}4."),
+        ("72b", f"data.max_response_length=32000 {ENGINE}8 {RECOMPUTE}", 64, f"if you set {SEQUENCE}2."),
+        ("7b", "actor.fsdp_config.fsdp_size=1", 8, "if you set actor.fsdp_config.fsdp_size=-1."),
     ],
 )
 def test_advice(shapes, shape, settings, gpus, advice):

@@ -1,6 +1,7 @@
 """Attention over a packed row, plugged into transformers through AttentionInterface."""
 
 import inspect
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,11 +44,13 @@ def packed_attention(
     """Takes (1, heads, tokens, head size) and returns (1, tokens, heads, head size)."""
     if unknown := unknown_arguments({**arguments, "attention_mask": attention_mask}):
         raise NotImplementedError(f"packed attention does not know the arguments {unknown}")
+    # Using it as an index makes it a constant to the compiler. As a variable it slows the rotary kernels severalfold.
+    operator.index(getattr(module, "head_dim", None) or 0)
     split: Whole = arguments["token_split"]
     layout: Layout = arguments["packed_layout"]
     scale, window = arguments.get("scaling"), arguments.get("sliding_window")
     softcap, sinks = arguments.get("softcap"), arguments.get("s_aux")
-    query, key, value = split.by_heads(*(states[0].transpose(0, 1) for states in (query, key, value)))
+    query, key, value = split.by_heads(*(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))
     query, key, value = query.contiguous(), *(states.index_select(0, layout.key_index) for states in (key, value))
     output: Any
     if softcap is not None or sinks is not None or not _fits_flash(query, value):

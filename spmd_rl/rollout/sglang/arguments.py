@@ -17,6 +17,7 @@ from spmd_rl.rollout.protocol import EngineLimits
 LOADER = "spmd_rl.rollout.sglang.loader.handle_message"
 # SGLang keeps the last few positions of its context, and a page of its cache, to itself.
 _SPARE_POSITIONS, _SPARE_CACHE = 8, 256
+_LONG_CONTEXT = 3072
 
 
 def engine_arguments(
@@ -51,6 +52,8 @@ def engine_arguments(
     if device.type == "cuda":
         arguments["base_gpu_id"] = device.index
         arguments["enable_memory_saver"] = engine_sleeps(config) and not from_disk
+        if context > _LONG_CONTEXT:  # the last few long responses would leave most of the GPU idle
+            arguments["triton_attention_num_kv_splits"] = 32
         if not any("cuda_graph" in name and "prefill" not in name for name in config.engine_kwargs):
             arguments["cuda_graph_bs_decode"] = _graph_sizes(limits.sequences)
     return arguments | config.engine_kwargs
