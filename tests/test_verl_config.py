@@ -22,7 +22,7 @@ LINE += ["actor_rollout_ref.rollout.multi_turn={enable: true, tool_config_path: 
 OUR_OWN = {
     *("actor.ppo_max_token_len_per_gpu", "reward.num_workers", "trainer.default_local_dir", "trainer.seed"),
     *("rollout.dtype", "rollout.gpu_memory_utilization", "rollout.max_num_batched_tokens", "rollout.max_num_seqs"),
-    "rollout.update_weights_bucket_megabytes",
+    *("rollout.update_weights_bucket_megabytes", "rollout.tensor_model_parallel_size"),
 }
 
 

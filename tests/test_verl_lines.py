@@ -41,12 +41,28 @@ def test_a_grpo_line_is_mapped_and_one_notice_says_the_rest():
     assert (config.rollout.name, config.rollout.n, config.actor.optim.lr) == ("auto", 5, 3e-6)
     assert config.actor.fsdp_config.optimizer_offload and config.trainer.logger == ["console"]
     assert {setting.name.rpartition(".")[2] for setting in translation.ignored} == {
-        *("use_remove_padding", "ppo_micro_batch_size_per_gpu", "param_offload", "tensor_model_parallel_size"),
-        *("n_gpus_per_node", "nnodes"),
+        *("use_remove_padding", "ppo_micro_batch_size_per_gpu", "n_gpus_per_node", "nnodes")
     }
     assert [setting.name for setting in translation.unused] == ["algorithm.kl_ctrl.kl_coef", "critic.optim.lr"]
     for words in ("rollout.name=vllm: our own engine", "actor.ppo_mini_batch_size=256", "there is no mlflow"):
         assert words in translation.notice()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "value"),
+    [
+        ("actor_rollout_ref.actor.fsdp_config.fsdp_size=8", "actor.fsdp_config.fsdp_size", 8),
+        ("actor_rollout_ref.actor.fsdp_config.ulysses_sequence_parallel_size=2", "actor.ulysses_", 2),
+        ("actor_rollout_ref.actor.ulysses_sequence_parallel_size=4", "actor.ulysses_", 4),
+        ("critic.fsdp.param_offload=True", "critic.fsdp_config.param_offload", True),
+        ("critic.model.fsdp_config.optimizer_offload=True", "critic.fsdp_config.optimizer_offload", True),
+        ("actor_rollout_ref.ref.fsdp_config.param_offload=True algorithm.use_kl_in_reward=True", "ref.", True),
+        ("actor_rollout_ref.ref.fsdp_config.param_offload=True", "ref.", False),
+        ("actor_rollout_ref.rollout={name:hf,tensor_model_parallel_size:2}", "rollout.tensor_", 1),
+    ],
+)
+def test_layouts_are_mapped(theirs, ours, value):
+    assert [found for name, found in values(f"{LEAST} {theirs}").items() if name.startswith(ours)] == [value]
 
 
 def test_verls_defaults_hold_only_on_its_lines():
@@ -165,7 +181,7 @@ def test_the_shortest_config_is_the_same_config(tmp_path):
     config = load_config(shlex.split(GRPO))
     (tmp_path / "short.yaml").write_text(text := dump_config(config, only_changes=True))
     assert load_config([str(tmp_path / "short.yaml")]) == config
-    assert yaml.safe_load(text)["rollout"] == {"n": 5}
+    assert yaml.safe_load(text)["rollout"] == {"n": 5, "tensor_model_parallel_size": 2}
 
 
 def test_a_verl_line_trains_as_its_native_twin(model, digits, tmp_path, here):

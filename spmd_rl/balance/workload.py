@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from spmd_rl.config.shape import Shape
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -12,25 +14,11 @@ class Workload:
 
     @classmethod
     def of_model(cls, config: Any) -> "Workload":
-        hidden = config.hidden_size
-        heads = getattr(config, "num_attention_heads", None)
-        if not heads:
-            return cls()
-        head_size = getattr(config, "head_dim", None) or hidden // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        projections = 2 * hidden * head_size * (heads + kv_heads)
-        output_head = hidden * config.vocab_size / config.num_hidden_layers
-        return cls(2 * heads * head_size / (projections + _mlp_weights(config) + output_head))
+        shape = Shape.of(config)
+        projections = 2 * shape.head_size * (shape.heads + shape.kv_heads)
+        weights = shape.hidden * (projections + 3 * shape.mlp_width + config.vocab_size / config.num_hidden_layers)
+        return cls(2 * shape.heads * shape.head_size / weights)
 
     def cost(self, tokens: Any, context: Any = 0) -> Any:
         """Of `tokens` that follow `context` others. Takes numbers or arrays."""
         return tokens * (1 + self.per_pair * (context + tokens / 2))
-
-
-def _mlp_weights(config: Any) -> int:
-    width = getattr(config, "intermediate_size", None)
-    if not width:
-        return 8 * config.hidden_size**2  # GPT-2's two matrices
-    if experts := getattr(config, "num_experts_per_tok", None):
-        width = experts * (getattr(config, "moe_intermediate_size", None) or width)
-    return 3 * config.hidden_size * width

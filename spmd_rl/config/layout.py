@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from spmd_rl.config.schema import Config
+from spmd_rl.config.shape import Shape
 from spmd_rl.errors import UsageError
 
 ENGINE_KEY, SEQUENCE_KEY = "rollout.tensor_model_parallel_size", "actor.ulysses_sequence_parallel_size"
@@ -86,9 +87,9 @@ class Layout:
             (ENGINE_KEY, self.engine_size, policy),
             *((SEQUENCE_KEY, self.sequence_size, model) for model in (policy, *others)),
         ):
-            if (heads := getattr(model, "num_attention_heads", None) or size) % size:
+            if (heads := Shape.of(model).heads) % size:
                 yield f"{key}={size} must divide the {heads} attention heads of the {model.model_type} model"
-        kv_heads = getattr(policy, "num_key_value_heads", None) or 1
+        kv_heads = Shape.of(policy).kv_heads
         if kv_heads % self.engine_size and self.engine_size % kv_heads:
             yield f"{ENGINE_KEY}={self.engine_size} must divide the model's {kv_heads} KV heads, or be a multiple"
 

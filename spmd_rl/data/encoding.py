@@ -28,9 +28,8 @@ class RowReader:
         is_graded: bool = False,
     ) -> None:
         self._interactions = interactions
-        self._needs_column = needs_truth or (
-            is_graded and config.answer_key != "answer"
-        )  # or a typo would go unnoticed
+        is_named = is_graded and config.answer_key != "answer"  # a typo in it must not go unnoticed
+        self._needs_column = needs_truth or is_named
         self._config, self._needs_prompt, self._needs_truth = config, needs_prompt, needs_truth
         self._transform: Callable[..., Any] | None = None
         if config.transform.path:
@@ -53,17 +52,16 @@ class RowReader:
             refuse_media(row)
         source = lookup(row, "data_source")
         source = "default" if source is MISSING or source in (None, "") else str(source).strip()
-        return Prompt(
-            number, self._messages(row), [], source, self._truth(row), self._with_interaction(_extra_info(row))
-        )
+        prompt = Prompt(number, self._messages(row), [], source, self._truth(row), _extra_info(row))
+        self._check_interaction(prompt.extra_info)
+        return prompt
 
-    def _with_interaction(self, extra: dict[str, Any]) -> dict[str, Any]:
+    def _check_interaction(self, extra: dict[str, Any]) -> None:
         """Where there is only one, a row need not name it."""
         arguments, known = extra.get("interaction_kwargs"), list(self._interactions)
         name = arguments.get("name") if isinstance(arguments, dict) else arguments
         if known and name not in known and (name or len(known) > 1):
             raise RowError(f"field extra_info.interaction_kwargs.name is {name!r}; it must be one of {known}")
-        return extra
 
     def _messages(self, row: dict[str, Any]) -> list[Message]:
         key, prompt = first_present(row, prompt_keys(self._config))

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from spmd_rl.config.shape import Shape
 from spmd_rl.engine.footprint import Footprint
 from spmd_rl.engine.packing import pack
 from spmd_rl.engine.sharded_model import ShardedModel
@@ -32,9 +33,8 @@ def _tokens_that_fit(model: ShardedModel, probe_tokens: int, longest: int) -> in
     length, trainers = min(_PROBE_LENGTH, longest // 2), model.trainers
     half = probe_tokens // (4 * length)
     more, fewer = (_kept_bytes(model, count * trainers.team.size, length) for count in (2 * half, half))
-    config, footprint = model.model.config.get_text_config(), Footprint.of(model.model)
-    width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    backward = (6 * width + 12 * config.hidden_size) * model.dtype.itemsize
+    shape, footprint = Shape.of(model.model.config.get_text_config()), Footprint.of(model.model)
+    backward = (6 * shape.mlp_width + 12 * shape.hidden) * model.dtype.itemsize
     per_token = max(0, more - fewer) / (half * (2 * length - 1)) + backward
     fixed = footprint.in_update(trainers.shards.size, model.keeps_gathered) + footprint.reduction + _HEAD_BYTES
     torch.cuda.empty_cache()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from spmd_rl.config.shape import Shape
 from spmd_rl.engine.sharded_model import find_layers
 
 _HEAD_BYTES = 2 << 30  # a chunk of logits, and its gradient
@@ -23,22 +24,20 @@ class Footprint:
 
     @classmethod
     def of(cls, model: Any) -> "Footprint":
-        config, parameters = model.config.get_text_config(), list(model.parameters())
+        shape, parameters = Shape.of(model.config.get_text_config()), list(model.parameters())
         layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in find_layers(model)]
-        total, hidden = sum(parameter.numel() for parameter in parameters), config.hidden_size
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head_size = getattr(config, "head_dim", None) or hidden // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        queries, keys = heads * head_size, kv_heads * head_size
+        total = sum(parameter.numel() for parameter in parameters)
+        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        mlp = 3 * shape.mlp_width + 2 * shape.experts * shape.hidden
         return cls(
             parameters=total,
             trained=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
             gathered=total - sum(layers) + 2 * max(layers, default=0),
             layers=len(layers),
-            layer_input=2 * hidden,
-            layer_activations=2 * (4 * hidden + 2 * queries + 2 * keys + _mlp_values(config)),
+            layer_input=2 * shape.hidden,
+            layer_activations=2 * (4 * shape.hidden + 2 * queries + 2 * keys + mlp),
             kv_cache=4 * keys * len(layers),
-            kv_heads=kv_heads,
+            kv_heads=max(1, shape.kv_heads),
         )
 
     @property
@@ -62,11 +61,3 @@ class Footprint:
     def activations(self, tokens: int, recomputes: bool) -> int:
         kept = (self.layer_input if recomputes else self.layer_activations) * self.layers * bool(self.trained)
         return tokens * (kept + self.layer_activations) + _HEAD_BYTES
-
-
-def _mlp_values(config: Any) -> int:
-    """That a token leaves for the backward pass."""
-    width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    if experts := getattr(config, "num_experts_per_tok", None):
-        return experts * (3 * (getattr(config, "moe_intermediate_size", None) or width) + 2 * config.hidden_size)
-    return 3 * width

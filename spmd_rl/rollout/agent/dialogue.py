@@ -16,7 +16,7 @@ from spmd_rl.records import Message
 from spmd_rl.rollout.agent.parsers import Parser
 from spmd_rl.rollout.agent.plugins import Plugin, load_interactions, load_tools
 from spmd_rl.rollout.agent.tools import ToolSession, present
-from spmd_rl.rollout.episode import Episode, EpisodeFunction
+from spmd_rl.rollout.episode import Episode, EpisodeFunction, Turn
 from spmd_rl.usercode import load_function
 
 
@@ -102,8 +102,7 @@ class Dialogue:
             rendered = episode.chat.render(messages, is_open=messages[-1]["role"] != "assistant")
         except Exception as error:
             rendered = f"(the template refuses these messages: {error})"
-        ids = episode.prompt.token_ids + episode.sample.token_ids
-        texts = [episode.chat.source.decode(ids[: len(ids) - (ids[-1] in episode.chat.source.eos_token_ids)]), rendered]
+        texts = [Turn(episode.prompt.token_ids + episode.sample.token_ids, "", episode.chat).text, rendered]
         if self._config.tokenization_sanity_check_mode == "ignore_strippable":
             texts = [re.sub(r"\s+", "", text) for text in texts]
         if (place := len(os.path.commonprefix(texts))) == len(texts[0]):  # noqa: RUF071

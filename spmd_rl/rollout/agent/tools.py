@@ -90,7 +90,8 @@ class ToolSession:
 
     def _reply(self, call: ToolCall, text: str) -> Message:
         """Some templates print the name, so it is never one that the model made up."""
-        name, content = call.name if call.name in self._tools else "unknown", _as_text(text)
+        name = call.name if call.name in self._tools else "unknown"
+        content = text.encode(errors="replace").decode()  # a tokenizer refuses half of a character
         return {"role": "tool", "name": name, "content": _shortened(content, self._config.max_tool_response_length)}
 
     def _failure(self, kind: str, cause: str) -> tuple[str, None]:
@@ -111,14 +112,9 @@ def present(struct: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _as_text(result: Any) -> str:
-    text = (
-        result
-        if isinstance(result, str)
-        else ""
-        if result is None
-        else json.dumps(result, ensure_ascii=False, default=str)
-    )
-    return text.encode(errors="replace").decode()  # a tokenizer refuses half of a character
+    if result is None or isinstance(result, str):
+        return result or ""
+    return json.dumps(result, ensure_ascii=False, default=str)
 
 
 def _shortened(text: str, most: int) -> str:
