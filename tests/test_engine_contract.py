@@ -1,6 +1,7 @@
 """What every engine must do, checked against plain transformers."""
 
 import asyncio
+import os
 from dataclasses import replace
 
 import pytest
@@ -25,6 +26,10 @@ GREEDY = Sampling(temperature=0)
 LIMIT = 512
 
 
+def nccl_settings():
+    return {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
+
+
 class Harness:
     def __init__(self, ranks, folder, settings, device):
         self.device, self.is_exact = torch.device(device), device == "cpu"
@@ -42,6 +47,7 @@ class Harness:
         self.source, self.loop = ModelSource(self.config.model), BackgroundLoop(self.device)
         rollout, limits = self.config.rollout, EngineLimits(32, LIMIT)
         alone = replace(ranks, device=self.device)
+        self.nccl_before = nccl_settings()
         self.engine = self.loop.run(start_engine(rollout.name, rollout, self.source, alone, limits, 0, False))
         self.handover = Handover(self.engine, self.loop, rollout, Topology(alone, Layout(1)))
 
@@ -92,6 +98,10 @@ def started(request, ranks, tmp_path_factory):
 def harness(started):
     started.sync(0)
     return started
+
+
+def test_nccls_settings_stay_those_of_a_rank_without_an_engine(started):
+    assert nccl_settings() == started.nccl_before
 
 
 def test_greedy_output_equals_transformers_for_prompts_of_mixed_lengths(harness):

@@ -12,7 +12,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.jobs.sft import sft
 from spmd_rl.jobs.train import train
 from spmd_rl.parallel import relay
-from tests.support.gradients import Rig, make_groups, plain_gradient, relative_error, rig_config
+from tests.support.gradients import Rig, make_groups, plain_gradient, plain_terms, relative_error, rig_config
 from tests.support.jobs import largest_difference, on_ranks, read_jsonl, read_samples, small_run, write_jsonl
 from tests.support.models import TEMPLATE, make_model, plain_log_probs, plain_model
 from tests.support.plain_algorithms import move, plain_gradients
@@ -220,6 +220,7 @@ def test_every_sampler_is_fed_and_every_trainer_feeds(trainers, samplers):
         (f"{ENGINE}3", 3, "must divide the model's 2 KV heads"),
         (f"{ENGINE}2 rollout.name=hf", 2, "needs SGLang"),
         ("rollout.engine_kwargs.tp_size=2", 2, "set rollout.tensor_model_parallel_size"),
+        (f"{SEQUENCE}2 actor.ppo_max_token_len_per_gpu=255", 2, r"longest allowed sequence \(512\) over 2 ranks"),
         (REFERENCE, 2, "there is no reference model"),
         (CRITIC, 2, "has a critic"),
     ],
@@ -237,11 +238,13 @@ def test_train_refuses_too_few_ranks_before_it_writes_and_check_does_not(here, m
     assert not (tmp_path / "run").exists() and "are in order" in here("check", *arguments).out
 
 
-def test_the_gap_is_checked_where_all_tokens_are_stale(ranks, model):
+def test_stale_tokens_are_checked_too_with_more_room(ranks, model):
     groups = make_groups()
     for sample in (sample for group in groups for sample in group.samples):
         sample.weight_versions = [0] * len(sample.token_ids)
+    lone, group = groups[0].samples[0], groups[0]  # its one token is fresh and exact, which must not decide
+    lone.weight_versions, lone.log_probs = [1], plain_terms(plain_model(model), group, lone)[0].tolist()
     gap = Rig(ranks, model).update(groups, 4096)["rollout/stale_logprob_gap"]
     Rig(ranks, model, [f"rollout.max_logprob_gap={gap / 1.9}", "rollout.max_staleness=1"]).update(groups, 4096)
-    with pytest.raises(RuntimeError, match="differ from the sampler's"):
+    with pytest.raises(RuntimeError, match=r"differ from the sampler's.*count with 1/2"):
         Rig(ranks, model, [f"rollout.max_logprob_gap={gap / 2.1}", "rollout.max_staleness=1"]).update(groups, 4096)

@@ -75,6 +75,9 @@ def test_a_critic_and_a_reward_model_count(shapes, tmp_path):
         ("7b", "", 1, f"if you use 2 GPUs and set {OFFLOAD}."),
         ("72b", "", 64, f"if you set {ENGINE}4."),
         ("72b", f"data.max_response_length=32000 {ENGINE}8 {RECOMPUTE}", 64, f"if you set {SEQUENCE}2."),
+        ("72b", "rollout.ranks=3", 64, f"if you set {ENGINE}4 rollout.ranks=0."),
+        ("72b", "rollout.name=hf", 64, "Nor on more GPUs"),
+        ("7b", "rollout.gpu_memory_utilization=0.02", 8, "if you set rollout.gpu_memory_utilization=0.8."),
         ("7b", "actor.fsdp_config.fsdp_size=1", 8, "if you set actor.fsdp_config.fsdp_size=-1."),
     ],
 )

@@ -158,7 +158,7 @@ class RolloutConfig:
     load_format: str | None = key(None, "SGLang: its load format; by default `dummy` in `train`.", free=True)
     update_weights_bucket_megabytes: int = key(512, "Size of one weight transfer.", least=1, free=True)
     engine_kwargs: dict[str, Any] = key({}, "SGLang: arguments passed to `sglang.Engine`.", free=True)
-    max_logprob_gap: float = key(0.2, "Stop when `rollout/logprob_gap` is larger.", above=0, free=True)
+    max_logprob_gap: float = key(0.2, "Stop when the mean log-prob gap is larger.", above=0, free=True)
     max_staleness: int = key(0, "Steps that a response may lag the weights; 0 is strictly on-policy.", least=0)
     ranks: int = key(0, "In `train`, the last so many ranks only sample; with 0 all do both.", least=0, free=True)
     tensor_model_parallel_size: int = key(1, "SGLang: ranks that share one engine.", least=1, free=True)

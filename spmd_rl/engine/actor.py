@@ -13,6 +13,7 @@ from spmd_rl.errors import RunError
 from spmd_rl.parallel.status import status
 
 _GAP, _STALE_GAP = "rollout/logprob_gap", "rollout/stale_logprob_gap"
+_JUDGED_GAP = "judged gap"  # of all tokens, for the check alone
 
 
 class Actor(Learner):
@@ -22,8 +23,9 @@ class Actor(Learner):
 
     def reinforce(self, micro_batches: list[MicroBatch], lr: float, weights_are_samplers: bool) -> dict[str, float]:
         metrics = self.accumulate(micro_batches, self._policy_objective)
+        gap = metrics.pop(_JUDGED_GAP, 0)
         if weights_are_samplers:
-            self._check_gap(metrics)
+            self._check_gap(gap, metrics)
         else:
             metrics = {name: value for name, value in metrics.items() if name not in (_GAP, _STALE_GAP)}
         return metrics | {"actor/grad_norm": self.step(lr)}
@@ -36,7 +38,8 @@ class Actor(Learner):
             figures.append(self._policy_objective(micro)[1])
             status.progress()
         self.model.release_gathered()
-        self._check_gap(metrics := reduce_figures(figures, self._ranks))
+        metrics = reduce_figures(figures, self._ranks)
+        self._check_gap(metrics.pop(_JUDGED_GAP, 0), metrics)
         return metrics
 
     def imitate(self, micro_batches: list[MicroBatch], lr: float) -> dict[str, float]:
@@ -64,6 +67,7 @@ class Actor(Learner):
             "actor/ppo_kl": mean(old - log_probs),
             _GAP: mean(gaps, ~micro.is_stale),
             _STALE_GAP: mean(gaps, micro.is_stale),
+            _JUDGED_GAP: mean(gaps / (1 + micro.is_stale * self._config.rollout.max_staleness)),
             "rollout/importance_weight": mean(correction, is_corrected),
         }
         if "teacher" in micro.frozen:
@@ -81,14 +85,17 @@ class Actor(Learner):
         weights = importance_weights(log_ratios, micro.lengths, settings.rollout_is, settings.rollout_is_threshold)
         return weights, micro.is_stale | bool(settings.rollout_is)
 
-    def _check_gap(self, metrics: dict[str, float]) -> None:
-        """Where sampling runs ahead, no token may be of the current weights. Older ones get more room."""
-        rollout, is_fresh = self._config.rollout, _GAP in metrics
-        gap = metrics[_GAP] if is_fresh else metrics.get(_STALE_GAP, 0)
-        if gap > rollout.max_logprob_gap * (1 if is_fresh else 1 + rollout.max_staleness):
-            raise RunError(
-                f"the trainer's log-probs differ from the sampler's by {gap:.3g} on average (healthy: about 0.02 "
-                "in bfloat16), so no step was taken. Usually the engine has the wrong weights, runs the model "
-                "differently, or samples with other settings (see rollout.engine_kwargs). "
-                f"rollout.max_logprob_gap ({rollout.max_logprob_gap}) sets this limit"
-            )
+    def _check_gap(self, gap: float, metrics: dict[str, float]) -> None:
+        """Stale tokens count too, with more room: where sampling runs ahead there may be no others."""
+        if gap <= (rollout := self._config.rollout).max_logprob_gap:
+            return
+        drift = (
+            f". Tokens of earlier weights differ by {metrics.get(_STALE_GAP, 0):.3g}, and count with "
+            f"1/{1 + rollout.max_staleness} of that: if the policy just moves fast, lower actor.optim.lr"
+        )
+        raise RunError(
+            f"the trainer's log-probs differ from the sampler's by {gap:.3g} on average (healthy: about 0.02 "
+            "in bfloat16), so no step was taken. Usually the engine has the wrong weights, runs the model "
+            "differently, or samples with other settings (see rollout.engine_kwargs). "
+            f"rollout.max_logprob_gap ({rollout.max_logprob_gap}) sets this limit{drift * (_STALE_GAP in metrics)}"
+        )

@@ -57,7 +57,7 @@ class Collector:
         """Raises Stopped, on all ranks, if asked to stop."""
         with status.phase("gen"):
             start, first_draw = time.perf_counter(), self.draws
-            work = self._deal(version, self._plan.groups_under_way, steps_left=self._plan.total_steps - version)
+            work = self._deal(version, steps_done=version)
             self._sample(work, lambda: work.under_way > self._batch_size and work.quota.is_met())
             self._ranks.stop_if_asked()
             self._count_draws(work)
@@ -82,9 +82,7 @@ class Collector:
         if not (self._staleness and self._plan.topology.layout.only_sampling):
             yield
             return
-        # What begins now is a step old at the next step. With a bound of 1 it is all due then, so it must fit a batch.
-        wanted = min(self._plan.groups_under_way, self._staleness * self._batch_size)
-        work, arrived = self._deal(version, wanted, self._plan.total_steps - version - 1), self._ranks.counter()
+        work, arrived = self._deal(version, steps_done=version + 1), self._ranks.counter()
         yield
         arrived.add(1)
         with status.phase("gen_ahead"):
@@ -126,12 +124,12 @@ class Collector:
         oldest = min((s.weight_versions[0] for s in group.samples if s.weight_versions), default=version)
         return oldest + self._staleness <= version and oldest < version
 
-    def _deal(self, version: int, wanted: int, steps_left: int) -> _Round:
-        """Tops the groups under way up to `wanted`, but not beyond what the run will train on."""
+    def _deal(self, version: int, steps_done: int) -> _Round:
+        """Tops up the groups under way, but not beyond what the run will train on."""
         plan = self._plan
         quota = Quota(plan.config, self._ranks, {group.draw for group in self._held() if self._is_due(group, version)})
         held, dropped = np.sum(self._ranks.gather((len(self._held()), len(self._dropped))), axis=0).tolist()
-        under_way = max(held, min(wanted, steps_left * self._batch_size))
+        under_way = max(held, min(plan.groups_under_way, (plan.total_steps - steps_done) * self._batch_size))
         for group in self._finished:
             quota.note(group.draw, is_kept=True)
         first, in_flight = plan.sampler.deal(under_way - held, under_way, plan.recipe, self._is_fixed())

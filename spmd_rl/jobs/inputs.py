@@ -87,7 +87,19 @@ def describe_prompts(prompts: PromptSet, config: Config, is_graded: bool) -> lis
 
 
 def groups_under_way(config: Config) -> int:
-    return config.data.train_batch_size * (2 if config.rollout.max_staleness else 1)
+    """Two batches, if the bound allows it. Sampling during the update uses up one step of the bound."""
+    spare_steps = config.rollout.max_staleness - bool(config.rollout.ranks)
+    return config.data.train_batch_size * (2 if spare_steps > 0 else 1)
+
+
+def check_budget(config: Config, longest: int) -> None:
+    asked, team = config.actor.ppo_max_token_len_per_gpu, config.actor.ulysses_sequence_parallel_size
+    if asked and asked * team < longest:
+        raise UsageError(
+            f"actor.ppo_max_token_len_per_gpu ({asked}) is below the longest allowed sequence ({longest})"
+            f"{f' over {team} ranks' * (team > 1)}. "
+            "Raise it, or lower data.max_prompt_length or data.max_response_length"
+        )
 
 
 def total_limit(config: Config, source: ModelSource, response_length: int) -> int:

@@ -14,7 +14,7 @@ from spmd_rl.data.prompts import PromptSet
 from spmd_rl.data.table import Table
 from spmd_rl.engine.models import Sources
 from spmd_rl.errors import UsageError
-from spmd_rl.jobs.inputs import total_limit
+from spmd_rl.jobs.inputs import check_budget, total_limit
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology
 from spmd_rl.pretrained.instantiate import skeleton, trained_tensors, with_value_head
@@ -44,7 +44,7 @@ class RunPlan(ABC):
             self._shapes()  # checks the adapters' settings
         layout.check_models(*(source.text_config for source in self.sources.each()))
         self.topology = Topology(ranks, Layout(ranks.size) if dry_run else layout)
-        self._check_budget()
+        check_budget(config, self.longest)
         self._check_folders()
         self.loggers = installed_loggers(config.trainer.logger)
         self._prepare()
@@ -102,15 +102,6 @@ class RunPlan(ABC):
         if critic:
             shapes["critic.model."] = trained_tensors(with_value_head(skeleton(critic.config, trusts)))
         return shapes
-
-    def _check_budget(self) -> None:
-        asked, team = self.config.actor.ppo_max_token_len_per_gpu, self.config.actor.ulysses_sequence_parallel_size
-        if asked and asked * team < self.longest:
-            raise UsageError(
-                f"actor.ppo_max_token_len_per_gpu ({asked}) is below the longest allowed sequence ({self.longest})"
-                f"{f' over {team} ranks' * (team > 1)}. "
-                "Raise it, or lower data.max_prompt_length or data.max_response_length"
-            )
 
     def _check_folders(self) -> None:
         require_writable(self.folder.path, "trainer.default_local_dir")

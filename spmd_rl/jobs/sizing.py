@@ -11,10 +11,10 @@ from transformers import AutoModel
 from spmd_rl.balance import ceildiv
 from spmd_rl.config.derived import engine_sleeps, loads_reference
 from spmd_rl.config.layout import ENGINE_KEY, SEQUENCE_KEY, Layout
-from spmd_rl.config.schema import Config, ModelConfig, leaves
+from spmd_rl.config.schema import Config, ModelConfig, RolloutConfig, leaves
 from spmd_rl.engine.footprint import Footprint
 from spmd_rl.engine.models import Sources, keeps_gathered, offloads_optimizer
-from spmd_rl.jobs.inputs import groups_under_way, total_limit
+from spmd_rl.jobs.inputs import check_budget, groups_under_way, total_limit
 from spmd_rl.pretrained.instantiate import skeleton, with_value_head
 from spmd_rl.pretrained.lora import add_adapters
 from spmd_rl.pretrained.source import ModelSource
@@ -27,6 +27,7 @@ _FEWEST_SEQUENCES = 8  # in the cache; with fewer, sampling would crawl
 # In the order of their cost in time, each with its values from mild to strong. None changes the result.
 _REMEDIES: dict[str, tuple[Any, ...]] = {
     "actor.ppo_max_token_len_per_gpu": (None,),
+    "rollout.gpu_memory_utilization": (RolloutConfig().gpu_memory_utilization,),
     "rollout.free_cache_engine": (True,),
     "actor.fsdp_config.fsdp_size": (-1,),
     ENGINE_KEY: (2, 4, 8),
@@ -34,6 +35,7 @@ _REMEDIES: dict[str, tuple[Any, ...]] = {
     SEQUENCE_KEY: (2, 4, 8),
     **{f"{role}.fsdp_config.param_offload": (True,) for role in ("ref", "critic", "actor")},
     **{f"{role}.fsdp_config.optimizer_offload": (True,) for role in ("critic", "actor")},
+    "rollout.ranks": (0,),
 }
 
 
@@ -53,6 +55,7 @@ class Sizing:
         self._config, self._size = config, gpu_gib * _GIB
         source = ModelSource(config.model)
         self._longest = total_limit(config, source, config.data.max_response_length)
+        check_budget(config, self._longest)
         sources = Sources.of(config, source, self._longest)
         self._shapes = [each.text_config for each in sources.each()]
         self._plain = Footprint.of(_structure(source).requires_grad_(False))
@@ -126,7 +129,7 @@ class Sizing:
                 shown = " ".join(f"{name}={json.dumps(value)}" for name, value in changes.items())
                 ways = [f"use {count} GPUs"] * (count > gpus) + [f"set {shown}"] * bool(changes)
                 return f"It should if you {' and '.join(ways)}. model.lora_rank and shorter sequences also save memory."
-        return "Nor on more GPUs of this size. Try model.lora_rank, or shorter sequences."
+        return "Nor on more GPUs of this size. Try model.lora_rank, or shorter sequences; only SGLang can be sharded."
 
     def _fewest_changes(self, gpus: int) -> dict[str, Any] | None:
         """Applies every remedy in full, then takes back as much as it can of each, the costliest first."""
@@ -134,20 +137,21 @@ class Sizing:
 
         def is_possible(changes: dict[str, Any]) -> bool:
             layout = Layout.of(_changed(self._config, changes), gpus)
+            if layout.engine_size > 1 and self._config.rollout.name == "hf":
+                return False
             return not (any(layout.rank_problems()) or any(layout.model_problems(*self._shapes)))
 
         def fits(changes: dict[str, Any]) -> bool:
             return is_possible(changes) and self.estimate(_changed(self._config, changes), gpus).fits
 
-        needed = {
-            name: next((value for value in reversed(values) if is_possible({name: value})), given[name])
-            for name, values in _REMEDIES.items()
-        }
+        needed: dict[str, Any] = {}
+        for name, values in reversed(_REMEDIES.items()):
+            needed[name] = next((v for v in reversed(values) if is_possible(needed | {name: v})), given[name])
         if not fits(needed):
             return None
         for name, values in reversed(_REMEDIES.items()):
             needed[name] = next(value for value in (given[name], *values) if fits(needed | {name: value}))
-        return {name: value for name, value in needed.items() if value != given[name]}
+        return {name: value for name, value in reversed(needed.items()) if value != given[name]}
 
 
 def _wanted_at_once(config: Config, layout: Layout) -> int:

@@ -69,14 +69,15 @@ def engine_environment(rendezvous: dict[str, str]) -> Iterator[None]:
         "TQDM_DISABLE": "1",  # every rank's engine would draw bars into one log
     }
     changes = {name: value for name, value in defaults.items() if name not in os.environ} | rendezvous
-    before = {name: os.environ[name] for name in changes if name in os.environ}
+    before = dict(os.environ)
     os.environ.update(changes)
     try:
         yield
     finally:
-        for name in changes:
+        # SGLang sets NCCL's variables here too. A rank that kept them could not talk to one without an engine.
+        for name in [name for name in os.environ if name in changes or name.startswith("NCCL_")]:
             del os.environ[name]
-        os.environ.update(before)
+        os.environ.update({name: value for name, value in before.items() if name not in os.environ})
 
 
 def _graph_sizes(sequences: int) -> list[int]:
