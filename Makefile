@@ -5,7 +5,7 @@ GPU_BIN := .venv-gpu/bin
 # To use an environment that has SGLang already: make test-gpu PYTHON=python
 PYTHON ?= $(GPU_BIN)/python
 ARGS ?=
-CORE_TESTS := $(patsubst %,tests/test_%.py,algorithms batch checkpoints config engine_contract gradients lora offline train)
+CORE_TESTS := $(patsubst %,tests/test_%.py,algorithms batch checkpoints config engine_contract gradients layouts lora offline train)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: $(shell sed -n 's/^\([a-z-]*\):.*/\1/p' Makefile)

@@ -1,4 +1,4 @@
-# GRPO on LoRA adapters, which want a higher learning rate. It needs `pip install '.[lora]'`.
+# GRPO on LoRA adapters, which want a higher learning rate. It needs peft, which the `lora` extra installs.
 #   torchrun --nproc_per_node=8 -m spmd_rl train examples/gsm8k.yaml examples/lora.yaml
 model:
   lora_rank: 32

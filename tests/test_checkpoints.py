@@ -243,3 +243,14 @@ def test_going_back_sets_the_later_steps_aside(model, digits, here, tmp_path):
     assert not (tmp_path / "snapshots/step_3").exists() and (tmp_path / "set_aside_1/snapshots/step_2").exists()
     (tmp_path / "checkpoints/step_2/.metadata").unlink()
     assert Checkpoint.named_by_user(str(tmp_path), "CHECKPOINT").step == 1
+
+
+def test_an_attempt_that_left_no_checkpoint_is_set_aside_and_not_erased(model, digits, here, tmp_path):
+    arguments = [*small_run(model, digits, tmp_path), "trainer.save_freq=-1", "trainer.snapshot_freq=2"]
+    here("train", *arguments)
+    with pytest.raises(UsageError, match=r"has saved no checkpoint.*final model is in"):
+        export(str(tmp_path), str(tmp_path / "out"), "auto", False)
+    shutil.rmtree(tmp_path / "model")  # as if it had been killed just before the end
+    assert "ended before its first checkpoint" in here("train", *arguments, "trainer.total_training_steps=1").err
+    assert steps_logged(tmp_path) == [1] and not (tmp_path / "snapshots").exists()
+    assert steps_logged(tmp_path / "set_aside_1") == [1, 2, 3] and (tmp_path / "set_aside_1/snapshots/step_2").exists()

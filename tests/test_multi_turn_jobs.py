@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from collections import Counter
 
 import pyarrow.parquet as pq
@@ -221,3 +222,9 @@ def test_rl_teaches_a_warmed_up_model_to_use_its_tool(tmp_path, engine):
     )
     print(f"reward and calls per episode: from {early} to {late}")
     assert max(early) < 0.5 and min(late) > 0.9 and max(row["rollout/logprob_gap"] for row in steps) < 0.05
+
+
+def test_the_installed_command_finds_classes_in_the_current_folder(model, digits, tmp_path):
+    settings = [*small_run(model, digits, tmp_path), "data.max_prompt_length=64"]
+    job = run("check", "examples/try_again.yaml", *settings, program=[sys.executable, "-P", "-m", "spmd_rl"])
+    assert "interactions " in job.stdout

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.encoding import RowReader
+from spmd_rl.data.files import find_files
 from spmd_rl.data.limits import MAX_ROW_BYTES
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
@@ -191,3 +192,9 @@ def test_a_cells_indentation_stays(tmp_path):
     assert list(table_of(save(tmp_path, "a.csv", "question,answer\n    return 1,  2\n"))) == [
         {"question": "    return 1", "answer": "  2"}
     ]
+
+
+def test_a_hub_that_cannot_be_reached_is_not_called_a_missing_file(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UsageError, match=r"cannot read hf://.*offline mode"):
+        find_files(["hf://datasets/a/b/train.parquet"], "data.path")

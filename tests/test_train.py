@@ -239,3 +239,11 @@ def test_smollm2_takes_real_steps_on_gsm8k(here, tmp_path, file):
     rows, sample = read_jsonl(tmp_path / "metrics.jsonl"), read_jsonl(tmp_path / "samples/2.jsonl")[0]
     assert len(rows) == 2 and all(row["actor/grad_norm"] > 0 and row["rollout/logprob_gap"] < 1e-3 for row in rows)
     assert sample["input"].endswith("<|im_start|>assistant\n") and re.search(r"\d$", sample["gts"])
+
+
+def test_a_step_that_teaches_nothing_says_so_once(model, digits, here, tmp_path):
+    (tmp_path / "same.py").write_text("def checksum(solution_str, **others):\n    return 0\n")
+    printed = here(
+        "train", *small_run(model, digits, tmp_path / "run"), f"reward.custom_reward_function.path={tmp_path}/same.py"
+    )
+    assert printed.err.count("all samples scored alike") == 1

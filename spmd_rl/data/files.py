@@ -66,6 +66,8 @@ def _expand(pattern: str, skip: Skip | None) -> list[DataFile]:
     system, path = fsspec.core.url_to_fs(pattern)
     if system.isfile(path):
         return [DataFile(system, path, pattern)]
+    if is_url(pattern) and not glob.has_magic(path):
+        system.info(path)  # raises with the cause, where `isfile` says only no
     matches = [path] if system.isdir(path) else system.glob(path) if glob.has_magic(path) else []
     paths = {
         inner

@@ -43,6 +43,7 @@ class Loop(ABC):
     def fit(self) -> None:
         recorder, total = self.recorder, self.plan.total_steps
         status.can_stop_cleanly, status.stop_file = True, self.plan.folder.stop_file
+        status.enter("step")
         is_shown = self.ranks.rank == 0 and "console" in self.config.trainer.logger
         try:
             recorder.begin()

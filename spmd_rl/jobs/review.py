@@ -23,7 +23,15 @@ class Reviewer:
     def review(self, rollout: Rollout) -> dict[str, float]:
         metrics = self._check_rewards(rollout.groups + rollout.dropped) | self._summary(rollout) | rollout.timings
         self._check_filter(len(rollout.draws), metrics)
+        compares = self._config.rollout.n > 1 and self._config.algorithm.adv_estimator != "distillation"
+        if compares and metrics["critic/uniform_groups"] == 1:
+            self._warn_once("uniform", "in each group of this step all samples scored alike (critic/uniform_groups)")
         return metrics
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._reported:
+            self._reported.add(topic)
+            warn(message)
 
     def _check_filter(self, kept: int, metrics: dict[str, float]) -> None:
         batch, most = self._config.data.train_batch_size, self._config.algorithm.filter_groups.max_num_gen_batches
@@ -33,9 +41,9 @@ class Reviewer:
                 f"no group passed the filter in {bound}; their mean score was {metrics['filter/score']:.3g}. "
                 "Usually the prompts are all too easy or all too hard"
             )
-        if kept < batch and "filter" not in self._reported:
-            self._reported.add("filter")
-            warn(f"only {kept} of {batch} groups passed the filter in {bound}; such a step trains on those")
+        if kept < batch:
+            message = f"only {kept} of {batch} groups passed the filter in {bound}; such a step trains on those"
+            self._warn_once("filter", message)
 
     def _check_rewards(self, groups: list[Group]) -> dict[str, float]:
         scores = [sample.score for group in groups for sample in group.samples]
@@ -45,9 +53,9 @@ class Reviewer:
         if None not in details:
             raise RunError(f"the reward failed for every sample of the step. One cause:\n{details.popitem()[1]}")
         for failure, detail in details.items():
-            if failure and failure not in self._reported:
-                self._reported.add(failure)
-                warn(f"a reward failed; such samples are left out, and counted as reward/failed_{failure}:\n{detail}")
+            if failure:
+                message = f"a reward failed; such samples are left out, and counted as reward/failed_{failure}"
+                self._warn_once(failure, f"{message}:\n{detail}")
         return {f"reward/failed_{kind}": sum(counts[kind] for counts, _ in outcomes) for kind in _FAILURES}
 
     def _summary(self, rollout: Rollout) -> dict[str, float]:

@@ -98,7 +98,7 @@ class Sizing:
         lines = [
             f"estimated memory on each of {gpus} GPU(s), of which {usable:.0f} GiB are usable{layout.describe()}:",
             f"  sampling     {estimate.sampling:6.1f} GiB or more; the cache grows to {estimate.sequences_at_once} "
-            f"sequences of {self._longest} tokens, of the {_wanted_at_once(config, layout)} that an engine has",
+            f"sequences of {self._longest} tokens, of the {_wanted_at_once(config, layout)} that an engine gets",
             f"  update       {estimate.update:6.1f} GiB with micro-batches of {self._tokens(config)} tokens a GPU"
             + ("" if config.actor.ppo_max_token_len_per_gpu else "; they grow to what fits"),
             f"  weight sync  {estimate.weight_sync:6.1f} GiB",

@@ -54,7 +54,9 @@ class Trainer(Loop):
     def headline(self, metrics: dict[str, float]) -> str:
         reward = metrics.get("filter/score", metrics["critic/score/mean"])  # the kept groups' says little
         teacher = f"  KL to teacher {metrics['distillation/kl']:.3f}" if "distillation/kl" in metrics else ""
-        return f"reward {reward:.3f}{teacher}  length {metrics['response_length/mean']:.0f}"
+        failed = sum(count for name, count in metrics.items() if name.startswith("reward/failed_"))
+        failures = f" ({failed} failed)" if failed else ""
+        return f"reward {reward:.3f}{failures}{teacher}  length {metrics['response_length/mean']:.0f}"
 
     def _update(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
         return self.updater.update(mini_batches, step) if self.updater else {}

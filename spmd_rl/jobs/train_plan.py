@@ -24,6 +24,8 @@ class TrainPlan(RunPlan):
         super().__init__(config, ranks, layout, dry_run)
         if config.rollout.n == 1 and self.algorithm.of_group:
             warn("with rollout.n=1 there is no group to compare with: each reward is its own advantage")
+        if len(self.prompts) < config.data.train_batch_size:
+            warn(f"data.train_batch_size is above the {len(self.prompts)} training rows, so a step repeats rows")
         if config.trainer.critic_warmup > self.total_steps:
             warn(f"trainer.critic_warmup outlasts the run's {self.total_steps} steps, so only the critic will train")
 

@@ -27,10 +27,10 @@ class Status:
     def phase(self, name: str) -> Iterator[None]:
         """Times a block. After an exception the name stays, so that the report can give it."""
         outer, start = self.phase_name, time.perf_counter()
-        self._enter(name)
+        self.enter(name)
         yield
         self._seconds[name] += time.perf_counter() - start
-        self._enter(outer)
+        self.enter(outer)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -46,7 +46,7 @@ class Status:
         seconds, self._seconds = self._seconds, defaultdict(float)
         return {f"timing_s/{name}": value for name, value in seconds.items()}
 
-    def _enter(self, name: str) -> None:
+    def enter(self, name: str) -> None:
         self.phase_name = name
         self.progress()
         self.on_phase(name)

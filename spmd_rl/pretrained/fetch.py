@@ -73,7 +73,7 @@ def _from_hub(path: str, with_weights: bool) -> Path:
         cause = "HF_HUB_OFFLINE is set" if huggingface_hub.constants.HF_HUB_OFFLINE else _first_line(error)
         raise UsageError(
             f"{path} is not a folder or in the cache, and could not be downloaded ({cause}). "
-            "Where compute nodes are offline, run `spmd_rl check` on the login node first"
+            "Where compute nodes are offline, run `spmd_rl check` or `hf download` on the login node first"
         ) from error
 
 

@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
+from spmd_rl.run.folder import RunFolder
 from spmd_rl.storage import read_json
 
 FORMAT_VERSION = 1
@@ -54,8 +55,12 @@ class Checkpoint:
         folder = Path(path).expanduser()
         if not folder.is_dir():
             raise UsageError(f"{key}: {path} is not a folder")
-        found = list_checkpoints(folder) + list_checkpoints(folder / "checkpoints") or [folder]
-        *older, newest = (each.resolve() for each in found)
+        run = RunFolder(folder)
+        found = list_checkpoints(folder) + list_checkpoints(run.checkpoints)
+        if not found and run.record.exists():
+            model = f". Its final model is in {run.model}" * run.model.exists()
+            raise UsageError(f"{key}: the run in {path} has saved no checkpoint (trainer.save_freq){model}")
+        *older, newest = (each.resolve() for each in found or [folder])
         try:
             return (cls.newest_whole([*older, newest])[0] if older else None) or cls.open(newest)
         except DamagedCheckpoint as damage:

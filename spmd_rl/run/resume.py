@@ -67,6 +67,10 @@ def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, to
                 f"{folder.path} holds a run, but no whole checkpoint to go on from. {NEW_FOLDER}; "
                 "to set this one aside and start again, set trainer.resume_mode=disable"
             )
+        else:
+            warn(f"the last attempt in {folder.path} ended before its first checkpoint, so the run starts again")
+            results = folder.best, folder.snapshots, folder.samples, folder.metrics
+            start.obsolete = [path for path in results if path.exists()]
     return start
 
 

@@ -4,8 +4,10 @@ import inspect
 import json
 import pkgutil
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers.utils import chat_template_utils
@@ -84,6 +86,8 @@ def _class_tool(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 def _instantiate(entry: dict[str, Any], key: str, methods: tuple[str, ...], *more: Any) -> Any:
     name = entry["class_name"]
+    if (here := str(Path.cwd())) not in sys.path:  # `python -m` puts it there, and the `spmd_rl` command does not
+        sys.path.append(here)
     try:
         instance = pkgutil.resolve_name(name)(entry.get("config") or {}, *more)
     except Exception as error:
