@@ -6,10 +6,9 @@ As on our side: float32 weights with bfloat16 compute, fused AdamW, no KL term, 
 import gc
 import math
 import os
-import statistics
 import time
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -68,18 +67,13 @@ class Peer:
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
     def tune(self, workload: Workload) -> dict[tuple[bool, int], float]:
-        """Estimated seconds per update: the two largest sizes that fit, and the largest with recomputation."""
+        """Estimated seconds per update: ever smaller sizes while that gains, and the largest with recomputation."""
         trials: dict[tuple[bool, int], float] = {}
-        for recompute, wanted in ((False, 2), (True, 3)):
-            size = 2 ** int(math.log2(_MOST_TOKENS[recompute] / (workload.prompt_length + workload.cap)))
-            size = min(size, workload.prompts * SAMPLES // 4)
-            while size and len(trials) < wanted:
-                try:
-                    trials[recompute, size] = self._estimate(workload, size, recompute)
-                except torch.OutOfMemoryError:
-                    print(f"micro-batches of {size} do not fit (recompute={recompute})", flush=True)
-                size //= 2
-        return trials
+        for size, seconds in self._sizes_that_fit(workload, recompute=False):
+            trials[False, size] = seconds
+            if seconds > min(trials.values()):
+                break
+        return trials | {(True, size): seconds for size, seconds in islice(self._sizes_that_fit(workload, True), 1)}
 
     def run(self, workload: Workload, engine: StockEngine, steps: int, size: int, recompute: bool) -> list[dict]:
         prompts, figures = _prompts(workload), []
@@ -101,17 +95,24 @@ class Peer:
             step["update_s"] = step["step_s"] - step["rollout_s"] - step["hand_over_s"]
         return figures
 
+    def _sizes_that_fit(self, workload: Workload, recompute: bool) -> Iterator[tuple[int, float]]:
+        """From the largest down, each with its estimate."""
+        size = 2 ** int(math.log2(_MOST_TOKENS[recompute] / (workload.prompt_length + workload.cap)))
+        size = min(size, workload.prompts * SAMPLES // 4)
+        while size:
+            try:
+                yield size, self._estimate(workload, size, recompute)
+            except torch.OutOfMemoryError:
+                print(f"micro-batches of {size} do not fit (recompute={recompute})", flush=True)
+            size //= 2
+
     def _estimate(self, workload: Workload, size: int, recompute: bool) -> float:
-        """TRL sorts samples by length. This times the longest micro-batch possible, and three of the others."""
-        ordered = sorted(workload.lengths(1))  # step 0 is the short warm-up
-        others = len(ordered) // size - 1
-        lengths = [ordered[(others * sixth // 6 + 1) * size - 1] for sixth in (1, 3, 5) for _ in range(size)]
-        lengths = [*[8] * size, *lengths, *[workload.cap] * size]  # the first one's time includes the rollout's
-        responses = [[1 + number % 50] * length for number, length in enumerate(lengths)]
+        trial = workload.trial_micro_batches(size)
+        widths = [8, *(width for width, _ in trial)]  # the first one's time includes the rollout's
+        responses = [[1 + number % 50] * width for width in widths for number in range(size)]
         prompts = _prompts(workload)[:1] * len(responses)
-        times = self._train(lambda step: (prompts, responses), len(responses), 2, size, recompute, group=5)[1]
-        *typical, longest = (end - start for start, end in pairwise(times[1:]))
-        return statistics.mean(typical) * others + longest
+        times = self._train(lambda step: (prompts, responses), len(responses), 2, size, recompute, group=len(widths))[1]
+        return sum((end - start) * count for (start, end), (_, count) in zip(pairwise(times[1:]), trial, strict=True))
 
     def _train(
         self, sample: Sampler, rows: int, steps: int, size: int, recompute: bool, group: int = SAMPLES

@@ -75,6 +75,8 @@ def _remarks(ours: dict[str, Any], peer: dict[str, Any] | None) -> list[str]:
         remarks += [f"{kind} {_shown(seconds)} s" for kind, seconds in ours["kernels_s"].items()]
     if peer and "step_s" in peer:
         remarks.append(f"{ours['tokens_per_s'] / peer['tokens_per_s']:.2f}x the peer's tokens/s")
+        trials = "; ".join(f"{size}: {seconds} s" for size, seconds in peer["estimates_s"].items())
+        remarks.append(f"the peer's update takes {_shown(peer['update_s'])} s (its trials estimated {trials})")
     if peer:
         remarks.append(f"stock SGLang's rollout takes {peer['rollout_s'] / ours['rollout_s']:.2f}x ours")
     return remarks

@@ -39,6 +39,14 @@ class Workload:
         draws = range(step * self.prompts, (step + 1) * self.prompts)
         return [self.response_length(draw, index) for draw in draws for index in range(SAMPLES)]
 
+    def trial_micro_batches(self, size: int) -> list[tuple[int, float]]:
+        """For a trainer that sorts a step by length and pads: four widths, and how many micro-batches each stands for.
+
+        The last is the widest possible, so that a size which passes the trial never runs out of memory.
+        """
+        widths = sorted(self.lengths(1))[size - 1 : -1 : size]  # step 0 is the short warm-up
+        return [*((widths[len(widths) * sixth // 6], len(widths) / 3) for sixth in (1, 3, 5)), (self.cap, 1)]
+
     def prompt_ids(self) -> list[list[int]]:
         rng = random.Random(0)
         return [[rng.randrange(len(LETTERS)) for _ in range(self.prompt_length)] for _ in range(self.prompts)]
