@@ -1,7 +1,8 @@
-"""Loads a user's Python file, or a function from it."""
+"""Loads a user's Python file or module, or a function from it."""
 
 import importlib.util
 import inspect
+import pkgutil
 import sys
 import zlib
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 from spmd_rl.errors import UsageError
 
+_PACKAGE, _FILE = "pkg://", "file://"
 _INSTEAD_OF_VERL = (
     ". Change the import line to `from spmd_rl import BaseTool, BaseInteraction, ToolResponse`; "
     "OpenAIFunctionToolSchema, function_tool and rollout_trace_op are there too. "
@@ -35,21 +37,42 @@ def load_function(path: str, name: str, key: str, keywords: Sequence[str] = ()) 
 
 
 def load_module(path: str, key: str) -> ModuleType:
-    file = Path(path).expanduser().resolve()
-    if not file.is_file():
+    """`path` is a file's, or `pkg://` and a module's name."""
+    name = _module_name(path)
+    if name is None and not _as_file(path).is_file():
         raise UsageError(f"{key}: no such file: {path}")
     try:
-        return _import_file(file)
+        return _import_file(_as_file(path)) if name is None else import_by_name(f"{name}:")
     except (Exception, SystemExit) as error:
         raise UsageError(f"{key}: importing {path} failed: {describe_failure(error)}") from error
 
 
-def imports_verl(error: BaseException) -> bool:
-    return isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "verl"
+def source_file(path: str, key: str) -> Path:
+    if _module_name(path) is None:
+        return _as_file(path)
+    if not (file := getattr(load_module(path, key), "__file__", None)):
+        raise UsageError(f"{key}: {path} is no Python file; name a module in it")
+    return Path(file)
+
+
+def import_by_name(name: str) -> Any:
+    if (here := str(Path.cwd())) not in sys.path:  # `python -m` puts it there, and the `spmd_rl` command does not
+        sys.path.append(here)
+    return pkgutil.resolve_name(name)
 
 
 def describe_failure(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}{_INSTEAD_OF_VERL * imports_verl(error)}"
+    is_verl = isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "verl"
+    hint = _INSTEAD_OF_VERL if is_verl else ". Is it on PYTHONPATH?" * isinstance(error, ModuleNotFoundError)
+    return f"{type(error).__name__}: {error}{hint}"
+
+
+def _as_file(path: str) -> Path:
+    return Path(path.removeprefix(_FILE)).expanduser().resolve()
+
+
+def _module_name(path: str) -> str | None:
+    return path.removeprefix(_PACKAGE).replace("/", ".") if path.startswith(_PACKAGE) else None
 
 
 def _import_file(file: Path) -> ModuleType:

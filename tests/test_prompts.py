@@ -55,6 +55,13 @@ def test_template_keys_and_transform(load):
     assert named[0].ground_truth == "025"
 
 
+def test_rows_that_the_template_does_not_reach_are_counted(load):
+    rows = asking("a", *([{"role": "user", "content": text}] for text in ("b", "c", "d =")))
+    assert not load(rows).notes
+    notes = load(rows, "data.prompt_template={prompt} =").describe_notes()
+    assert notes == "2 in chat form, so without data.prompt_template"
+
+
 def test_only_a_prompt_over_the_limit_is_refused_dropped_or_cut(load):
     rows, limit = asking("ab", "abc", "abcd"), "data.max_prompt_length=6"
     with pytest.raises(UsageError, match=r"row 2 \(line 3\): the prompt has 7 tokens, and the limit is 6"):

@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -128,6 +129,7 @@ def test_spellings(line, name, expected):
         ("reward_model.reward_manager=batch", "custom_group_function"),
         ("reward.reward_model={enable:true,model_path:m} custom_reward_function.path=r.py", "their scores add up"),
         ("A.actor.policy_loss.loss_mode=kl_cov", "must be one of"),
+        ("algorithm.rollout_correction={rollout_is:token,rollout_is_threshold:0.5_5.0}", "only capped"),
         ("trainer.val_only=True", "spmd_rl eval"),
         ("A.rollout.temprature=1", "Did you mean rollout.temperature"),
         ("--config-name=mine", "there is no mine.yaml"),
@@ -238,6 +240,38 @@ def test_rules_are_named_and_used_and_code_is_never_graded_as_maths(tmp_path, he
             here("eval", rows(source))
 
 
+@pytest.mark.parametrize("path", ["pkg://graders.short", "pkg://graders/short", "file://graders/short.py"])
+def test_a_reward_is_named_as_in_verl_and_a_change_to_it_is_seen(model, digits, tmp_path, here, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("graders", "graders.short"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    (tmp_path / "graders").mkdir()
+    (tmp_path / "graders/__init__.py").write_text("SCORE = 0.25")
+    source = f"from {'.' if 'pkg' in path else 'graders'} import SCORE\ndef checksum(**row): return SCORE"
+    (tmp_path / "graders/short.py").write_text(source)
+    line = [*small_run(model, digits, tmp_path / "run"), f"reward.custom_reward_function.path={path}"]
+    here("train", *line, "trainer.total_training_steps=1")
+    assert read_jsonl(tmp_path / "run/metrics.jsonl")[0]["critic/score/mean"] == 0.25
+    (tmp_path / "graders/short.py").write_text(f"{source} * 2")
+    with pytest.raises(UsageError, match=r"content of reward\.custom_reward_function\.path"):
+        here("check", *line)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("pkg://nowhere.short", "No module named 'nowhere'. Is it on PYTHONPATH"),
+        ("pkg://verl/utils/reward_score/gsm8k", "verl's own tools and scorers are not here"),
+        ("pkg://", "importing pkg:// failed"),
+        ("file://nowhere.py", "no such file"),
+    ],
+)
+def test_a_reward_that_is_not_there(path, message):
+    with pytest.raises(UsageError, match=message):
+        load_module(path, "key")
+
+
 VERL_TOOL = """
 from {module} import BaseInteraction, BaseTool, OpenAIFunctionToolSchema, ToolResponse, rollout_trace_op
 
@@ -272,7 +306,7 @@ def test_verls_tools_need_only_their_import_line_changed(tmp_path, monkeypatch):
         file.write_text(yaml.dump(entries | {"interaction": [{"class_name": f"{module}.NagInteraction"}]}))
         return MultiTurnConfig(tool_config_path=str(file), interaction_config_path=str(file))
 
-    for load in (lambda: load_tools(config("as_it_was")), lambda: load_module(tmp_path / "as_it_was.py", "key")):
+    for load in (lambda: load_tools(config("as_it_was")), lambda: load_module(f"{tmp_path}/as_it_was.py", "key")):
         with pytest.raises(UsageError, match="from spmd_rl import BaseTool, BaseInteraction, ToolResponse"):
             load()
     replies = [asyncio.run(tool.target.execute("id", {}))[0].text for tool in load_tools(config("changed")).values()]

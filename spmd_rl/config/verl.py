@@ -300,6 +300,8 @@ def _listed(settings: list[Setting]) -> str:
 
 def _refusal(entry: _Entry) -> str | None:
     name, value = entry.name, entry.value
+    if name.endswith(".rollout_is_threshold") and isinstance(value, str) and "_" in value:
+        return "importance weights are only capped, not dropped outside two bounds"
     if not entry.is_set or is_key(name) or _matches(name, "*_target_ reward.reward_model.rollout reward_model.rollout"):
         return None
     if entry.given.is_typed and _matches(name, MEDIA):

@@ -56,6 +56,11 @@ class RowReader:
         self._check_interaction(prompt.extra_info)
         return prompt
 
+    def lacks_template(self, prompt: Prompt) -> bool:
+        """Chat messages are left as they are."""
+        parts = (self._config.prompt_template or "").split("{prompt}")
+        return bool(prompt.messages) and not all(part in prompt.messages[-1]["content"] for part in parts)
+
     def _check_interaction(self, extra: dict[str, Any]) -> None:
         """Where there is only one, a row need not name it."""
         arguments, known = extra.get("interaction_kwargs"), list(self._interactions)

@@ -120,6 +120,8 @@ class PromptSet:
         fitted = tokeniser.fit(ids)
         if fitted is not ids:
             survey.notes[f"over {tokeniser.limit} tokens {'truncated' if fitted else 'dropped'}"] += 1
+        if fitted and self._reader.lacks_template(prompt):
+            survey.notes["in chat form, so without data.prompt_template"] += 1
         if fitted:
             survey.longest = max(survey.longest, len(fitted))
             _keep(prompt, survey)

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from spmd_rl.config.schema import Config, leaves
 from spmd_rl.storage import fingerprint
+from spmd_rl.usercode import source_file
 
 Identity = dict[str, Any]
 _USER_FILES = (
@@ -26,10 +26,10 @@ def identity_of(config: Config, prefixes: tuple[str, ...], contents: Mapping[str
     }
     for name, _, path in leaves(config):
         if name in _USER_FILES and name.startswith(prefixes):
-            settings[f"content of {name}"] = _content(path)
+            settings[f"content of {name}"] = _content(path, name)
     if "reward.functions" in settings:
         settings["reward.functions"] = {
-            name: vars(function) | {"path": _content(function.path)}
+            name: vars(function) | {"path": _content(function.path, f"reward.functions.{name}.path")}
             for name, function in config.reward.functions.items()
         }
     return json.loads(json.dumps(settings | dict(contents)))
@@ -44,5 +44,5 @@ def differences(stored: Identity, current: Identity) -> list[str]:
     ]
 
 
-def _content(path: str | None) -> str | None:
-    return path and fingerprint(Path(path).expanduser())
+def _content(path: str | None, key: str) -> str | None:
+    return path and fingerprint(source_file(path, key))

@@ -2,12 +2,9 @@
 
 import inspect
 import json
-import pkgutil
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from transformers.utils import chat_template_utils
@@ -17,7 +14,7 @@ from spmd_rl.config.yaml_text import plain, read_yaml
 from spmd_rl.errors import UsageError
 from spmd_rl.rollout.agent.user_calls import UserCalls
 from spmd_rl.tool_api import FunctionTool, OpenAIFunctionToolSchema
-from spmd_rl.usercode import describe_failure, imports_verl, load_module
+from spmd_rl.usercode import describe_failure, import_by_name, load_module
 
 _KEY = "rollout.multi_turn"
 
@@ -86,13 +83,10 @@ def _class_tool(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 def _instantiate(entry: dict[str, Any], key: str, methods: tuple[str, ...], *more: Any) -> Any:
     name = entry["class_name"]
-    if (here := str(Path.cwd())) not in sys.path:  # `python -m` puts it there, and the `spmd_rl` command does not
-        sys.path.append(here)
     try:
-        instance = pkgutil.resolve_name(name)(entry.get("config") or {}, *more)
+        instance = import_by_name(name)(entry.get("config") or {}, *more)
     except Exception as error:
-        hint = ". Is it on PYTHONPATH?" * (isinstance(error, ImportError) and not imports_verl(error))
-        raise UsageError(f"{_KEY}.{key}: cannot make a {name}: {describe_failure(error)}{hint}") from error
+        raise UsageError(f"{_KEY}.{key}: cannot make a {name}: {describe_failure(error)}") from error
     if missing := [method for method in methods if not hasattr(instance, method)]:
         raise UsageError(f"{_KEY}.{key}: {name} lacks {', '.join(missing)}")
     return instance
