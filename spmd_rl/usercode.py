@@ -6,7 +6,7 @@ import pkgutil
 import sys
 import zlib
 from collections.abc import Callable, Sequence
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -48,16 +48,21 @@ def load_module(path: str, key: str) -> ModuleType:
 
 
 def source_file(path: str, key: str) -> Path:
-    if _module_name(path) is None:
+    """Runs none of the code, since a reward's belongs in its workers."""
+    if (name := _module_name(path)) is None:
         return _as_file(path)
-    if not (file := getattr(load_module(path, key), "__file__", None)):
-        raise UsageError(f"{key}: {path} is no Python file; name a module in it")
-    return Path(file)
+    _search_current_folder()
+    top, *inner = name.split(".")
+    spec = importlib.util.find_spec(top) if top else None
+    for part in inner:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    if not (spec and spec.origin and spec.has_location):
+        raise UsageError(f"{key}: found no Python file for {path}")
+    return Path(spec.origin)
 
 
 def import_by_name(name: str) -> Any:
-    if (here := str(Path.cwd())) not in sys.path:  # `python -m` puts it there, and the `spmd_rl` command does not
-        sys.path.append(here)
+    _search_current_folder()
     return pkgutil.resolve_name(name)
 
 
@@ -65,6 +70,11 @@ def describe_failure(error: BaseException) -> str:
     is_verl = isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "verl"
     hint = _INSTEAD_OF_VERL if is_verl else ". Is it on PYTHONPATH?" * isinstance(error, ModuleNotFoundError)
     return f"{type(error).__name__}: {error}{hint}"
+
+
+def _search_current_folder() -> None:
+    if (here := str(Path.cwd())) not in sys.path:  # `python -m` puts it there, and the `spmd_rl` command does not
+        sys.path.append(here)
 
 
 def _as_file(path: str) -> Path:

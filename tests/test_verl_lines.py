@@ -244,8 +244,6 @@ def test_rules_are_named_and_used_and_code_is_never_graded_as_maths(tmp_path, he
 def test_a_reward_is_named_as_in_verl_and_a_change_to_it_is_seen(model, digits, tmp_path, here, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    for name in ("graders", "graders.short"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
     (tmp_path / "graders").mkdir()
     (tmp_path / "graders/__init__.py").write_text("SCORE = 0.25")
     source = f"from {'.' if 'pkg' in path else 'graders'} import SCORE\ndef checksum(**row): return SCORE"
@@ -253,6 +251,7 @@ def test_a_reward_is_named_as_in_verl_and_a_change_to_it_is_seen(model, digits, 
     line = [*small_run(model, digits, tmp_path / "run"), f"reward.custom_reward_function.path={path}"]
     here("train", *line, "trainer.total_training_steps=1")
     assert read_jsonl(tmp_path / "run/metrics.jsonl")[0]["critic/score/mean"] == 0.25
+    assert "graders" not in sys.modules  # only its workers run a reward's code
     (tmp_path / "graders/short.py").write_text(f"{source} * 2")
     with pytest.raises(UsageError, match=r"content of reward\.custom_reward_function\.path"):
         here("check", *line)
