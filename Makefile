@@ -30,6 +30,9 @@ lint: install ## ruff, mypy, the import rules and shellcheck
 test: lint ## The linters, and the tests that need only a CPU
 	$(BIN)/pytest $(ARGS)
 
+test-faults: install ## Jobs in which a CPU rank fails, dies or hangs
+	$(BIN)/pytest -m faults $(ARGS)
+
 test-sglang: .venv-sglang/installed ## The engine contract and whole jobs on real SGLang 0.5.17, on the CPU
 test-sglang-newest: .venv-sglang-newest/installed ## The same on SGLang 1.0.1
 test-sglang test-sglang-newest:

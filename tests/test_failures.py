@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.jobs import Job, largest_difference, read_jsonl, run, small_run, steps_logged
 
+pytestmark = pytest.mark.faults
+
 
 @pytest.fixture
 def command(model, digits, tmp_path):
