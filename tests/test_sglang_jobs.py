@@ -71,10 +71,16 @@ def assert_greedy(platform, model, samples):
         assert platform.is_gpu or response == plain_greedy(trained, prompt, len(response))
 
 
+def sensitive_model(folder, architecture, **shape):
+    """Any step changes its greedy text. A tied model would repeat the prompt's last token, trained or not."""
+    return make_model(folder, architecture, tie_word_embeddings=False, initializer_range=0.04, **shape)
+
+
 def assert_followed_the_weights(platform, folder, steps):
     gaps = [row["rollout/logprob_gap"] for row in read_jsonl(folder / "metrics.jsonl") if "rollout/logprob_gap" in row]
     before, after = ([s["response_ids"] for s in read_jsonl(folder / f"val/{step}.jsonl")] for step in (0, steps))
-    assert max(gaps) < platform.healthy_gap and before != after
+    assert max(gaps) < platform.healthy_gap
+    assert before != after
     assert_greedy(platform, folder / "model", folder / f"val/{steps}.jsonl")
 
 
@@ -128,8 +134,8 @@ def test_an_algorithm_learns_with_a_healthy_gap(platform, tmp_path, example):
 
 
 def test_a_mixture_of_experts_trains_and_syncs(platform, digits, tmp_path):
-    shape = GPU_SHAPE | {"head_dim": 128, "moe_intermediate_size": 128, "initializer_range": 0.04}
-    start = make_model(tmp_path / "start", "qwen3-moe", **shape if platform.is_gpu else {})
+    shape = GPU_SHAPE | {"head_dim": 128, "moe_intermediate_size": 128}
+    start = sensitive_model(tmp_path / "start", "qwen3-moe", **shape if platform.is_gpu else {})
     own = [f"model.path={start}", f"data.val_files={digits}", f"trainer.validation_data_dir={tmp_path}/val"]
     run(*platform.train(digits, tmp_path, *own, "actor.optim.lr=1e-2", "trainer.total_training_steps=2"), ranks=1)
     assert_followed_the_weights(platform, tmp_path, 2)
@@ -144,8 +150,10 @@ def test_a_mixture_of_experts_trains_and_syncs(platform, digits, tmp_path):
     ids=["tensor-parallel", "4+2"],
 )
 def test_a_layout_trains_and_syncs(platform, digits, tmp_path, ranks, layout):
-    own = [f"data.val_files={digits}", f"trainer.validation_data_dir={tmp_path}/val", *layout.split()]
+    start = sensitive_model(tmp_path / "start", "qwen2", **GPU_SHAPE if platform.is_gpu else {})
+    own = [f"model.path={start}", f"data.val_files={digits}", f"trainer.validation_data_dir={tmp_path}/val"]
     own += ["trainer.total_training_steps=3", "rollout.update_weights_bucket_megabytes=1", "reward.num_workers=1"]
+    own += layout.split()
     own += ["rollout.max_staleness=1", "rollout.max_logprob_gap=1"] * (ranks == 6)
     run(*platform.train(digits, tmp_path, *own), ranks=ranks, env=TWO_SHARDS if ranks == 2 else {})
     assert_followed_the_weights(platform, tmp_path, 3)
