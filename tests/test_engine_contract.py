@@ -3,6 +3,7 @@
 import asyncio
 import os
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 import torch
@@ -91,7 +92,10 @@ class Harness:
     ],
 )
 def started(request, ranks, tmp_path_factory):
-    return Harness(ranks, tmp_path_factory.mktemp("engine"), *request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param[0] is SGLANG_ON_CPU:  # so that the scheduler samples with the GPU's kernel
+            patch.setenv("TRITON_INTERPRET", "1")
+        return Harness(ranks, tmp_path_factory.mktemp("engine"), *request.param)
 
 
 @pytest.fixture
@@ -118,6 +122,23 @@ def test_log_probs_are_after_temperature_and_before_truncation(harness, temperat
     everything = harness.assert_sampled_from(0, completion, temperature)
     fifth_best = everything.topk(5).values[:, -1]
     assert (torch.tensor(completion.log_probs) >= fifth_best - 2 * harness.tolerance / temperature).all()
+
+
+def test_requests_of_different_temperatures_share_a_batch(harness):
+    temperatures = [0.5, 1.5, 1.0, 0.7]
+    requests = [Request(PROMPT, 6 + 5 * n, Sampling(temperature=value), n) for n, value in enumerate(temperatures)]
+    for temperature, completion in zip(temperatures, harness.many(requests), strict=True):
+        harness.assert_sampled_from(0, completion, temperature)
+
+
+def test_logits_that_are_not_finite_are_an_error(harness):
+    if harness.config.rollout.name == "sglang" and metadata.version("sglang") != "0.5.17":
+        pytest.skip("SGLang's own sampler runs there")
+    tensors = harness.weights(0)
+    tensors["model.norm.weight"] = torch.full_like(tensors["model.norm.weight"], torch.inf)
+    harness.handover.sync(tensors.items(), 1)
+    with pytest.raises(RunError, match="not finite"):
+        harness.one(Sampling())
 
 
 def test_samples_follow_the_models_distribution(harness):

@@ -71,3 +71,4 @@ class Engine(Protocol):
 
 
 NO_WEIGHTS = "the engine has no weights: it was not synced after it started or slept"
+NOT_FINITE = "the engine's logits are not finite: the weights are broken, or overflow in rollout.dtype"

@@ -1,10 +1,12 @@
 """How the hf engine picks a token from logits."""
 
 import hashlib
+import math
 
 import torch
 
-from spmd_rl.rollout.protocol import Request, Sampling
+from spmd_rl.errors import RunError
+from spmd_rl.rollout.protocol import NOT_FINITE, Request, Sampling
 
 
 def derive_seed(*parts: object) -> int:
@@ -22,7 +24,9 @@ def choose_token(logits: torch.Tensor, request: Request, sampled: list[int]) -> 
         uniform = torch.rand(len(logits), generator=generator, device=logits.device, dtype=torch.float64)
         scores = _truncate(log_probs, sampling) - (-uniform.log()).log()
     token = int(scores.argmax())
-    return token, float(log_probs[token])
+    if math.isnan(log_prob := float(log_probs[token])):
+        raise RunError(NOT_FINITE)
+    return token, log_prob
 
 
 def _penalise(logits: torch.Tensor, sampling: Sampling, sampled: list[int]) -> torch.Tensor:

@@ -4,12 +4,12 @@ import asyncio
 import difflib
 import gc
 import inspect
+import math
 from collections.abc import Awaitable, Callable
 from multiprocessing import util
 from pathlib import Path
 from typing import Any
 
-import sglang
 import torch
 from sglang.srt.managers import io_struct
 from sglang.srt.server_args import ServerArgs
@@ -17,9 +17,10 @@ from sglang.srt.utils import MultiprocessingSerializer
 
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.rollout.protocol import NO_WEIGHTS, Completion, Request
+from spmd_rl.rollout.protocol import NO_WEIGHTS, NOT_FINITE, Completion, Request
 from spmd_rl.rollout.sglang import loader
 from spmd_rl.rollout.sglang.arguments import LOADER, engine_environment
+from spmd_rl.rollout.sglang.sampler import FusedEngine
 from spmd_rl.rollout.sglang.shards import Meeting
 
 
@@ -36,10 +37,12 @@ class SGLangEngine:
     All ranks of `team` sleep and sync together. Only the first has SGLang's front end, and can sample.
     """
 
+    _launch: Any = FusedEngine
+
     def __init__(self, arguments: dict[str, Any], team: Ranks, from_disk: bool) -> None:
         self._team, self._device, self._meeting = team, team.device, Meeting(team)
         with engine_environment(self._meeting.environment):
-            self._engine = sglang.Engine(**self._meeting.arguments | arguments)
+            self._engine = self._launch(**self._meeting.arguments | arguments)
         util.Finalize(None, _remove_leftovers, [self._engine.port_args], exitpriority=0)
         self._manager = self._engine.tokenizer_manager
         self._version: int | None = 0 if from_disk else None
@@ -60,6 +63,8 @@ class SGLangEngine:
         )
         token_ids, details = list(output["output_ids"]), output["meta_info"]
         log_probs = [entry[0] for entry in details.get("output_token_logprobs") or ()]
+        if math.isnan(sum(log_probs)) or details["finish_reason"].get("matched") == "NaN happened":
+            raise RunError(NOT_FINITE)
         return Completion(token_ids, log_probs, _finish_reason(request, token_ids, details), version)
 
     async def prefill(self, prompt_ids: list[int]) -> None:
@@ -159,8 +164,6 @@ def _sampling_params(request: Request) -> dict[str, Any]:
 
 def _finish_reason(request: Request, token_ids: list[int], details: dict[str, Any]) -> str:
     reason = details["finish_reason"]
-    if reason.get("matched") == "NaN happened":
-        raise RunError("SGLang's logits are not finite")
     if reason["type"] == "length" and len(token_ids) < request.max_tokens:
         raise RunError(
             f"SGLang cut a response at {len(token_ids)} of {request.max_tokens} tokens, since its KV cache is too "

@@ -1,5 +1,6 @@
 """SGLang 1.0, which takes weights only inside a session."""
 
+import sglang
 from sglang.srt.managers import io_struct
 
 from spmd_rl.rollout.sglang.engine import SGLangEngine
@@ -7,6 +8,7 @@ from spmd_rl.rollout.sglang.loader import Message
 
 
 class SessionEngine(SGLangEngine):
+    _launch = sglang.Engine  # its sampler has another interface
     _is_in_session = False
 
     async def finish_sync(self, version: int) -> None:

@@ -1,0 +1,34 @@
+"""SGLang 0.5 with a sampler of ours, through its `register_sampler_backend` hook.
+
+Decoding is bound by the host, and SGLang's own sampler launches a kernel for each of its many small steps.
+"""
+
+from typing import Any
+
+import torch
+import triton
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.layers.sampler import Sampler, register_sampler_backend
+
+from spmd_rl.rollout.sglang.draw import draw_tokens
+
+
+class _FusedSampler(Sampler):
+    def forward(self, output: Any, batch: Any, return_logprob: bool, *others: Any) -> torch.Tensor:
+        """Only where log-probs are returned, since they are what shows that the logits were not finite."""
+        logits = output.next_token_logits
+        has_kernel = logits.is_cuda or triton.knobs.runtime.interpret
+        truncates = batch.need_top_k_sampling or batch.need_top_p_sampling or batch.need_min_p_sampling
+        if truncates or batch.is_all_greedy or batch.sampling_seed is not None or not (return_logprob and has_kernel):
+            return super().forward(output, batch, return_logprob, *others)
+        tokens, output.next_token_logprobs = draw_tokens(logits, batch.temperatures)
+        self._sync_token_ids_across_tp(tokens, batch)
+        return tokens
+
+
+class FusedEngine(Engine):
+    @staticmethod
+    def run_scheduler_process_func(*args: Any, **kwargs: Any) -> None:
+        for backend in ("flashinfer", "pytorch"):  # under SGLang's own names, by which it picks its top-p kernels
+            register_sampler_backend(backend, _FusedSampler)
+        Engine.run_scheduler_process_func(*args, **kwargs)
