@@ -5,7 +5,7 @@
 short, context, tail  the workloads, through `train` and through the peer; short also times checkpoints and kernels
 partial               tail with partial rollouts
 long                  32,768-token sequences
-0.5b                  the 0.5B shape, for its peak of memory
+0.5b, 0.5b-long       the 0.5B shape, for its peaks of memory
 7b, 7b-lora           the 7B shape: with optimizer offload; with LoRA, a KL term and no offload
 generate              short through `generate` and through a bare sglang.Engine
 

@@ -12,6 +12,12 @@ from typing import Any
 import torch
 
 
+def card_gib() -> tuple[float, float]:
+    """What all processes use of the card now, and its size."""
+    free, size = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    return (size - free) / 2**30, size / 2**30
+
+
 @contextmanager
 def card_peak_gib() -> Iterator[Callable[[], float]]:
     """The card's peak over all processes, as nvidia-smi sees it ten times a second."""

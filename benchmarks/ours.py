@@ -1,6 +1,7 @@
 """A case through the real `train` or `generate`. Only the episode differs: it forces each response's length."""
 
 import json
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ prepare_environment()  # before torch is imported
 
 from benchmarks import workloads  # noqa: E402
 from benchmarks.kernels import kernel_seconds  # noqa: E402
-from benchmarks.measuring import card_peak_gib, medians, record  # noqa: E402
+from benchmarks.measuring import card_gib, card_peak_gib, medians, record  # noqa: E402
 from benchmarks.workloads import CASES  # noqa: E402
 
 _STALL = "timing_s/save_checkpoint"
@@ -47,13 +48,23 @@ def measure(cases: list[str], steps: int, folder: Path, settings: list[str]) -> 
 
 
 def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any) -> None:
+    from spmd_rl.jobs.memory import Memory
     from spmd_rl.jobs.recorder import Recorder
     from spmd_rl.jobs.train import train
 
+    workload, while_sampling = CASES[name].workload, []
+
+    async def episode(episode: Any) -> None:
+        await workload.episode(episode)
+        if episode.draw % workload.prompts == episode.index == 0:
+            while_sampling.append(card_gib()[0])
+
     with card_peak_gib() as peak, mock.patch.object(Recorder, "finish"):  # nobody wants the model
-        train(config, ranks, CASES[name].workload.episode)
+        train(config, ranks, episode)
         rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
         figures = medians(list(map(_step_figures, rows[:steps]))) | {"peak_gib": peak()}
+    estimate = Memory(config, card_gib()[1]).estimate(config, gpus=1)
+    figures |= {"sampling_gib": max(while_sampling), "estimate": asdict(estimate)}
     if CASES[name].is_inspected:
         figures["save_stalls_s"] = [row[_STALL] for row in rows if _STALL in row]
         figures["kernels_s"] = kernel_seconds(next((folder / "run/traces").iterdir()))

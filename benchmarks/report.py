@@ -70,6 +70,10 @@ def floor_seconds(case: Case, step: int, device: str) -> float | None:
 
 def _remarks(ours: dict[str, Any], peer: dict[str, Any] | None) -> list[str]:
     remarks = [f"{ours['step_s'] / ours['floor_s']:.1f}x the floor"] if ours.get("floor_s") else []
+    if estimate := ours.get("estimate"):
+        peak = max(step.get("trainer_peak_gib", 0) for step in ours["steps"])
+        remarks.append(f"the trainer peaks at {peak:.1f} GiB (`check` estimates {estimate['update']:.1f})")
+        remarks.append(f"the card holds {ours['sampling_gib']:.1f} GiB while sampling ({estimate['sampling']:.1f})")
     if stalls := ours.get("save_stalls_s"):
         remarks.append(f"saves stalled {' and '.join(map(_shown, stalls))} s")
         remarks += [f"{kind} {_shown(seconds)} s" for kind, seconds in ours["kernels_s"].items()]

@@ -80,10 +80,12 @@ class Case:
 
 
 _SMALL = replace(WORKLOADS["short"], prompts=16)
+_LONG = Case(Workload(1, 32768 - 256, 256, 0, 256), ("model.enable_gradient_checkpointing=true",))
 CASES = {name: Case(workload) for name, workload in WORKLOADS.items()} | {
     "partial": Case(WORKLOADS["tail"], ("rollout.max_staleness=3",), unsteady_steps=1),
     "short": Case(WORKLOADS["short"], unsteady_steps=2, is_inspected=True),
-    "long": Case(Workload(1, 32768 - 256, 256, 0, 256), ("model.enable_gradient_checkpointing=true",)),
+    "long": _LONG,
+    "0.5b-long": replace(_LONG, shape="0.5b"),
     "0.5b": Case(_SMALL, ("actor.ppo_max_token_len_per_gpu=8192",), shape="0.5b"),
     "7b": Case(_SMALL, ("actor.fsdp_config.optimizer_offload=true",), shape="7b"),
     "7b-lora": Case(_SMALL, ("model.lora_rank=32", "actor.use_kl_loss=true", "actor.optim.lr=1e-5"), shape="7b"),

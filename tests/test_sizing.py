@@ -5,6 +5,7 @@ from transformers import Qwen2Config
 
 from benchmarks.workloads import SHAPES
 from spmd_rl.config.load import load_config
+from spmd_rl.jobs.memory import Memory
 from spmd_rl.jobs.sizing import Sizing
 from tests.support.jobs import run
 from tests.support.models import make_classifier, make_tokenizer
@@ -28,7 +29,7 @@ def shapes(tmp_path_factory):
 
 def estimate(folder, settings="", gpus=1):
     config = load_config([f"model.path={folder}", *settings.split()], "check")
-    return Sizing(config, 80).estimate(config, gpus)
+    return Memory(config, 80).estimate(config, gpus)
 
 
 @pytest.mark.parametrize(
@@ -48,21 +49,33 @@ def test_the_update_is_within_15_percent_of_the_measured_peak(shapes, shape, set
 
 
 def test_sampling_by_hand(shapes):
-    parameters, cache = 7_614_699_008, 1024 * 28 * 2 * 4 * 128 * 2
-    assert estimate(shapes / "7b", gpus=8).sampling * 2**30 == pytest.approx(parameters * (12 / 8 + 2) + cache)
-    with_reference = estimate(shapes / "7b", "actor.use_kl_loss=true", 8)
-    assert with_reference.sampling * 2**30 == pytest.approx(parameters * (14 / 8 + 2) + cache)
+    parameters, cache = 7_614_699_008, 10 * 1024 * 28 * 2 * 4 * 128 * 2
     for settings, expected in {
+        "": parameters * (12 / 8 + 2) + cache,
+        "actor.use_kl_loss=true": parameters * (14 / 8 + 2) + cache,
         f"{ENGINE}8 actor.fsdp_config.fsdp_size=4": parameters * (12 / 4 + 2 / 8) + cache / 4,  # 4 KV heads
         "actor.fsdp_config.param_offload=true": parameters * (8 / 8 + 2) + cache,
         "rollout.ranks=2": parameters * 2 + cache,
     }.items():
-        assert estimate(shapes / "7b", settings, 8).sampling * 2**30 == pytest.approx(expected)
+        found = estimate(shapes / "7b", f"rollout.max_num_seqs=10 {settings}", 8)
+        assert found.sampling * 2**30 == pytest.approx(expected)
+
+
+def test_only_a_step_of_several_micro_batches_holds_gradients_beside_activations(shapes):
+    def update(settings, gpus=1):
+        return estimate(shapes / "1.5b", f"{BUDGET}18432 rollout.n=8 {settings}", gpus).update * 2**30
+
+    gradients = 4 * 1_543_714_304  # a group has 512 + 8 x 512 tokens, so four fill the budget
+    lone = update("data.train_batch_size=4")
+    assert update("data.train_batch_size=5") - lone == pytest.approx(gradients)
+    assert update("data.train_batch_size=4 actor.share_prefix=false") - lone == pytest.approx(gradients)
+    assert update("data.train_batch_size=8 actor.ppo_mini_batch_size=4") == lone
+    assert update("data.train_batch_size=9", 2) - update("data.train_batch_size=8", 2) == pytest.approx(gradients / 2)
 
 
 def test_a_critic_and_a_reward_model_count(shapes, tmp_path):
     more = ["", "algorithm.adv_estimator=gae", f"reward.reward_model.model_path={make_classifier(tmp_path)}"]
-    alone, with_critic, with_judge = (estimate(shapes / "1.5b", settings).sampling for settings in more)
+    alone, with_critic, with_judge = (estimate(shapes / "1.5b", settings).weight_sync for settings in more)
     assert with_critic - alone == pytest.approx(12 * 1.5437e9 / 2**30, rel=1e-3) and with_judge > alone
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 
-from spmd_rl.config.shape import Shape
 from spmd_rl.engine.footprint import Footprint
 from spmd_rl.engine.packing import pack
 from spmd_rl.engine.sharded_model import ShardedModel
@@ -28,19 +27,24 @@ def token_budget(model: ShardedModel, longest: int) -> int:
         return max(least, _tokens_that_fit(model, min(max(safe, _STEP), _LARGEST_PROBE), longest))
 
 
+def tokens_within(free: float, kept_per_token: float, footprint: Footprint, shards: int, keeps_gathered: bool) -> int:
+    """The largest micro-batch for so many free bytes."""
+    fixed = footprint.gradients(shards) + footprint.cast_weights(keeps_gathered) + footprint.reduction + _HEAD_BYTES
+    tokens = (free * _USABLE_SHARE - fixed) / (kept_per_token + footprint.layer_backward)
+    return min(_MOST, int(tokens) // _STEP * _STEP)
+
+
 def _tokens_that_fit(model: ShardedModel, probe_tokens: int, longest: int) -> int:
-    """From what a forward keeps, which is measured, and what one layer's backward needs, by its shape."""
+    """Measures what a forward keeps, and what is free."""
     length, trainers = min(_PROBE_LENGTH, longest // 2), model.trainers
     half = probe_tokens // (4 * length)
     more, fewer = (_kept_bytes(model, count * trainers.team.size, length) for count in (2 * half, half))
-    shape, footprint = Shape.of(model.model.config.get_text_config()), Footprint.of(model.model)
-    backward = (6 * shape.mlp_width + 12 * shape.hidden) * model.dtype.itemsize
-    per_token = max(0, more - fewer) / (half * (2 * length - 1)) + backward
-    fixed = footprint.in_update(trainers.shards.size, model.keeps_gathered) + footprint.reduction + _HEAD_BYTES
+    kept = max(0, more - fewer) / (half * (2 * length - 1))
     torch.cuda.empty_cache()
     trainers.everyone.barrier()
-    room = torch.cuda.mem_get_info()[0] / ranks_per_gpu() * _USABLE_SHARE - fixed
-    return min(_MOST, *trainers.everyone.gather(int(room / per_token) // _STEP * _STEP))
+    free = torch.cuda.mem_get_info()[0] / ranks_per_gpu()
+    tokens = tokens_within(free, kept, Footprint.of(model.model), trainers.shards.size, model.keeps_gathered)
+    return min(trainers.everyone.gather(tokens))
 
 
 def _kept_bytes(model: ShardedModel, sequences: int, length: int) -> int:

@@ -19,6 +19,7 @@ class Footprint:
     layers: int
     layer_input: int
     layer_activations: int
+    layer_backward: int  # at most, while one layer's gradients are made
     kv_cache: int
     kv_heads: int
 
@@ -36,6 +37,7 @@ class Footprint:
             layers=len(layers),
             layer_input=2 * shape.hidden,
             layer_activations=2 * (4 * shape.hidden + 2 * queries + 2 * keys + mlp),
+            layer_backward=2 * (6 * shape.mlp_width + 12 * shape.hidden),
             kv_cache=4 * keys * len(layers),
             kv_heads=max(1, shape.kv_heads),
         )
@@ -54,10 +56,15 @@ class Footprint:
         """The gathered weights' gradients, and float32 copies to reduce."""
         return 10 * min(self.gathered, self.trained)
 
-    def in_update(self, shards: int, keeps_gathered: bool) -> float:
-        """Gradients, and gathered weights."""
-        return 4 * self.trained / shards + 2 * (self.parameters if keeps_gathered else self.gathered)
+    def kept(self, recomputes: bool) -> int:
+        """Per token, from the forward pass for the backward."""
+        return (self.layer_input if recomputes else self.layer_activations) * self.layers * bool(self.trained)
+
+    def gradients(self, shards: int) -> float:
+        return 4 * self.trained / shards
+
+    def cast_weights(self, keeps_gathered: bool) -> int:
+        return 2 * (self.parameters if keeps_gathered else self.gathered)
 
     def activations(self, tokens: int, recomputes: bool) -> int:
-        kept = (self.layer_input if recomputes else self.layer_activations) * self.layers * bool(self.trained)
-        return tokens * (kept + self.layer_activations) + _HEAD_BYTES
+        return tokens * (self.kept(recomputes) + self.layer_activations) + _HEAD_BYTES
