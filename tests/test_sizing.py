@@ -3,7 +3,7 @@
 import pytest
 from transformers import Qwen2Config
 
-from benchmarks.workloads import SHAPES
+from benchmarks.workloads import CASES, SHAPES
 from spmd_rl.config.load import load_config
 from spmd_rl.jobs.memory import Memory
 from spmd_rl.jobs.sizing import Sizing
@@ -27,9 +27,9 @@ def shapes(tmp_path_factory):
     return root
 
 
-def estimate(folder, settings="", gpus=1):
+def estimate(folder, settings="", gpus=1, gpu_gib=80):
     config = load_config([f"model.path={folder}", *settings.split()], "check")
-    return Memory(config, 80).estimate(config, gpus)
+    return Memory(config, gpu_gib).estimate(config, gpus)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,27 @@ def estimate(folder, settings="", gpus=1):
 )
 def test_the_update_is_within_15_percent_of_the_measured_peak(shapes, shape, settings, measured_gib):
     assert estimate(shapes / shape, settings).update == pytest.approx(measured_gib, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "update_gib", "sampling_gib"),
+    [
+        ("short", 105.6, 56.6),
+        ("context", 101.7, 41.1),
+        ("tail", 105.8, 52.3),
+        ("partial", 104.8, 82.1),
+        ("7b", 94.8, 54.3),
+        ("7b-lora", 101.4, 39.8),
+        ("long", 27.1, None),
+        ("0.5b-long", 10.2, None),
+    ],
+)
+def test_with_the_default_budget_too(shapes, name, update_gib, sampling_gib):
+    case = CASES[name]
+    settings = [*case.workload.settings(), *case.settings, f"data.train_batch_size={case.workload.prompts}"]
+    found = estimate(shapes / case.shape, " ".join(settings), gpu_gib=139.8)
+    assert found.update == pytest.approx(update_gib, rel=0.15)
+    assert sampling_gib is None or found.sampling == pytest.approx(sampling_gib, rel=0.15)
 
 
 def test_sampling_by_hand(shapes):
