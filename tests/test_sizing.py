@@ -11,7 +11,7 @@ from tests.support.jobs import run
 from tests.support.models import make_classifier, make_tokenizer
 
 BUDGET, OFFLOAD = "actor.ppo_max_token_len_per_gpu=", "actor.fsdp_config.optimizer_offload=true"
-RECOMPUTE = "model.enable_gradient_checkpointing=true"
+RECOMPUTE, GROUPS = "model.enable_gradient_checkpointing=true", "rollout.n=8 data.max_prompt_length=128"
 ENGINE, SEQUENCE = "rollout.tensor_model_parallel_size=", "actor.ulysses_sequence_parallel_size="
 LARGE = {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64}
 LARGE["num_key_value_heads"] = 8
@@ -42,6 +42,9 @@ def estimate(folder, settings="", gpus=1, gpu_gib=80):
         ("7b", f"{BUDGET}4096 {OFFLOAD}", 79),
         ("7b", f"{BUDGET}9216 {OFFLOAD}", 94.8),
         ("7b", f"{BUDGET}4096 model.lora_rank=32 actor.use_kl_loss=true", 36),
+        # Warm-up steps of one micro-batch, at their mean lengths.
+        ("1.5b", f"{BUDGET}41984 {GROUPS} data.train_batch_size=32 data.max_response_length=86", 74.7),
+        ("7b", f"{BUDGET}9216 {OFFLOAD} {GROUPS} data.train_batch_size=16 data.max_response_length=33", 61),
     ],
 )
 def test_the_update_is_within_15_percent_of_the_measured_peak(shapes, shape, settings, measured_gib):

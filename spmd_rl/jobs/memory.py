@@ -51,10 +51,14 @@ class _Placed:
         return (self.model.weights + moments) / self.shards - self._offloaded
 
     def added(self, tokens: int, accumulates: bool) -> float:
-        """At most, while it runs. A lone micro-batch's gradients appear only as its activations go."""
+        """At most, while it runs."""
         model, gradients = self.model, self.model.gradients(self.shards)
-        forward = model.activations(tokens, self.recomputes) + gradients * accumulates
-        return self._offloaded + model.cast_weights(self._keeps) + max(forward, gradients + model.reduction)
+        cast, activations = model.cast_weights(self._keeps), model.activations(tokens, self.recomputes)
+        if accumulates:
+            return self._offloaded + cast + gradients + max(activations, model.reduction)
+        # Gradients appear only as activations and cast weights go, and a reduction's result is the gradient itself.
+        reducing = 6 * min(model.gathered, model.trained)
+        return self._offloaded + max(cast + activations, gradients + reducing)
 
     def token_budget(self, free: float) -> int:
         kept = self.model.kept(self.recomputes)
