@@ -10,11 +10,23 @@ import pytest
 
 from tests.support.jobs import Job, largest_difference, read_samples, small_run, steps_logged
 
+# torchrun logs this, with a traceback, if node 0 closes the store before another node has heard that all are done.
+EXIT_RACE = "Error waiting on exit barrier"
+
 
 def launch(*arguments, **options):
     """As from a terminal, also where the tests run in the background, which ignores Ctrl-C."""
     program = ["env", "--default-signal=INT", "setsid", "scripts/launch.sh", f"--python={sys.executable}"]
     return Job(*arguments, program=program, **options)
+
+
+def two_nodes():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}", "--nproc=1"]
+
+
+def assert_no_traceback(job):
+    assert job.stderr.count("Traceback") == job.stderr.count(EXIT_RACE), job.stderr[-6000:]
 
 
 def arguments_seen(tmp_path, *arguments, env=None):
@@ -49,8 +61,7 @@ def test_bad_options(arguments, message):
 
 
 def test_two_nodes_are_warned_through_one_while_another_job_runs(model, digits, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        rendezvous = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}", "--nproc=1"]
+    rendezvous = two_nodes()
     pair, alone, endless = tmp_path / "two nodes", tmp_path / "alone", "trainer.total_training_steps=100000"
     nodes = [launch(*rendezvous, f"--node-rank={n}", "train", *small_run(model, digits, pair), endless) for n in (0, 1)]
     other = launch("--nproc=1", "train", *small_run(model, digits, alone), endless, "trainer.snapshot_freq=2")
@@ -59,8 +70,23 @@ def test_two_nodes_are_warned_through_one_while_another_job_runs(model, digits, 
             job.wait_until(lambda folder=folder: 3 in steps_logged(folder)).process.pid, number
         )  # as a terminal does
         job.wait(code, seconds=60).assert_nothing_survives()
-        assert "Traceback" not in job.stderr
+        assert_no_traceback(job)
         assert (folder / f"checkpoints/step_{steps_logged(folder)[-1]}").exists()
     assert "ranks: 2 on cpu" in nodes[0].wait().stderr
     assert read_samples(pair / "samples/3.jsonl") == read_samples(alone / "samples/3.jsonl")
     assert largest_difference(alone / "snapshots/step_2", model) > 0
+
+
+def test_a_node_that_loses_torchruns_exit_race_still_succeeds(model, digits, tmp_path):
+    options, folder, release = [*two_nodes(), "--max-restarts=1"], tmp_path / "run", tmp_path / "release"
+    command = ["train", *small_run(model, digits, folder), "trainer.total_training_steps=2"]
+    stalling = f"--container={sys.executable} -m tests.support.late_agent"
+    late = launch(*options, stalling, "--node-rank=1", *command, env={"RELEASE_FILE": str(release)})
+    try:
+        first = launch(*options, "--node-rank=0", *command).wait()
+    finally:
+        release.touch()
+    late.wait(seconds=60).assert_nothing_survives()
+    assert late.stderr.count(EXIT_RACE) == 1 and first.stderr.count("ranks: 2 on cpu") == 1
+    assert_no_traceback(late)
+    assert steps_logged(folder) == [1, 2] and (folder / "checkpoints/step_2").exists()
