@@ -65,6 +65,18 @@ def here(ranks, capfd):
 
 
 @pytest.fixture(autouse=True)
+def _end_jobs():
+    """A test that fails may leave a job running, which would slow all later ones."""
+    from tests.support.jobs import started_jobs
+
+    started_jobs.clear()  # those of wider fixtures are theirs to end
+    yield
+    for job in started_jobs:
+        if job.process.poll() is None:
+            job.kill()
+
+
+@pytest.fixture(autouse=True)
 def _own_cache(tmp_path_factory, monkeypatch, request):
     """GPU tests keep the real cache, for its compiled kernels."""
     if not request.node.get_closest_marker("gpu"):

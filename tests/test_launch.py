@@ -60,13 +60,11 @@ def test_bad_options(arguments, message):
     assert message in launch(*arguments.split()).wait(2).stderr
 
 
-def test_two_nodes_are_warned_through_one_while_another_job_runs(model, digits, tmp_path, request):
+def test_two_nodes_are_warned_through_one_while_another_job_runs(model, digits, tmp_path):
     rendezvous = two_nodes()
     pair, alone, endless = tmp_path / "two nodes", tmp_path / "alone", "trainer.total_training_steps=100000"
     nodes = [launch(*rendezvous, f"--node-rank={n}", "train", *small_run(model, digits, pair), endless) for n in (0, 1)]
     other = launch("--nproc=1", "train", *small_run(model, digits, alone), endless, "trainer.snapshot_freq=2")
-    for job in (*nodes, other):
-        request.addfinalizer(job.kill)  # they never end by themselves
     for job, folder, number, code in ((nodes[1], pair, signal.SIGUSR1, 0), (other, alone, signal.SIGINT, 130)):
         os.killpg(
             job.wait_until(lambda folder=folder: 3 in steps_logged(folder)).process.pid, number
@@ -84,10 +82,8 @@ def test_a_node_that_loses_torchruns_exit_race_still_succeeds(model, digits, tmp
     command = ["train", *small_run(model, digits, folder), "trainer.total_training_steps=2"]
     stalling = f"--container={sys.executable} -m tests.support.late_agent"
     late = launch(*options, stalling, "--node-rank=1", *command, env={"RELEASE_FILE": str(release)})
-    try:
-        first = launch(*options, "--node-rank=0", *command).wait()
-    finally:
-        release.touch()
+    first = launch(*options, "--node-rank=0", *command).wait()
+    release.touch()
     late.wait(seconds=60).assert_nothing_survives()
     assert late.stderr.count(EXIT_RACE) == 1 and first.stderr.count("ranks: 2 on cpu") == 1
     assert_no_traceback(late)

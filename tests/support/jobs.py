@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
 REWARDS = str(Path(__file__).with_name("rewards.py"))
+started_jobs = []  # since the present test began
 
 
 def shared_data(name):
@@ -42,6 +43,7 @@ class Job:
             cwd=ROOT,
             env=os.environ | {"TEST_JOB": self._tag, "OMP_NUM_THREADS": "1"} | (env or {}),
         )
+        started_jobs.append(self)
 
     @property
     def stdout(self):
