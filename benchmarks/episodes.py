@@ -60,7 +60,7 @@ def main(settings: list[str]) -> None:
 def _rollout_seconds(folder: Path, scale: int, ranks: Any, settings: list[str]) -> float:
     from spmd_rl.config.load import load_config
     from spmd_rl.jobs.generate import generate
-    from spmd_rl.parallel.status import status
+    from spmd_rl.runtime.status import status
 
     tool = {
         "class_name": f"{__spec__.name}.Waiting",

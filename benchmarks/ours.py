@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from spmd_rl.parallel.environment import prepare_environment
+from spmd_rl.runtime.environment import prepare_environment
 
 prepare_environment()  # before torch is imported
 
@@ -48,9 +48,9 @@ def measure(cases: list[str], steps: int, folder: Path, settings: list[str]) -> 
 
 
 def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any) -> None:
-    from spmd_rl.jobs.memory import Memory
-    from spmd_rl.jobs.recorder import Recorder
+    from spmd_rl.engine.memory.estimate import Memory
     from spmd_rl.jobs.train import train
+    from spmd_rl.run.recorder import Recorder
 
     workload, while_sampling = CASES[name].workload, []
 
@@ -79,7 +79,7 @@ def _step_figures(row: dict[str, float]) -> dict[str, float]:
 def _generate(folder: Path, config: Any, ranks: Any) -> None:
     """Counts everything after the engine's start: tokenising, sampling, decoding, the journal and the output."""
     from spmd_rl.jobs.generate import generate
-    from spmd_rl.parallel.status import status
+    from spmd_rl.runtime.status import status
 
     generate(config, ranks, CASES["generate"].workload.episode)
     timings = status.take_timings()

@@ -113,8 +113,8 @@ def report(
 
 
 def _launch(command: str, settings: list[str], **options: Any) -> None:
-    from spmd_rl.parallel.environment import prepare_environment
-    from spmd_rl.parallel.status import status
+    from spmd_rl.runtime.environment import prepare_environment
+    from spmd_rl.runtime.status import status
 
     # Until the supervisor takes over: a warning is remembered, and Ctrl-C needs no traceback.
     signal.signal(signal.SIGUSR1, lambda *_: status.stop_requested.set())

@@ -47,7 +47,7 @@ def here(ranks, capfd):
 
     from spmd_rl.config.load import load_config
     from spmd_rl.jobs.launch import find_job
-    from spmd_rl.parallel.status import status
+    from spmd_rl.runtime.status import status
 
     def here(command, *arguments, **options):
         capfd.readouterr()

@@ -9,7 +9,7 @@ SIZE = 151_936
 
 
 def draws(ranks, logits, temperatures, rows):
-    from spmd_rl.rollout.sglang.draw import draw_tokens
+    from spmd_rl.rollout.backends.sglang.draw import draw_tokens
 
     torch.manual_seed(0)
     wider = torch.nn.functional.pad(logits.to(ranks.device), (0, 7), value=1e4)  # SGLang's buffer may be padded too

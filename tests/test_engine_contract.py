@@ -8,22 +8,22 @@ from importlib import metadata
 import pytest
 import torch
 
-from spmd_rl.config.layout import Layout
 from spmd_rl.config.load import load_config
 from spmd_rl.errors import RunError
-from spmd_rl.parallel.loop import BackgroundLoop
+from spmd_rl.models.source import ModelSource
+from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.topology import Topology
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.rollout.engines import start_engine
+from spmd_rl.rollout.backends.choice import start_engine
+from spmd_rl.rollout.backends.protocol import EngineLimits, Request, SamplingParams
 from spmd_rl.rollout.gate import Gate
-from spmd_rl.rollout.handover import Handover
-from spmd_rl.rollout.protocol import EngineLimits, Request, Sampling
+from spmd_rl.rollout.weight_sync import WeightSync
+from spmd_rl.runtime.event_loop import BackgroundLoop
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import weights
 from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
 
 PROMPT = [1, 3, 9, 20, 31, 12, 4]
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 LIMIT = 512
 
 
@@ -50,14 +50,14 @@ class Harness:
         alone = replace(ranks, device=self.device)
         self.nccl_before = nccl_settings()
         self.engine = self.loop.run(start_engine(rollout.name, rollout, self.source, alone, limits, 0, False))
-        self.handover = Handover(self.engine, self.loop, rollout, Topology(alone, Layout(1)))
+        self.weight_sync = WeightSync(self.engine, self.loop, rollout, Topology(alone, ParallelDims(1)))
 
     def weights(self, which):
         dtype = torch.float32 if self.is_exact else torch.bfloat16
         return {name: tensor.to(self.device, dtype) for name, tensor in weights(self.folders[which]).items()}
 
     def sync(self, which, version=0):
-        self.handover.sync(self.weights(which).items(), version)
+        self.weight_sync.sync(self.weights(which).items(), version)
 
     def many(self, requests):
         async def together():
@@ -118,7 +118,7 @@ def test_greedy_output_equals_transformers_for_prompts_of_mixed_lengths(harness)
 
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.5])
 def test_log_probs_are_after_temperature_and_before_truncation(harness, temperature):
-    completion = harness.one(Sampling(temperature=temperature, top_k=5, top_p=0.9), count=30)
+    completion = harness.one(SamplingParams(temperature=temperature, top_k=5, top_p=0.9), count=30)
     everything = harness.assert_sampled_from(0, completion, temperature)
     fifth_best = everything.topk(5).values[:, -1]
     assert (torch.tensor(completion.log_probs) >= fifth_best - 2 * harness.tolerance / temperature).all()
@@ -126,7 +126,9 @@ def test_log_probs_are_after_temperature_and_before_truncation(harness, temperat
 
 def test_requests_of_different_temperatures_share_a_batch(harness):
     temperatures = [0.5, 1.5, 1.0, 0.7]
-    requests = [Request(PROMPT, 6 + 5 * n, Sampling(temperature=value), n) for n, value in enumerate(temperatures)]
+    requests = [
+        Request(PROMPT, 6 + 5 * n, SamplingParams(temperature=value), n) for n, value in enumerate(temperatures)
+    ]
     for temperature, completion in zip(temperatures, harness.many(requests), strict=True):
         harness.assert_sampled_from(0, completion, temperature)
 
@@ -136,20 +138,20 @@ def test_logits_that_are_not_finite_are_an_error(harness):
         pytest.skip("SGLang's own sampler runs there")
     tensors = harness.weights(0)
     tensors["model.norm.weight"] = torch.full_like(tensors["model.norm.weight"], torch.inf)
-    harness.handover.sync(tensors.items(), 1)
+    harness.weight_sync.sync(tensors.items(), 1)
     with pytest.raises(RunError, match="not finite"):
-        harness.one(Sampling())
+        harness.one(SamplingParams())
 
 
 def test_samples_follow_the_models_distribution(harness):
-    completions = harness.many([Request(PROMPT, 1, Sampling(), seed) for seed in range(600)])
+    completions = harness.many([Request(PROMPT, 1, SamplingParams(), seed) for seed in range(600)])
     seen = torch.bincount(torch.tensor([c.token_ids[0] for c in completions]), minlength=64) / 600
     expected = plain_log_probs(harness.models[0], PROMPT, [0])[0].exp()
     assert (seen - expected).abs().sum() / 2 < 0.18  # sampling noise is about 0.11; a uniform draw gives 0.3
 
 
 def test_a_tiny_top_p_is_greedy(harness):
-    harness.assert_greedy(0, harness.one(Sampling(top_p=1e-4)))
+    harness.assert_greedy(0, harness.one(SamplingParams(top_p=1e-4)))
 
 
 def test_the_stop_token_is_kept_and_wins_at_the_cap(harness):
@@ -203,7 +205,7 @@ def test_a_sync_replaces_the_weights_and_the_prefix_cache(harness, sleeps):
     prompt = PROMPT * 10
     harness.assert_greedy(0, harness.one(prompt=prompt), prompt)
     if sleeps:
-        harness.handover.sleep()
+        harness.weight_sync.sleep()
     harness.sync(1, version=7)
     completion = harness.one(prompt=prompt)
     harness.assert_greedy(1, completion, prompt)
@@ -211,7 +213,7 @@ def test_a_sync_replaces_the_weights_and_the_prefix_cache(harness, sleeps):
 
 
 def test_a_sleeping_engine_refuses_to_sample(harness):
-    harness.handover.sleep()
+    harness.weight_sync.sleep()
     with pytest.raises(RunError, match="no weights"):
         harness.one()
 
@@ -221,7 +223,7 @@ def test_a_tensor_left_out_of_a_sync_is_an_error(harness, name):
     tensors = harness.weights(0)
     del tensors[name]
     with pytest.raises(RunError, match=r"did not reach.*" + name.replace("k_proj", "(qkv|k)_proj")):
-        harness.handover.sync(tensors.items(), 1)
+        harness.weight_sync.sync(tensors.items(), 1)
     with pytest.raises(RunError, match="no weights"):
         harness.one()
 
@@ -229,12 +231,12 @@ def test_a_tensor_left_out_of_a_sync_is_an_error(harness, name):
 def test_an_unknown_tensor_is_an_error(harness):
     tensors = harness.weights(0) | {"model.layers.0.mlp.extra.weight": torch.ones(3, device=harness.device)}
     with pytest.raises(RunError, match=r"does not know.*mlp\.extra"):
-        harness.handover.sync(tensors.items(), 1)
+        harness.weight_sync.sync(tensors.items(), 1)
 
 
 def test_samples_of_a_prefilled_prompt_are_right(harness):
     harness.loop.run(harness.engine.prefill(PROMPT * 9))
-    for completion in harness.many([Request(PROMPT * 9, 4, Sampling(), seed) for seed in range(3)]):
+    for completion in harness.many([Request(PROMPT * 9, 4, SamplingParams(), seed) for seed in range(3)]):
         harness.assert_sampled_from(0, completion, prompt=PROMPT * 9)
 
 
@@ -250,7 +252,7 @@ def test_a_shared_prompt_and_a_later_turn_hit_sglangs_prefix_cache(harness, monk
 
     monkeypatch.setattr(harness.engine._engine, "async_generate", watched)
     harness.loop.run(harness.engine.prefill(prompt := PROMPT * 9))
-    first, _ = harness.many([Request(prompt, 10, Sampling(), seed) for seed in range(2)])
+    first, _ = harness.many([Request(prompt, 10, SamplingParams(), seed) for seed in range(2)])
     harness.one(prompt=prompt + first.token_ids + PROMPT)
     assert cached[:3] == [0, len(prompt) - 1, len(prompt) - 1] and cached[3] >= len(prompt) + 9
 
@@ -260,7 +262,7 @@ def test_a_closed_gate_gets_back_running_and_waiting_requests(harness):
         gate = Gate(harness.engine)
         await gate.open(0)
         first, *others = (
-            asyncio.create_task(gate.generate(Request(PROMPT, 500 if n else 6, Sampling(), n))) for n in range(50)
+            asyncio.create_task(gate.generate(Request(PROMPT, 500 if n else 6, SamplingParams(), n))) for n in range(50)
         )
         await first
         await gate.close()
@@ -270,13 +272,13 @@ def test_a_closed_gate_gets_back_running_and_waiting_requests(harness):
     assert {completion.finish_reason for completion in completions} == {"abort"}
     assert {bool(completion.token_ids) for completion in completions} == {True, False}
     assert all(len(completion.token_ids) == len(completion.log_probs) for completion in completions)
-    harness.handover.sleep()
+    harness.weight_sync.sleep()
 
 
 def test_abort_returns_the_tokens_so_far(harness):
     async def interrupted():
-        long = asyncio.create_task(harness.engine.generate(Request(PROMPT, 500, Sampling(), 0)))
-        await harness.engine.generate(Request(PROMPT, 6, Sampling(), 1))
+        long = asyncio.create_task(harness.engine.generate(Request(PROMPT, 500, SamplingParams(), 0)))
+        await harness.engine.generate(Request(PROMPT, 6, SamplingParams(), 1))
         await harness.engine.abort()
         return await long
 

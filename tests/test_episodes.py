@@ -11,14 +11,14 @@ from spmd_rl.data.conversations import ConversationTokeniser
 from spmd_rl.data.limits import RowError
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.script import Script
-from spmd_rl.parallel.loop import BackgroundLoop
-from spmd_rl.parallel.status import status
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.records import Group, Prompt, Sample
-from spmd_rl.rollout.episode import Recipe
+from spmd_rl.models.source import ModelSource
+from spmd_rl.rollout.backends.protocol import Completion, SamplingParams
+from spmd_rl.rollout.episode import SamplingSettings
 from spmd_rl.rollout.gate import Gate
 from spmd_rl.rollout.pool import RolloutPool, Writer
-from spmd_rl.rollout.protocol import Completion, Sampling
+from spmd_rl.runtime.event_loop import BackgroundLoop
+from spmd_rl.runtime.status import status
+from spmd_rl.types import Group, Prompt, Sample
 from tests.support import plugins
 from tests.support.chat_models import FAMILIES, make_chat_model
 from tests.support.plugins import EVENTS
@@ -65,7 +65,7 @@ class Stage:
             groups.append(Group(draw, prompt, [Sample()]))
             prompt.turns = iter(turns)
         self._prompts, self.prompt = {tuple(g.prompt.token_ids): g.prompt for g in groups}, groups[0].prompt
-        recipe = Recipe(1, Sampling(), room, 10_000, 0)
+        recipe = SamplingSettings(1, SamplingParams(), room, 10_000, 0)
         writer = Writer(Gate(self), self.script.chat, recipe, self.script.episode, self.source.decode)
         return [group.samples[0] for group in RolloutPool(self.loop, writer, None).stream(groups, len(groups))]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from spmd_rl.records import Sample, Score
+from spmd_rl.types import Sample, Score
 from tests.support.gradients import (
     SHAPES,
     Rig,

@@ -5,13 +5,13 @@ import asyncio
 import pytest
 import torch
 
-from spmd_rl.config.layout import Layout
 from spmd_rl.config.load import load_config
 from spmd_rl.engine.updater import Updater
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.sft import sft
 from spmd_rl.jobs.train import train
 from spmd_rl.parallel import relay
+from spmd_rl.parallel.dims import ParallelDims
 from tests.support.gradients import Rig, make_groups, plain_gradient, plain_terms, relative_error, rig_config
 from tests.support.jobs import largest_difference, on_ranks, read_jsonl, read_samples, small_run, write_jsonl
 from tests.support.models import TEMPLATE, make_model, plain_log_probs, plain_model
@@ -201,8 +201,8 @@ def test_sampling_overlaps_training_within_the_bound(launched, folders, stalenes
 
 @pytest.mark.parametrize(("trainers", "samplers"), [(t, s) for t in range(1, 8) for s in range(1, 8)])
 def test_every_sampler_is_fed_and_every_trainer_feeds(trainers, samplers):
-    layout = Layout(trainers + samplers, samplers)
-    feeders = [list(layout.feeders(sampler)) for sampler in layout.samplers]
+    layout = ParallelDims(trainers + samplers, samplers)
+    feeders = [list(layout.feeders(sampler)) for sampler in layout.rollout_ranks]
     assert {trainer for some in feeders for trainer in some} == set(range(trainers))
     assert 1 <= min(map(len, feeders)) >= max(map(len, feeders)) - 1
     assert (trainers, samplers) != (4, 2) or feeders == [[0, 1], [2, 3]]

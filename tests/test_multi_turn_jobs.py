@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from spmd_rl.errors import Stopped, UsageError
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.status import status
 from tests.support import plugins
 from tests.support.chat_models import make_chat_model
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU

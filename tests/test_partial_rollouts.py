@@ -8,7 +8,7 @@ import pytest
 from spmd_rl.config.load import load_config
 from spmd_rl.errors import Stopped
 from spmd_rl.jobs.train import train
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.status import status
 from tests.support.jobs import on_ranks, read_jsonl, small_run, steps_logged
 from tests.support.models import plain_log_probs, plain_model
 

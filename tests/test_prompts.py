@@ -8,7 +8,7 @@ from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.inputs import load_prompts
 from spmd_rl.jobs.script import Script
-from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.models.source import ModelSource
 from tests.support.jobs import REWARDS, shared_data, write_jsonl
 from tests.support.models import BOS, SYMBOLS, make_model
 

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from spmd_rl.errors import UsageError
-from spmd_rl.records import Prompt, Sample
 from spmd_rl.reward.model import BATCH_TOKENS, RewardModel
+from spmd_rl.types import Prompt, Sample
 from tests.support.jobs import REWARDS, read_jsonl, small_run, write_jsonl
 from tests.support.models import TEMPLATE, make_classifier
 from tests.support.rewards import checksum

@@ -9,10 +9,10 @@ import pytest
 
 from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.parallel.environment import cores_per_rank
-from spmd_rl.records import Prompt, Sample, Score
 from spmd_rl.reward.scorer import Scorer
-from spmd_rl.reward.tally import Tally
+from spmd_rl.run.tally import Tally
+from spmd_rl.runtime.environment import cores_per_rank
+from spmd_rl.types import Prompt, Sample, Score
 from tests.support.jobs import REWARDS
 
 KEY = "reward.custom_reward_function"

@@ -10,9 +10,9 @@ import torch
 
 from spmd_rl.config.load import load_config
 from spmd_rl.errors import UsageError
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.rollout.protocol import EngineLimits
-from spmd_rl.rollout.sglang.arguments import engine_arguments
+from spmd_rl.models.source import ModelSource
+from spmd_rl.rollout.backends.protocol import EngineLimits
+from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU, TWO_SHARDS
 from tests.support.jobs import Job, read_jsonl, run, small_run, steps_logged
 from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
@@ -49,7 +49,7 @@ def platform(request, tmp_path_factory):
 
 @pytest.mark.sglang
 def test_sglang_knows_the_arguments_for_a_gpu_and_a_typo_is_named(model):
-    from spmd_rl.rollout.sglang.engine import check_engine_kwargs
+    from spmd_rl.rollout.backends.sglang.engine import check_engine_kwargs
 
     config = load_config(
         [f"model.path={model}", "examples/triton_backend.yaml", "rollout.max_num_batched_tokens=64"], "check"

@@ -5,8 +5,8 @@ from transformers import Qwen2Config
 
 from benchmarks.workloads import CASES, SHAPES
 from spmd_rl.config.load import load_config
-from spmd_rl.jobs.memory import Memory
-from spmd_rl.jobs.sizing import Sizing
+from spmd_rl.engine.memory.estimate import Memory
+from spmd_rl.engine.memory.sizing import Sizing
 from tests.support.jobs import run
 from tests.support.models import make_classifier, make_tokenizer
 

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from spmd_rl.config.schema import RolloutConfig
 from spmd_rl.errors import RunError, UsageError
-from spmd_rl.rollout.engines import choose_engine
-from spmd_rl.rollout.handover import Handover
+from spmd_rl.rollout.backends.choice import choose_engine
+from spmd_rl.rollout.weight_sync import WeightSync
 from tests.support.jobs import (
     ROOT,
     largest_difference,
@@ -162,8 +162,10 @@ def test_a_reward_that_always_fails_stops_the_run(model, digits, here, tmp_path)
 
 
 def test_garbled_weights_stop_the_run_before_an_update(model, digits, here, tmp_path, monkeypatch):
-    sync = Handover.sync
-    monkeypatch.setattr(Handover, "sync", lambda self, w, version: sync(self, ((n, t.flip(0)) for n, t in w), version))
+    sync = WeightSync.sync
+    monkeypatch.setattr(
+        WeightSync, "sync", lambda self, w, version: sync(self, ((n, t.flip(0)) for n, t in w), version)
+    )
     with pytest.raises(RunError, match="log-probs differ from the sampler's"):
         here("train", *small_run(model, digits, tmp_path))
     assert read_jsonl(tmp_path / "metrics.jsonl") == []
@@ -171,8 +173,8 @@ def test_garbled_weights_stop_the_run_before_an_update(model, digits, here, tmp_
 
 @pytest.mark.parametrize(("sleeps", "message"), [(True, "has no weights"), (False, "weights of step 0, not step 1")])
 def test_a_skipped_sync_stops_the_run(model, digits, here, tmp_path, monkeypatch, sleeps, message):
-    sync = Handover.sync
-    monkeypatch.setattr(Handover, "sync", lambda self, weights, version: version or sync(self, weights, version))
+    sync = WeightSync.sync
+    monkeypatch.setattr(WeightSync, "sync", lambda self, weights, version: version or sync(self, weights, version))
     with pytest.raises(RunError, match=message):
         here("train", *small_run(model, digits, tmp_path), f"rollout.free_cache_engine={sleeps}")
 

@@ -11,11 +11,11 @@ import yaml
 from spmd_rl.config.load import dump_config, load_config, load_translated
 from spmd_rl.config.schema import MultiTurnConfig, leaves
 from spmd_rl.errors import UsageError
-from spmd_rl.records import Sample
 from spmd_rl.reward.grader import score_as_verl
 from spmd_rl.rollout.agent.parsers import ToolCall
 from spmd_rl.rollout.agent.plugins import load_interactions, load_tools
 from spmd_rl.rollout.agent.tools import ToolSession
+from spmd_rl.types import Sample
 from spmd_rl.usercode import load_module
 from tests.support.jobs import REWARDS, read_jsonl, run, small_run, write_jsonl
 

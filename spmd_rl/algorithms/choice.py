@@ -12,7 +12,7 @@ from spmd_rl.algorithms.losses import POLICY_LOSSES, Clipped
 from spmd_rl.config.derived import reward_weights
 from spmd_rl.config.schema import ActorConfig, Config, PluginConfig
 from spmd_rl.errors import RunError
-from spmd_rl.records import Group, Score
+from spmd_rl.types import Group, Score
 from spmd_rl.usercode import load_function
 
 

@@ -9,10 +9,10 @@ from spmd_rl.balance.micro_batches import agreed_bins
 from spmd_rl.balance.plan import Plan, plan_ranks
 from spmd_rl.balance.workload import Workload
 from spmd_rl.batch import DataProto
-from spmd_rl.config.layout import Layout
 from spmd_rl.errors import RunError
+from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.status import status
 
 # Gathered from all ranks for planning. Sorting by them gives an order that no placement affects.
 _OUTLINE = ("mini_batch", "group", "sample", "prompt_length", "response_length", "trained_tokens", "needs_pass")
@@ -34,7 +34,7 @@ class Balancer:
     """Rows may come from any rank. They go to teams of trainers, whose ranks each get a copy."""
 
     ranks: Ranks
-    layout: Layout
+    layout: ParallelDims
     workload: Workload
     budget_per_rank: int
     share_prefix: bool = True
@@ -42,7 +42,7 @@ class Balancer:
 
     @property
     def _budget(self) -> int:
-        return self.budget_per_rank * self.layout.sequence_size
+        return self.budget_per_rank * self.layout.sp_size
 
     @status.phase("balance")
     def distribute(self, batch: DataProto) -> list[MiniBatch]:
@@ -78,7 +78,7 @@ class Balancer:
     def _plan(self, outline: dict[str, np.ndarray], span: np.ndarray) -> Plan:
         groups = outline["group"][span] if self.share_prefix and not self.one_sequence_at_a_time else span
         lengths = outline["prompt_length"][span], outline["response_length"][span]
-        return plan_ranks(groups, *lengths, self.layout.teams, self._budget, self.workload)
+        return plan_ranks(groups, *lengths, self.layout.dp_size, self._budget, self.workload)
 
     def _move(self, batch: DataProto, positions: np.ndarray, destinations: np.ndarray) -> DataProto:
         batch = batch[:]
@@ -91,7 +91,7 @@ class Balancer:
 
     def _team_of(self, rank: int) -> int:
         """For a rank that only samples, one that no plan has."""
-        return rank // self.layout.sequence_size
+        return rank // self.layout.sp_size
 
     def _cut(self, rows: DataProto, plan: Plan) -> list[DataProto]:
         row_units = plan.unit_of_sample[plan.rank_of_unit[plan.unit_of_sample] == self._team_of(self.ranks.rank)]

@@ -20,8 +20,13 @@ _ESTIMATORS = (
 
 
 def key(default: Any, doc: str, **rules: Any) -> Any:
-    """Rules: `choices`, `least`, `above`, `most`; and `free` for a key that does not change results."""
-    return field(default_factory=lambda: copy.deepcopy(default), metadata={"doc": doc, **rules})
+    """A key that changes results, so a resume must match it. The rules are `choices`, `least`, `above` and `most`."""
+    return field(default_factory=lambda: copy.deepcopy(default), metadata={"doc": doc, "affects_resume": True, **rules})
+
+
+def option(default: Any, doc: str, **rules: Any) -> Any:
+    """A key that may change when a run is resumed."""
+    return key(default, doc, affects_resume=False, **rules)
 
 
 def section(kind: type, **defaults: Any) -> Any:
@@ -40,15 +45,15 @@ def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]
 
 @dataclass
 class PluginConfig:
-    path: str | None = key(None, "A Python file with [your own](algorithms.md#your-own).", free=True)
+    path: str | None = option(None, "A Python file with [your own](algorithms.md#your-own).")
     name: str = key("", "The function in it.")
 
 
 @dataclass
 class ModelConfig:
-    path: str | None = key(None, "A Hugging Face model: a folder, a hub name or an fsspec URL.", free=True)
-    trust_remote_code: bool = key(False, "Run Python code that comes with the model.", free=True)
-    enable_gradient_checkpointing: bool = key(False, "Recompute layers in backward to save memory.", free=True)
+    path: str | None = option(None, "A Hugging Face model: a folder, a hub name or an fsspec URL.")
+    trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
+    enable_gradient_checkpointing: bool = option(False, "Recompute layers in backward to save memory.")
     custom_chat_template: str | None = key(None, "A Jinja template that replaces the tokenizer's.")
     override_config: dict[str, Any] = key({}, "Changes to the model's config.json, for trainer and engine.")
     lora_rank: int = key(0, "Train LoRA adapters of this rank; 0 trains all weights.", least=0)
@@ -58,17 +63,17 @@ class ModelConfig:
 
 @dataclass
 class TransformConfig:
-    path: str | None = key(None, "A Python file with a function that is applied to each row.", free=True)
+    path: str | None = option(None, "A Python file with a function that is applied to each row.")
     name: str = key("transform", "That function: it takes a row, and returns a row or None to drop it.")
 
 
 @dataclass
 class DataConfig:
-    train_files: list[str] = key([], "Prompt files for `train`: paths, globs, folders or URLs.", free=True)
-    val_files: list[str] = key([], "Prompt files for validation.", free=True)
-    path: list[str] = key([], "Prompt files for `generate` and `eval`.", free=True)
-    output_path: str | None = key(None, "The .parquet or .jsonl that `generate` or `eval` writes.", free=True)
-    overwrite: bool = key(False, "Let `generate` or `eval` replace another job's output.", free=True)
+    train_files: list[str] = option([], "Prompt files for `train`: paths, globs, folders or URLs.")
+    val_files: list[str] = option([], "Prompt files for validation.")
+    path: list[str] = option([], "Prompt files for `generate` and `eval`.")
+    output_path: str | None = option(None, "The .parquet or .jsonl that `generate` or `eval` writes.")
+    overwrite: bool = option(False, "Let `generate` or `eval` replace another job's output.")
     output_fields: list[str] = key(
         [], "More output columns.", choices=("token_counts", "finish_reasons", "token_ids", "log_probs")
     )
@@ -78,8 +83,8 @@ class DataConfig:
     transform: TransformConfig = section(TransformConfig)
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Passed to the chat template.")
     train_batch_size: int = key(32, "Prompts per step, over all ranks.", least=1)
-    batch_size: int | None = key(
-        None, "Rows in flight per rank outside training; by default enough to fill the engine.", least=1, free=True
+    batch_size: int | None = option(
+        None, "Rows in flight per rank outside training; by default enough to fill the engine.", least=1
     )
     max_prompt_length: int = key(512, "Most tokens in a prompt, after the chat template.", least=1)
     max_response_length: int = key(512, "Most tokens in a response.", least=1)
@@ -92,43 +97,42 @@ class DataConfig:
 
 @dataclass
 class ValidationConfig:
-    n: int = key(1, "Samples per validation prompt.", least=1, free=True)
-    temperature: float = key(0.0, "Validation temperature; 0 is greedy.", least=0, free=True)
-    top_p: float = key(1.0, "Validation top-p.", above=0, most=1, free=True)
-    top_k: int = key(-1, "Validation top-k; -1 or 0 is off.", least=-1, free=True)
-    max_response_length: int | None = key(None, "Replaces `data.max_response_length`.", least=1, free=True)
+    n: int = option(1, "Samples per validation prompt.", least=1)
+    temperature: float = option(0.0, "Validation temperature; 0 is greedy.", least=0)
+    top_p: float = option(1.0, "Validation top-p.", above=0, most=1)
+    top_k: int = option(-1, "Validation top-k; -1 or 0 is off.", least=-1)
+    max_response_length: int | None = option(None, "Replaces `data.max_response_length`.", least=1)
 
 
 @dataclass
 class MultiTurnConfig:
     enable: bool = key(False, "Let tools or an interaction answer the model.")
-    tool_config_path: str | None = key(None, "A YAML file with tool classes and their schemas.", free=True)
-    function_tool_path: str | None = key(None, "A Python file whose public functions are tools.", free=True)
-    interaction_config_path: str | None = key(None, "A YAML file with interaction classes.", free=True)
+    tool_config_path: str | None = option(None, "A YAML file with tool classes and their schemas.")
+    function_tool_path: str | None = option(None, "A Python file whose public functions are tools.")
+    interaction_config_path: str | None = option(None, "A YAML file with interaction classes.")
     format: str = key("hermes", "How calls are written: `hermes`, `qwen3_coder`, `llama3_json`, or FILE.py:FUNCTION.")
     max_assistant_turns: int | None = key(None, "Most turns by the model.", least=1)
     max_user_turns: int | None = key(None, "Most turns by tools and the interaction together.", least=0)
     max_parallel_calls: int = key(8, "Most calls in a turn; further ones get an error message.", least=1)
     max_tool_response_length: int = key(4096, "Characters of a reply; the middle of a longer one is cut.", least=1)
-    max_concurrent_calls: int = key(256, "Most tool calls at once per rank.", least=1, free=True)
-    tool_timeout: float = key(60.0, "Seconds that a call of a tool or an interaction may take.", above=0, free=True)
-    tokenization_sanity_check_mode: str = key(
+    max_concurrent_calls: int = option(256, "Most tool calls at once per rank.", least=1)
+    tool_timeout: float = option(60.0, "Seconds that a call of a tool or an interaction may take.", above=0)
+    tokenization_sanity_check_mode: str = option(
         "strict",
         "Warn once if an episode's tokens differ from the render of its messages.",
         choices=("strict", "ignore_strippable", "disable"),
-        free=True,
     )
 
 
 @dataclass
 class EpisodeConfig:
-    path: str | None = key(None, "A Python file with an async function that replaces the episode.", free=True)
+    path: str | None = option(None, "A Python file with an async function that replaces the episode.")
     name: str = key("run_episode", "That function's name.")
 
 
 @dataclass
 class RolloutConfig:
-    name: str = key("auto", "The engine; `auto` is SGLang on a GPU.", choices=("auto", "sglang", "hf"), free=True)
+    name: str = option("auto", "The engine; `auto` is SGLang on a GPU.", choices=("auto", "sglang", "hf"))
     n: int = key(8, "Samples per prompt; 1 by default in `generate` and `eval`.", least=1)
     temperature: float = key(1.0, "Sampling temperature; 0 is greedy, and refused in `train`.", least=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens with this much mass.", above=0, most=1)
@@ -146,22 +150,22 @@ class RolloutConfig:
         choices=("auto", "bfloat16", "float16", "float32"),
     )
     max_model_len: int | None = key(None, "Most tokens in prompt plus response; at most the model's.", least=2)
-    max_num_seqs: int | None = key(
-        None, "Most sequences that an engine decodes at once: 1024 (SGLang), 32 (hf).", least=1, free=True
+    max_num_seqs: int | None = option(
+        None, "Most sequences that an engine decodes at once: 1024 (SGLang), 32 (hf).", least=1
     )
-    max_num_batched_tokens: int | None = key(None, "SGLang: most tokens in a prefill.", least=1, free=True)
-    gpu_memory_utilization: float = key(
-        0.8, "SGLang: its largest share of the memory that the trainer leaves.", above=0, most=1, free=True
+    max_num_batched_tokens: int | None = option(None, "SGLang: most tokens in a prefill.", least=1)
+    gpu_memory_utilization: float = option(
+        0.8, "SGLang: its largest share of the memory that the trainer leaves.", above=0, most=1
     )
-    enforce_eager: bool = key(False, "SGLang: use no CUDA graphs.", free=True)
-    free_cache_engine: bool = key(True, "Free the engine's memory during the update.", free=True)
-    load_format: str | None = key(None, "SGLang: its load format; by default `dummy` in `train`.", free=True)
-    update_weights_bucket_megabytes: int = key(512, "Size of one weight transfer.", least=1, free=True)
-    engine_kwargs: dict[str, Any] = key({}, "SGLang: arguments passed to `sglang.Engine`.", free=True)
-    max_logprob_gap: float = key(0.2, "Stop when the mean log-prob gap is larger.", above=0, free=True)
+    enforce_eager: bool = option(False, "SGLang: use no CUDA graphs.")
+    free_cache_engine: bool = option(True, "Free the engine's memory during the update.")
+    load_format: str | None = option(None, "SGLang: its load format; by default `dummy` in `train`.")
+    update_weights_bucket_megabytes: int = option(512, "Size of one weight transfer.", least=1)
+    engine_kwargs: dict[str, Any] = option({}, "SGLang: arguments passed to `sglang.Engine`.")
+    max_logprob_gap: float = option(0.2, "Stop when the mean log-prob gap is larger.", above=0)
     max_staleness: int = key(0, "Steps that a response may lag the weights; 0 is strictly on-policy.", least=0)
-    ranks: int = key(0, "In `train`, the last so many ranks only sample; with 0 all do both.", least=0, free=True)
-    tensor_model_parallel_size: int = key(1, "SGLang: ranks that share one engine.", least=1, free=True)
+    ranks: int = option(0, "In `train`, the last so many ranks only sample; with 0 all do both.", least=0)
+    tensor_model_parallel_size: int = option(1, "SGLang: ranks that share one engine.", least=1)
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     custom_episode: EpisodeConfig = section(EpisodeConfig)
     val_kwargs: ValidationConfig = section(ValidationConfig)
@@ -180,17 +184,17 @@ class OptimConfig:
 
 @dataclass
 class FrozenOffloadConfig:
-    param_offload: bool = key(False, "Keep the weights in host memory while the model does not run.", free=True)
+    param_offload: bool = option(False, "Keep the weights in host memory while the model does not run.")
 
 
 @dataclass
 class OffloadConfig(FrozenOffloadConfig):
-    optimizer_offload: bool = key(False, "Keep AdamW's moments, 8 bytes a parameter, in host memory.", free=True)
+    optimizer_offload: bool = option(False, "Keep AdamW's moments, 8 bytes a parameter, in host memory.")
 
 
 @dataclass
 class FsdpConfig(OffloadConfig):
-    fsdp_size: int = key(-1, "Shard each model over so many ranks, and copy it across; -1 is all.", least=-1, free=True)
+    fsdp_size: int = option(-1, "Shard each model over so many ranks, and copy it across; -1 is all.", least=-1)
 
 
 @dataclass
@@ -205,11 +209,10 @@ class ActorConfig:
     grad_clip: float = key(1.0, "Largest gradient norm.", above=0)
     ppo_mini_batch_size: int | None = key(None, "Prompts per update; by default the whole batch.", least=1)
     ppo_epochs: int = key(1, "Passes over each batch.", least=1)
-    ppo_max_token_len_per_gpu: int | None = key(
+    ppo_max_token_len_per_gpu: int | None = option(
         None,
         "Most tokens of a micro-batch on one rank; by default what free GPU memory allows, or 2048 on a CPU.",
         least=2,
-        free=True,
     )
     loss_agg_mode: str = key(
         "token-mean",
@@ -227,10 +230,10 @@ class ActorConfig:
     use_kl_loss: bool = key(False, "Add a KL term against the starting model.")
     kl_loss_coef: float = key(0.001, "Weight of the KL term.", least=0)
     kl_loss_type: str = key("low_var_kl", "The KL term's estimator.", choices=_KL_FORMS)
-    ulysses_sequence_parallel_size: int = key(1, "Ranks that split each sequence, for all models.", least=1, free=True)
-    share_prefix: bool = key(True, "Compute a prompt once for the samples that share it.", free=True)
-    use_torch_compile: bool = key(True, "Compile the layers and the head, on a GPU.", free=True)
-    max_skipped_updates: int = key(3, "Stop at this many non-finite gradients in a row.", least=1, free=True)
+    ulysses_sequence_parallel_size: int = option(1, "Ranks that split each sequence, for all models.", least=1)
+    share_prefix: bool = option(True, "Compute a prompt once for the samples that share it.")
+    use_torch_compile: bool = option(True, "Compile the layers and the head, on a GPU.")
+    max_skipped_updates: int = option(3, "Stop at this many non-finite gradients in a row.", least=1)
 
 
 @dataclass
@@ -240,7 +243,7 @@ class RefConfig:
 
 @dataclass
 class CriticModelConfig:
-    path: str | None = key(None, "A model with the policy's tokenizer; by default `model.path`.", free=True)
+    path: str | None = option(None, "A model with the policy's tokenizer; by default `model.path`.")
 
 
 @dataclass
@@ -254,7 +257,7 @@ class CriticConfig:
 
 @dataclass
 class DistillationConfig:
-    teacher_path: str | None = key(None, "The teacher: a model with the policy's tokenizer.", free=True)
+    teacher_path: str | None = option(None, "The teacher: a model with the policy's tokenizer.")
 
 
 @dataclass
@@ -277,16 +280,12 @@ class KlControlConfig:
 class FilterConfig:
     enable: bool = key(False, "Replace groups whose samples all score alike.")
     metric: str = key("score", "What is compared: `score`, or another entry of the reward function's result.")
-    max_num_gen_batches: int = key(10, "Most batches of prompts that one step may draw.", least=1, free=True)
+    max_num_gen_batches: int = option(10, "Most batches of prompts that one step may draw.", least=1)
 
 
 @dataclass
 class AlgorithmConfig:
-    adv_estimator: str = key(
-        "grpo",
-        "How advantages are made.",
-        choices=_ESTIMATORS,
-    )
+    adv_estimator: str = key("grpo", "How advantages are made.", choices=_ESTIMATORS)
     custom_advantage: PluginConfig = section(PluginConfig, name="compute_advantage")
     norm_adv_by_std_in_grpo: bool = key(True, "`grpo`: divide by the group's standard deviation.")
     gamma: float = key(1.0, "`gae`, `reinforce_plus_plus`: the discount per token.", least=0, most=1)
@@ -301,7 +300,7 @@ class AlgorithmConfig:
 
 @dataclass
 class RewardFunctionConfig:
-    path: str | None = key(None, "A Python file with [such a function](data.md#rewards).", free=True)
+    path: str | None = option(None, "A Python file with [such a function](data.md#rewards).")
     name: str = key("compute_score", "That function's name.")
     reward_kwargs: dict[str, Any] = key({}, "More keyword arguments for it.")
 
@@ -330,42 +329,41 @@ class RewardConfig:
     )
     weights: dict[str, float] = key({}, "By [name](data.md#several-rewards); 1 by default.")
     overlong_buffer: OverlongConfig = section(OverlongConfig)
-    timeout: float = key(30.0, "Seconds that one call of a reward function may take.", above=0, free=True)
-    num_workers: int | None = key(None, "Processes per rank and function: its cores, up to 8.", least=1, free=True)
-    max_concurrency: int = key(64, "Calls at once per rank, for an async function.", least=1, free=True)
+    timeout: float = option(30.0, "Seconds that one call of a reward function may take.", above=0)
+    num_workers: int | None = option(None, "Processes per rank and function: its cores, up to 8.", least=1)
+    max_concurrency: int = option(64, "Calls at once per rank, for an async function.", least=1)
 
 
 @dataclass
 class TrainerConfig:
-    project_name: str = key("spmd_rl", "Part of the default run folder.", free=True)
-    experiment_name: str = key("default", "Part of the default run folder.", free=True)
-    default_local_dir: str | None = key(
-        None, "The run folder; by default checkpoints/{project_name}/{experiment_name}.", free=True
+    project_name: str = option("spmd_rl", "Part of the default run folder.")
+    experiment_name: str = option("default", "Part of the default run folder.")
+    default_local_dir: str | None = option(
+        None, "The run folder; by default checkpoints/{project_name}/{experiment_name}."
     )
-    total_epochs: int = key(1, "Passes over the training rows.", least=1, free=True)
-    total_training_steps: int | None = key(None, "Steps to take; replaces `total_epochs`.", least=1, free=True)
+    total_epochs: int = option(1, "Passes over the training rows.", least=1)
+    total_training_steps: int | None = option(None, "Steps to take; replaces `total_epochs`.", least=1)
     seed: int = key(0, "Seeds the data order and sampling.", least=0)
     critic_warmup: int = key(0, "The first step that trains the policy; earlier ones train only the critic.", least=0)
-    logger: list[str] = key(["console"], "Where metrics go, besides metrics.jsonl.", choices=LOGGERS, free=True)
-    val_before_train: bool = key(True, "Validate before the first step.", free=True)
-    test_freq: int = key(-1, "Steps between validations; the last step always has one.", least=-1, free=True)
-    save_freq: int | None = key(
-        None, "Steps between checkpoints; by default one each 30 minutes; -1 only on a stop.", least=-1, free=True
+    logger: list[str] = option(["console"], "Where metrics go, besides metrics.jsonl.", choices=LOGGERS)
+    val_before_train: bool = option(True, "Validate before the first step.")
+    test_freq: int = option(-1, "Steps between validations; the last step always has one.", least=-1)
+    save_freq: int | None = option(
+        None, "Steps between checkpoints; by default one each 30 minutes; -1 only on a stop.", least=-1
     )
-    max_actor_ckpt_to_keep: int | None = key(2, "Checkpoints to keep; null keeps all.", least=1, free=True)
-    snapshot_freq: int = key(-1, "Steps between weights-only snapshots, all of them kept.", least=-1, free=True)
-    save_best: bool = key(False, "Keep the model with the best validation reward in best/.", free=True)
-    resume_mode: str = key(
+    max_actor_ckpt_to_keep: int | None = option(2, "Checkpoints to keep; null keeps all.", least=1)
+    snapshot_freq: int = option(-1, "Steps between weights-only snapshots, all of them kept.", least=-1)
+    save_best: bool = option(False, "Keep the model with the best validation reward in best/.")
+    resume_mode: str = option(
         "auto",
         "`force` resumes despite changes; `disable` sets an earlier run aside and starts anew.",
         choices=("auto", "force", "disable", "resume_path"),
-        free=True,
     )
-    resume_from_path: str | None = key(None, "A checkpoint to start from.", free=True)
-    rollout_data_dir: str | None = key(None, "A folder for all training samples.", free=True)
-    validation_data_dir: str | None = key(None, "A folder for all validation samples.", free=True)
-    profile_steps: list[int] = key([], "Steps of which each rank writes a torch profiler trace.", least=1, free=True)
-    stall_timeout: float = key(1800.0, "Seconds without progress before a rank is stuck.", least=1, free=True)
+    resume_from_path: str | None = option(None, "A checkpoint to start from.")
+    rollout_data_dir: str | None = option(None, "A folder for all training samples.")
+    validation_data_dir: str | None = option(None, "A folder for all validation samples.")
+    profile_steps: list[int] = option([], "Steps of which each rank writes a torch profiler trace.", least=1)
+    stall_timeout: float = option(1800.0, "Seconds without progress before a rank is stuck.", least=1)
 
 
 @dataclass

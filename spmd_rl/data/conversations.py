@@ -7,7 +7,7 @@ from spmd_rl.data.columns import MISSING, lookup, structured
 from spmd_rl.data.encoding import RowReader, Tokeniser, is_empty_truth
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import without_nulls
-from spmd_rl.records import Message, Prompt
+from spmd_rl.types import Message, Prompt
 
 
 class ConversationReader(RowReader):

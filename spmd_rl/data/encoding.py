@@ -8,8 +8,8 @@ from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.columns import MISSING, answer_keys, first_present, lookup, prompt_keys, refuse_media, structured
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import to_messages
-from spmd_rl.pretrained.chat import ChatFormat
-from spmd_rl.records import Message, Prompt
+from spmd_rl.models.chat import ChatFormat
+from spmd_rl.types import Message, Prompt
 from spmd_rl.usercode import load_function
 
 # Text longer than this many characters per allowed token is over the limit, without tokenising it all.

@@ -5,7 +5,7 @@ from typing import Any
 
 from spmd_rl.data.columns import structured
 from spmd_rl.data.limits import RowError
-from spmd_rl.records import Message
+from spmd_rl.types import Message
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")

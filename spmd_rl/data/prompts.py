@@ -14,8 +14,8 @@ from spmd_rl.data.messages import without_nulls
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.parallel.status import status
-from spmd_rl.records import Prompt, Sample
+from spmd_rl.runtime.status import status
+from spmd_rl.types import Prompt, Sample
 
 _BATCH = 512
 _DECIMAL_COMMA = re.compile(r"-?(\d[\d.\s]*,(\d{1,2}|\d{4,})|0,\d+)")

@@ -18,7 +18,7 @@ from spmd_rl.data.files import DataFile, Skip, find_files
 from spmd_rl.data.json_rows import json_rows
 from spmd_rl.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_LARGE, RowError, check_depth
 from spmd_rl.errors import UsageError
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.status import status
 
 
 class Table:

@@ -10,7 +10,7 @@ from spmd_rl.engine.learner import Learner
 from spmd_rl.engine.micro_batch import MicroBatch
 from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.errors import RunError
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.status import status
 
 _GAP, _STALE_GAP = "rollout/logprob_gap", "rollout/stale_logprob_gap"
 _JUDGED_GAP = "judged gap"  # of all tokens, for the check alone
@@ -42,7 +42,7 @@ class Actor(Learner):
         self._check_gap(metrics.pop(_JUDGED_GAP, 0), metrics)
         return metrics
 
-    def imitate(self, micro_batches: list[MicroBatch], lr: float) -> dict[str, float]:
+    def sft_step(self, micro_batches: list[MicroBatch], lr: float) -> dict[str, float]:
         """One update on the likelihood of the trained tokens."""
 
         def objective(micro: MicroBatch) -> tuple[torch.Tensor, Figures]:

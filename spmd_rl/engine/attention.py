@@ -11,11 +11,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from spmd_rl.engine.packing import Layout
+from spmd_rl.engine.packing import VarlenMetadata
 from spmd_rl.engine.ulysses import Whole
 
 PACKED_ATTENTION = "spmd_rl_packed"
-_HANDLED = {"packed_layout", "token_split", "scaling", "sliding_window", "softcap", "s_aux"}
+_HANDLED = {"varlen_metadata", "token_split", "scaling", "sliding_window", "softcap", "s_aux"}
 _IRRELEVANT = {"position_ids", "cache_position", "position_embeddings", "use_cache", "return_dict"}
 # Grouped KV heads need this flag from torch 2.13 on; 2.11 takes them as they are, and rejects it.
 _GROUPED_HEADS: dict[str, Any] = (
@@ -47,18 +47,18 @@ def packed_attention(
     # Using it as an index makes it a constant to the compiler. As a variable it slows the rotary kernels severalfold.
     operator.index(getattr(module, "head_dim", None) or 0)
     split: Whole = arguments["token_split"]
-    layout: Layout = arguments["packed_layout"]
+    varlen: VarlenMetadata = arguments["varlen_metadata"]
     scale, window = arguments.get("scaling"), arguments.get("sliding_window")
     softcap, sinks = arguments.get("softcap"), arguments.get("s_aux")
     query, key, value = split.by_heads(*(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))
-    query, key, value = query.contiguous(), *(states.index_select(0, layout.key_index) for states in (key, value))
+    query, key, value = query.contiguous(), *(states.index_select(0, varlen.key_index) for states in (key, value))
     output: Any
     if softcap is not None or sinks is not None or not _fits_flash(query, value):
         own_sinks = None if sinks is None else split.own_heads(sinks)
-        output = _by_segment(query, key, value, layout, scale, window, softcap, own_sinks)
+        output = _by_segment(query, key, value, varlen, scale, window, softcap, own_sinks)
     else:  # with fewer queries than keys the causal mask is aligned bottom-right, as a shared prefix needs
         output = varlen_attn(
-            *(query, key, value, layout.query_bounds, layout.key_bounds, layout.max_query, layout.max_key),
+            *(query, key, value, varlen.cu_seqlens_q, varlen.cu_seqlens_k, varlen.max_seqlen_q, varlen.max_seqlen_k),
             scale=scale,
             window_size=(-1 if window is None else window - 1, 0),
             **_GROUPED_HEADS,
@@ -77,14 +77,14 @@ def _by_segment(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    layout: Layout,
+    varlen: VarlenMetadata,
     scale: float | None,
     window: int | None,
     softcap: float | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     outputs = []
-    parts = query.split(layout.query_lengths), key.split(layout.key_lengths), value.split(layout.key_lengths)
+    parts = query.split(varlen.query_lengths), key.split(varlen.key_lengths), value.split(varlen.key_lengths)
     for segment in zip(*parts, strict=True):
         q, k, v = (states.transpose(0, 1)[None] for states in segment)
         visible = _visible(q.shape[2], k.shape[2], window, q.device)

@@ -13,7 +13,7 @@ from spmd_rl.engine.micro_batch import MicroBatch
 from spmd_rl.engine.optimizer import Optimizer
 from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.errors import RunError
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.status import status
 
 Objective = Callable[[MicroBatch], tuple[torch.Tensor, Figures]]  # a micro-batch's part of the step's loss
 
@@ -21,7 +21,7 @@ Objective = Callable[[MicroBatch], tuple[torch.Tensor, Figures]]  # a micro-batc
 class Learner:
     def __init__(self, name: str, model: ShardedModel, config: Config) -> None:
         """`name` is its section of the config."""
-        self.name, self.model, self._ranks = name, model, model.trainers.data
+        self.name, self.model, self._ranks = name, model, model.trainers.dp_group
         self.settings: ActorConfig | CriticConfig = getattr(config, name)
         is_offloaded = self.settings.fsdp_config.optimizer_offload
         self.optimizer = Optimizer(model.parameters, self.settings.optim, model.trainers.shards, is_offloaded)

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from spmd_rl.config.derived import loads_reference, needs_reference
-from spmd_rl.config.layout import SEQUENCE_KEY
 from spmd_rl.config.schema import Config, FrozenOffloadConfig, OffloadConfig
 from spmd_rl.console import warn
 from spmd_rl.engine.head import Head, LogProbHead, value_head
 from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.errors import UsageError
+from spmd_rl.models.instantiate import compute_dtype, load_model, with_value_head
+from spmd_rl.models.lora import add_adapters
+from spmd_rl.models.source import ModelSource
+from spmd_rl.parallel.dims import SP_KEY
 from spmd_rl.parallel.topology import Trainers
-from spmd_rl.pretrained.instantiate import compute_dtype, load_model, with_value_head
-from spmd_rl.pretrained.lora import add_adapters
-from spmd_rl.pretrained.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,8 @@ class Models:
         sharded = ShardedModel(model, head, trainers, keeps, settings.param_offload)
         compiles = config.actor.use_torch_compile and self._device.type == "cuda"
         sharded.speed_up(compiles, recompute=any(trains) and config.model.enable_gradient_checkpointing)
-        if (obstacle := sharded.packing_obstacle) and trainers.team.size > 1:
-            raise UsageError(f"{SEQUENCE_KEY}: the sequences of {source.name} cannot be split, since {obstacle}")
+        if (obstacle := sharded.packing_obstacle) and trainers.sp_group.size > 1:
+            raise UsageError(f"{SP_KEY}: the sequences of {source.name} cannot be split, since {obstacle}")
         if obstacle and self.packs:
             self.packs = False
             warn(f"{source.name} trains one sequence at a time, which is slow: {obstacle}")

@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from spmd_rl.config.schema import OptimConfig
-from spmd_rl.parallel.host_memory import zeros_on_host
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.runtime.host_memory import zeros_on_host
 
 Tensors = list[torch.Tensor]
 _STREAMED_ELEMENTS = 1 << 26

@@ -15,7 +15,7 @@ class Segment(NamedTuple):
     parent: int | None
 
 
-class Layout:
+class VarlenMetadata:
     """What attention needs to know about a packed row. Each segment's keys are those along its path."""
 
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
@@ -25,9 +25,9 @@ class Layout:
             paths.append(own if parent is None else np.concatenate([paths[parent], own]))
         self.query_lengths = [end - start for start, end, _ in segments]
         self.key_lengths = [len(path) for path in paths]
-        self.max_query, self.max_key = max(self.query_lengths), max(self.key_lengths)
-        self.query_bounds = torch.tensor(np.cumsum([0, *self.query_lengths]), dtype=torch.int32, device=device)
-        self.key_bounds = torch.tensor(np.cumsum([0, *self.key_lengths]), dtype=torch.int32, device=device)
+        self.max_seqlen_q, self.max_seqlen_k = max(self.query_lengths), max(self.key_lengths)
+        self.cu_seqlens_q = torch.tensor(np.cumsum([0, *self.query_lengths]), dtype=torch.int32, device=device)
+        self.cu_seqlens_k = torch.tensor(np.cumsum([0, *self.key_lengths]), dtype=torch.int32, device=device)
         self.key_index = torch.tensor(np.concatenate(paths), device=device)
 
 
@@ -38,7 +38,7 @@ class PackedRow(NamedTuple):
     positions: torch.Tensor
     predictors: torch.Tensor
     targets: torch.Tensor
-    layout: Layout
+    varlen: VarlenMetadata
 
 
 def pack(
@@ -72,7 +72,7 @@ def pack(
         targets.append(response[trained])
     columns = (tokens, positions, predictors, targets)
     ids, places, sources, wanted = (torch.tensor(np.concatenate(c), dtype=torch.long, device=device) for c in columns)
-    return PackedRow(ids, places, sources, wanted, Layout(segments, device))
+    return PackedRow(ids, places, sources, wanted, VarlenMetadata(segments, device))
 
 
 def filler(device: torch.device) -> PackedRow:

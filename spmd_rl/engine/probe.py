@@ -66,7 +66,7 @@ def _survey(model: Any, forward: Callable[[], Any]) -> str | None:
     AttentionInterface.register(_SURVEY_ATTENTION, record)
     model.set_attn_implementation(_SURVEY_ATTENTION)
     forward()
-    if not calls or not all("packed_layout" in call for call in calls):
+    if not calls or not all("varlen_metadata" in call for call in calls):
         return "its layers do not pass arguments on to attention"
     if unknown := {name for call in calls for name in unknown_arguments(call)}:
         return f"its attention takes {', '.join(sorted(unknown))}, which packed attention does not know"

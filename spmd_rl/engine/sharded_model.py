@@ -12,14 +12,14 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from spmd_rl.engine.head import Head, LogProbHead
-from spmd_rl.engine.offload import OffloadedWeights
+from spmd_rl.engine.memory.offload import OffloadedWeights
 from spmd_rl.engine.packing import PackedRow
 from spmd_rl.engine.probe import check_head, packing_obstacle
 from spmd_rl.engine.ulysses import Whole, split_among
-from spmd_rl.parallel.status import status
+from spmd_rl.models.instantiate import as_on_disk, compute_dtype, saved_tensors, trained_tensors
+from spmd_rl.models.lora import adapter_tensors
 from spmd_rl.parallel.topology import Trainers
-from spmd_rl.pretrained.instantiate import as_on_disk, compute_dtype, saved_tensors, trained_tensors
-from spmd_rl.pretrained.lora import adapter_tensors
+from spmd_rl.runtime.status import status
 
 
 class _Root(nn.Module):
@@ -75,7 +75,7 @@ class ShardedModel:
 
         def work() -> tuple[torch.Tensor, ...]:
             hidden = self._decode(row, packed=not self.packing_obstacle)
-            split = split_among(self.trainers.team, len(row.targets))
+            split = split_among(self.trainers.sp_group, len(row.targets))
             hidden, targets = hidden.index_select(0, split.own(row.predictors)), split.own(row.targets)
             return tuple(map(split.joined, self._head(hidden, self.model.get_output_embeddings(), targets)))
 
@@ -128,8 +128,8 @@ class ShardedModel:
             status.progress()
 
     def _decode(self, row: PackedRow, packed: bool) -> torch.Tensor:
-        split = split_among(self.trainers.team, len(row.token_ids)) if packed else Whole()
-        packing = {"position_ids": split.own(row.positions)[None], "packed_layout": row.layout, "token_split": split}
+        split = split_among(self.trainers.sp_group, len(row.token_ids)) if packed else Whole()
+        packing = {"position_ids": split.own(row.positions)[None], "varlen_metadata": row.varlen, "token_split": split}
         inputs = {"input_ids": split.own(row.token_ids)[None], **(packing if packed else {})}
         return split.joined(self.model.base_model(**inputs, use_cache=False)[0][0])
 

@@ -13,7 +13,7 @@ _GROUPS: dict[str, dist.ProcessGroup] = {}  # an operator's arguments can only n
 
 
 class Whole:
-    """What a rank without team mates does with a row's values: nothing."""
+    """The split of a rank that has no sequence parallelism: it leaves all values as they are."""
 
     def own(self, values: Tensor) -> Tensor:
         return values
@@ -34,12 +34,14 @@ class Whole:
 class Split(Whole):
     """Equal parts of `length` values. Copies of the last value fill them up, and nothing depends on those."""
 
-    def __init__(self, team: Ranks, length: int) -> None:
-        self._rank, self._size, self._group = team.rank, team.size, team.compute.group_name
-        _GROUPS[self._group] = team.compute
+    def __init__(self, sp_group: Ranks, length: int) -> None:
+        self._rank, self._size, self._group = sp_group.rank, sp_group.size, sp_group.compute.group_name
+        _GROUPS[self._group] = sp_group.compute
         # Index tensors, since compiled code would specialise on whether a slice cuts anything.
-        self._padded = torch.arange(-(-length // team.size) * team.size, device=team.device).clamp(max=length - 1)
-        self._real = torch.arange(length, device=team.device)
+        self._padded = torch.arange(-(-length // sp_group.size) * sp_group.size, device=sp_group.device).clamp(
+            max=length - 1
+        )
+        self._real = torch.arange(length, device=sp_group.device)
 
     def own(self, values: Tensor) -> Tensor:
         return values[self._padded.chunk(self._size)[self._rank]]
@@ -69,8 +71,8 @@ class Split(Whole):
         return _all_to_all(parts, self._group).flatten(0, 1).index_select(0, self._real)
 
 
-def split_among(team: Ranks, length: int) -> Whole:
-    return Split(team, length) if team.size > 1 else Whole()
+def split_among(sp_group: Ranks, length: int) -> Whole:
+    return Split(sp_group, length) if sp_group.size > 1 else Whole()
 
 
 @torch.library.custom_op("spmd_rl::all_to_all", mutates_args=())

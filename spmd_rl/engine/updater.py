@@ -20,9 +20,9 @@ from spmd_rl.engine.micro_batch import MicroBatch, to_device
 from spmd_rl.engine.models import Models, Sources
 from spmd_rl.engine.optimizer import learning_rate
 from spmd_rl.engine.sharded_model import ShardedModel
-from spmd_rl.parallel.status import status
+from spmd_rl.models.lora import adapters_off
 from spmd_rl.parallel.topology import Trainers
-from spmd_rl.pretrained.lora import adapters_off
+from spmd_rl.runtime.status import status
 
 Steps = list[list[MicroBatch]]
 
@@ -33,12 +33,12 @@ class Updater:
     def __init__(
         self, config: Config, sources: Sources, algorithm: Algorithm, total_steps: int, trainers: Trainers
     ) -> None:
-        self._config, self._total_steps, self._ranks = config, total_steps, trainers.data
+        self._config, self._total_steps, self._ranks = config, total_steps, trainers.dp_group
         self.models = Models(config, sources, trainers)
         self.policy, self.actor = self.models.policy, Actor(self.models.policy, config, algorithm.loss)
         self.critic = Critic(self.models.critic, config) if self.models.critic else None
         self.learners: list[Learner] = [self.actor, self.critic] if self.critic else [self.actor]
-        self._credit = Credit(config.algorithm, algorithm, trainers.data)
+        self._credit = Credit(config.algorithm, algorithm, trainers.dp_group)
 
     def update(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
         steps = [self._prepare(mini_batch) for mini_batch in mini_batches]
@@ -46,10 +46,10 @@ class Updater:
         metrics = self._credit.assign(_flat(steps)) | self._update_critic(steps, step) | self._update_actor(steps, step)
         return metrics | average([{"perf/rank_imbalance": mini_batch.imbalance} for mini_batch in mini_batches])
 
-    def imitate(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
+    def sft_step(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
         [micro_batches], start = map(self._prepare, mini_batches), time.perf_counter()
         with status.phase("update_actor"), self.policy.on_device(is_training=True):
-            return self.actor.imitate(micro_batches, self._lr(self.actor, step)) | self._usage(micro_batches, start)
+            return self.actor.sft_step(micro_batches, self._lr(self.actor, step)) | self._usage(micro_batches, start)
 
     def log_likelihood(self, mini_batch: MiniBatch) -> float:
         """Of the trained tokens of all ranks."""

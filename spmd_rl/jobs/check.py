@@ -2,8 +2,8 @@
 
 from spmd_rl.config.schema import Config
 from spmd_rl.console import printable
+from spmd_rl.engine.memory.sizing import Sizing
 from spmd_rl.errors import UsageError
-from spmd_rl.jobs.sizing import Sizing
 from spmd_rl.jobs.train_plan import TrainPlan
 from spmd_rl.parallel.ranks import Ranks
 

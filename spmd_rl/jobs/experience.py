@@ -7,8 +7,8 @@ from spmd_rl.algorithms.advantages import by_group, overlong_penalty
 from spmd_rl.algorithms.choice import Algorithm
 from spmd_rl.batch import DataProto
 from spmd_rl.config.schema import Config, OverlongConfig
-from spmd_rl.jobs.collector import Rollout
-from spmd_rl.records import Sample
+from spmd_rl.rollout.collector import Rollout
+from spmd_rl.types import Sample
 
 
 def to_batch(rollout: Rollout, config: Config, longest: int) -> DataProto:

@@ -8,9 +8,9 @@ import torch
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.console import say
 from spmd_rl.errors import UsageError
-from spmd_rl.pretrained.instantiate import as_on_disk, load_model, saved_tensors, skeleton, trained_tensors
-from spmd_rl.pretrained.lora import ADAPTER_FOLDER, adapter_tensors, add_adapters
-from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.models.instantiate import as_on_disk, load_model, saved_tensors, skeleton, trained_tensors
+from spmd_rl.models.lora import ADAPTER_FOLDER, adapter_tensors, add_adapters
+from spmd_rl.models.source import ModelSource
 from spmd_rl.run.checkpoint import METADATA_FOLDER, Checkpoint
 from spmd_rl.run.export import export_model
 from spmd_rl.storage import read_json, require_writable

@@ -10,20 +10,20 @@ from spmd_rl.data.prompts import PromptSet
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.script import Script
+from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.reward.rewards import describe_rewards
 from spmd_rl.reward.sources import needs_own_reward
-from spmd_rl.rollout.episode import Recipe
-from spmd_rl.rollout.protocol import Sampling
-from spmd_rl.rollout.token_choice import derive_seed
+from spmd_rl.rollout.backends.hf.token_choice import derive_seed
+from spmd_rl.rollout.backends.protocol import SamplingParams
+from spmd_rl.rollout.episode import SamplingSettings
 
 
-def sampling_recipe(config: Config, source: ModelSource, log_probs: bool) -> Recipe:
+def sampling_recipe(config: Config, source: ModelSource, log_probs: bool) -> SamplingSettings:
     rollout = config.rollout
     if outside := [token for token in rollout.stop_token_ids if token >= source.text_config.vocab_size]:
         raise UsageError(f"rollout.stop_token_ids: the model's vocabulary has no {outside}")
-    sampling = Sampling(
+    sampling = SamplingParams(
         temperature=rollout.temperature,
         top_p=rollout.top_p,
         top_k=rollout.top_k,
@@ -35,15 +35,17 @@ def sampling_recipe(config: Config, source: ModelSource, log_probs: bool) -> Rec
         log_probs=log_probs,
     )
     response = config.data.max_response_length
-    return Recipe(rollout.n, sampling, response, total_limit(config, source, response), config.trainer.seed)
+    return SamplingSettings(rollout.n, sampling, response, total_limit(config, source, response), config.trainer.seed)
 
 
-def validation_recipe(config: Config, source: ModelSource, training: Recipe) -> Recipe:
+def validation_recipe(config: Config, source: ModelSource, training: SamplingSettings) -> SamplingSettings:
     own = config.rollout.val_kwargs
     sampling = replace(training.sampling, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
     response = own.max_response_length or training.max_response_length
     seed = derive_seed(training.seed, "validation")
-    return Recipe(own.n, replace(sampling, log_probs=False), response, total_limit(config, source, response), seed)
+    return SamplingSettings(
+        own.n, replace(sampling, log_probs=False), response, total_limit(config, source, response), seed
+    )
 
 
 def load_prompts(table: Table, config: Config, script: Script | None, ranks: Ranks, is_graded: bool) -> PromptSet:

@@ -11,7 +11,7 @@ from spmd_rl.console import say
 from spmd_rl.errors import UsageError
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.rendezvous import join
-from spmd_rl.parallel.supervisor import Supervisor
+from spmd_rl.runtime.supervisor import Supervisor
 
 Job = Callable[[Config, Ranks], None]
 _JOBS = {"train": "train", "sft": "sft", "check": "check", "generate": "generate", "eval": "evaluate"}

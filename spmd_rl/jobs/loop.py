@@ -10,17 +10,17 @@ from spmd_rl.balance.distribute import Balancer
 from spmd_rl.balance.workload import Workload
 from spmd_rl.config.load import dump_config
 from spmd_rl.console import say
-from spmd_rl.engine.budget import token_budget
+from spmd_rl.engine.memory.budget import token_budget
 from spmd_rl.engine.models import Models
 from spmd_rl.engine.updater import Updater
 from spmd_rl.errors import NothingToLearn, Stopped
-from spmd_rl.jobs.recorder import Recorder
 from spmd_rl.jobs.run_plan import RunPlan
-from spmd_rl.parallel.status import status
 from spmd_rl.run.claim import claim_folder
 from spmd_rl.run.progress import progress
+from spmd_rl.run.recorder import Recorder
 from spmd_rl.run.resume import NEW_FOLDER, Start, prepare_folder
 from spmd_rl.run.trace import trace_into
+from spmd_rl.runtime.status import status
 from spmd_rl.storage import atomic_file
 
 
@@ -68,7 +68,7 @@ class Loop(ABC):
         """Made at the first update, when the memory that the engine leaves can be seen."""
         models = self.updater.models if self.updater else None
         budget, packs = self.ranks.gather((self._token_budget(models), models.packs) if models else (0, False))[0]
-        layout, workload = self.plan.topology.layout, Workload.of_model(self.plan.source.text_config)
+        layout, workload = self.plan.topology.dims, Workload.of_model(self.plan.source.text_config)
         return Balancer(self.ranks, layout, workload, budget, self.config.actor.share_prefix, not packs)
 
     def _token_budget(self, models: Models) -> int:

@@ -8,28 +8,28 @@ from typing import Any
 import numpy as np
 
 from spmd_rl.config.derived import is_multi_turn
-from spmd_rl.config.layout import Layout
 from spmd_rl.config.schema import Config
 from spmd_rl.console import say
-from spmd_rl.data.output import ADDED_COLUMNS, parquet_schema, write_rows
 from spmd_rl.data.prompts import has_responses
 from spmd_rl.data.table import Table
 from spmd_rl.errors import RunError, Stopped, UsageError
 from spmd_rl.jobs.inputs import describe_prompts, load_prompts, sampling_recipe
-from spmd_rl.jobs.sampler import Sampler
 from spmd_rl.jobs.validation import combine_tallies
+from spmd_rl.models.source import ModelSource
+from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.parallel.status import status
 from spmd_rl.parallel.topology import Topology
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.records import Group, Score
-from spmd_rl.reward.tally import Tally
-from spmd_rl.rollout.engines import choose_engine, engine_size
+from spmd_rl.rollout.backends.choice import choose_engine, tp_size
 from spmd_rl.rollout.episode import EpisodeFunction
+from spmd_rl.rollout.worker import RolloutWorker
 from spmd_rl.run.claim import claim_folder
 from spmd_rl.run.identity import Identity, identity_of
 from spmd_rl.run.output_file import OTHER_OUTPUT, OutputFile
+from spmd_rl.run.output_rows import ADDED_COLUMNS, parquet_schema, write_rows
 from spmd_rl.run.progress import progress
+from spmd_rl.run.tally import Tally
+from spmd_rl.runtime.status import status
+from spmd_rl.types import Group, Score
 
 _PER_SAMPLE = {
     "responses": lambda sample: sample.text,
@@ -59,10 +59,10 @@ class OfflineJob:
             sampling_recipe(config, self._source, "log_probs" in data.output_fields) if self._source else None
         )
         self._engine_name = choose_engine(config.rollout, ranks.device) if self._source else ""
-        layout = Layout(ranks.size, engine_size=engine_size(config.rollout, self._engine_name))
+        layout = ParallelDims(ranks.size, tp_size=tp_size(config.rollout, self._engine_name))
         if self._source:
             layout.check_models(self._source.text_config)
-        self._sampler = Sampler(config, Topology(ranks, layout), self._source, is_graded)
+        self._sampler = RolloutWorker(config, Topology(ranks, layout), self._source, is_graded)
         self._prompts = load_prompts(self._table, config, self._sampler.script, ranks, is_graded)
         self._columns, self._tally = self._added_columns(), Tally()
         # New responses outdate what was known about the old ones.

@@ -7,7 +7,6 @@ from typing import Any
 
 from spmd_rl.algorithms.choice import Algorithm
 from spmd_rl.balance import ceildiv
-from spmd_rl.config.layout import Layout
 from spmd_rl.config.schema import Config
 from spmd_rl.data.order import index_of_draw
 from spmd_rl.data.prompts import PromptSet
@@ -15,23 +14,24 @@ from spmd_rl.data.table import Table
 from spmd_rl.engine.models import Sources
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.inputs import check_budget, total_limit
+from spmd_rl.models.instantiate import skeleton, trained_tensors, with_value_head
+from spmd_rl.models.lora import add_adapters
+from spmd_rl.models.source import ModelSource
+from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology
-from spmd_rl.pretrained.instantiate import skeleton, trained_tensors, with_value_head
-from spmd_rl.pretrained.lora import add_adapters
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.records import Prompt
 from spmd_rl.run.folder import RunFolder
 from spmd_rl.run.identity import Identity, identity_of
 from spmd_rl.run.loggers import installed_loggers
 from spmd_rl.run.resume import NEW_FOLDER, Start, find_start
 from spmd_rl.storage import require_writable
+from spmd_rl.types import Prompt
 
 
 class RunPlan(ABC):
     command: str
 
-    def __init__(self, config: Config, ranks: Ranks, layout: Layout, dry_run: bool = False) -> None:
+    def __init__(self, config: Config, ranks: Ranks, layout: ParallelDims, dry_run: bool = False) -> None:
         """A dry run need not have the ranks that its layout is meant for."""
         self.config, self.ranks, self.folder = config, ranks, RunFolder.of(config.trainer)
         data = config.data
@@ -43,7 +43,7 @@ class RunPlan(ABC):
         if config.model.lora_rank:
             self._shapes()  # checks the adapters' settings
         layout.check_models(*(source.text_config for source in self.sources.each()))
-        self.topology = Topology(ranks, Layout(ranks.size) if dry_run else layout)
+        self.topology = Topology(ranks, ParallelDims(ranks.size) if dry_run else layout)
         check_budget(config, self.longest)
         self._check_folders()
         self.loggers = installed_loggers(config.trainer.logger)
@@ -89,7 +89,7 @@ class RunPlan(ABC):
         lines = [
             f"model: {self.source.name} ({self.source.config.model_type}){adapters}",
             *(f"{role}: {source.name}" for role in ("critic", "teacher") if (source := getattr(self.sources, role))),
-            f"ranks: {self.ranks.size} on {self.ranks.device.type}{self.topology.layout.describe()}",
+            f"ranks: {self.ranks.size} on {self.ranks.device.type}{self.topology.dims.describe()}",
             *self._describe_work(),
             f"run folder: {self.folder.path} ({'finished' if start.is_finished else beginning})",
         ]

@@ -3,9 +3,9 @@
 from spmd_rl.config.derived import is_multi_turn
 from spmd_rl.config.schema import Config
 from spmd_rl.console import say_here
+from spmd_rl.models.chat import ChatFormat
+from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.pretrained.chat import ChatFormat
-from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.rollout.agent.dialogue import Dialogue
 from spmd_rl.rollout.agent.parsers import check_format
 from spmd_rl.rollout.episode import EpisodeFunction, single_turn

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from spmd_rl.balance.distribute import MiniBatch
-from spmd_rl.config.layout import Layout
 from spmd_rl.config.schema import Config
 from spmd_rl.console import say
 from spmd_rl.data.conversations import ConversationReader, ConversationTokeniser
@@ -14,22 +13,23 @@ from spmd_rl.data.prompts import PromptSet
 from spmd_rl.data.table import Table
 from spmd_rl.engine.updater import Updater
 from spmd_rl.errors import UsageError
-from spmd_rl.jobs.collector import Rollout
 from spmd_rl.jobs.experience import to_batch
 from spmd_rl.jobs.inputs import describe_prompts
 from spmd_rl.jobs.loop import Loop, run_loop
-from spmd_rl.jobs.recorder import Recorder
 from spmd_rl.jobs.run_plan import RunPlan
 from spmd_rl.jobs.script import Script
+from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.parallel.status import status
-from spmd_rl.records import Group, Prompt, Sample, Score
+from spmd_rl.rollout.collector import Rollout
 from spmd_rl.run.checkpoint import Checkpoint
+from spmd_rl.run.recorder import Recorder
 from spmd_rl.run.resume import Start
+from spmd_rl.runtime.status import status
+from spmd_rl.types import Group, Prompt, Sample, Score
 
 
 def sft(config: Config, ranks: Ranks) -> None:
-    plan = SftPlan(config, ranks, replace(Layout.of(config, ranks.size), engine_size=1))
+    plan = SftPlan(config, ranks, replace(ParallelDims.of(config, ranks.size), tp_size=1))
     run_loop(plan, lambda start: SftTrainer(plan, start))
 
 
@@ -74,7 +74,7 @@ class SftTrainer(Loop):
         began, draws = time.perf_counter(), range(self.draws, self.draws + self.config.data.train_batch_size)
         self.ranks.stop_if_asked()
         mini_batches = self._mini_batches(draws, map(self.plan.prompt_of, self._own(draws)))
-        metrics = self.updater.imitate(mini_batches, step)
+        metrics = self.updater.sft_step(mini_batches, step)
         metrics |= self.performance(int(metrics["perf/computed_tokens"]), time.perf_counter() - began)
         self.draws = draws.stop
         self.recorder.end_step(metrics)

@@ -7,18 +7,18 @@ import torch
 
 from spmd_rl.balance.distribute import MiniBatch
 from spmd_rl.config.schema import Config
-from spmd_rl.jobs.collector import Collector
 from spmd_rl.jobs.experience import add_advantages, to_batch
 from spmd_rl.jobs.loop import Loop, run_loop
-from spmd_rl.jobs.recorder import Recorder
-from spmd_rl.jobs.review import Reviewer
 from spmd_rl.jobs.train_plan import TrainPlan
 from spmd_rl.jobs.validation import validate
+from spmd_rl.models.instantiate import NamedTensors
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.pretrained.instantiate import NamedTensors
+from spmd_rl.rollout.collector import Collector
 from spmd_rl.rollout.episode import EpisodeFunction
-from spmd_rl.rollout.handover import Handover
+from spmd_rl.rollout.weight_sync import WeightSync
+from spmd_rl.run.recorder import Recorder
 from spmd_rl.run.resume import Start
+from spmd_rl.run.review import Reviewer
 
 
 def train(config: Config, ranks: Ranks, episode: EpisodeFunction | None = None) -> None:
@@ -31,21 +31,21 @@ def train(config: Config, ranks: Ranks, episode: EpisodeFunction | None = None) 
 class Trainer(Loop):
     def __init__(self, plan: TrainPlan, start: Start, episode: EpisodeFunction | None) -> None:
         super().__init__(plan)
-        self.handover = _start_engine(plan, start, episode)
+        self.weight_sync = _start_engine(plan, start, episode)
         self.collector, self.reviewer = Collector(plan), Reviewer(plan.config, plan.ranks)
         self.recorder = Recorder(plan, self.updater, self.collector, partial(validate, plan), start)
-        self.handover.sync(self._weights(), version=start.step)
+        self.weight_sync.sync(self._weights(), version=start.step)
 
     def step(self, step: int) -> dict[str, float]:
         began = time.perf_counter()
         rollout = self.collector.collect(version=step - 1)
         metrics = self.reviewer.review(rollout)
-        self.handover.sleep()
+        self.weight_sync.sleep()
         batch = add_advantages(to_batch(rollout, self.config, self.plan.longest), self.plan.algorithm)
         mini_batches = self.balancer.distribute(batch)
         with self.collector.sampling_ahead(version=step - 1):
             metrics |= self._update(mini_batches, step)
-        self.handover.sync(self._weights(), version=step)
+        self.weight_sync.sync(self._weights(), version=step)
         metrics |= self.performance(self._tokens(len(rollout.draws), metrics), time.perf_counter() - began)
         self.recorder.write_samples(rollout)
         self.recorder.end_step(metrics)
@@ -69,11 +69,11 @@ class Trainer(Loop):
         return round(samples * (metrics["prompt_length/mean"] + metrics["response_length/mean"]))
 
 
-def _start_engine(plan: TrainPlan, start: Start, episode: EpisodeFunction | None) -> Handover:
+def _start_engine(plan: TrainPlan, start: Start, episode: EpisodeFunction | None) -> WeightSync:
     loads = [(plan.groups_under_way, plan.recipe)]
     if plan.val_prompts:
         loads.append((len(plan.val_prompts), plan.val_recipe))
     torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free
     engine = plan.sampler.start_engine(plan.engine_name, loads, episode, start.step, from_disk=False)
     plan.ranks.barrier()
-    return Handover(engine, plan.sampler.loop, plan.config.rollout, plan.topology)
+    return WeightSync(engine, plan.sampler.loop, plan.config.rollout, plan.topology)

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from spmd_rl.config.layout import Layout
 from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
 from spmd_rl.data.prompts import PromptSet
 from spmd_rl.data.table import Table
 from spmd_rl.jobs.inputs import describe_prompts, groups_under_way, load_prompts, sampling_recipe, validation_recipe
 from spmd_rl.jobs.run_plan import RunPlan
-from spmd_rl.jobs.sampler import Sampler
+from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.rollout.engines import choose_engine, engine_size
+from spmd_rl.rollout.backends.choice import choose_engine, tp_size
+from spmd_rl.rollout.worker import RolloutWorker
 
 
 class TrainPlan(RunPlan):
@@ -20,7 +20,7 @@ class TrainPlan(RunPlan):
     def __init__(self, config: Config, ranks: Ranks, dry_run: bool = False) -> None:
         self.engine_name = choose_engine(config.rollout, ranks.device, dry_run)
         self.groups_under_way = groups_under_way(config)
-        layout = replace(Layout.of(config, ranks.size), engine_size=engine_size(config.rollout, self.engine_name))
+        layout = replace(ParallelDims.of(config, ranks.size), tp_size=tp_size(config.rollout, self.engine_name))
         super().__init__(config, ranks, layout, dry_run)
         if config.rollout.n == 1 and self.algorithm.of_group:
             warn("with rollout.n=1 there is no group to compare with: each reward is its own advantage")
@@ -34,7 +34,7 @@ class TrainPlan(RunPlan):
         if self.config.algorithm.adv_estimator == "remax":
             self.recipe = replace(self.recipe, n=self.recipe.n + 1, greedy_index=self.recipe.n)
         self.val_recipe = validation_recipe(self.config, self.source, self.recipe)
-        self.sampler = Sampler(self.config, self.topology, self.source, is_graded=True)
+        self.sampler = RolloutWorker(self.config, self.topology, self.source, is_graded=True)
 
     def _load(self, table: Table) -> PromptSet:
         return load_prompts(table, self.config, self.sampler.script, self.ranks, is_graded=True)

@@ -8,9 +8,9 @@ from spmd_rl.console import say, warn
 from spmd_rl.errors import RunError
 from spmd_rl.jobs.train_plan import TrainPlan
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.parallel.status import status
-from spmd_rl.reward.tally import Tally
 from spmd_rl.run.samples import write_samples
+from spmd_rl.run.tally import Tally
+from spmd_rl.runtime.status import status
 
 OVERALL = "val-aux/reward/mean"  # over the rows of all sources
 

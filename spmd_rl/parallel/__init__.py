@@ -1,1 +1,1 @@
-"""Process groups, the collectives that stages share, and ending the job when a rank fails."""
+"""Process groups, and the collectives that stages share."""

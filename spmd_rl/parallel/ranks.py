@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from spmd_rl.errors import Stopped
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.status import status
 
 T = TypeVar("T")
 

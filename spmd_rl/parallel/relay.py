@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 
 from spmd_rl.parallel.buckets import Bucket, Entry, empty_buffer, flatten, unflatten
-from spmd_rl.parallel.status import status
 from spmd_rl.parallel.topology import Topology
+from spmd_rl.runtime.status import status
 
 
 def send_weights(topology: Topology, buckets: Iterable[Bucket]) -> None:
-    world, layout = topology.world, topology.layout
-    fed = {sampler: feeders for sampler in layout.samplers if world.rank in (feeders := layout.feeders(sampler))}
+    world, layout = topology.world, topology.dims
+    fed = {sampler: feeders for sampler in layout.rollout_ranks if world.rank in (feeders := layout.feeders(sampler))}
 
     def announce(entries: list[Entry]) -> None:
         with status.waiting():
@@ -33,7 +33,7 @@ def send_weights(topology: Topology, buckets: Iterable[Bucket]) -> None:
 
 
 def receive_weights(topology: Topology) -> Iterator[tuple[str, torch.Tensor]]:
-    world, feeders = topology.world, topology.layout.feeders(topology.world.rank)
+    world, feeders = topology.world, topology.dims.feeders(topology.world.rank)
     message: list[Any] = [None]
     while True:
         with status.waiting():

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from spmd_rl.console import warn
-from spmd_rl.parallel.environment import ranks_on_node
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.runtime.environment import ranks_on_node
 
 # Waits for a slow rank have no limit of their own: the supervisor ends the job when one is dead or stuck.
 NO_TIMEOUT = timedelta(days=20)

@@ -1,4 +1,4 @@
-"""The process groups of a layout, as one rank sees them."""
+"""The process groups of a job's parallel dimensions, as one rank sees them."""
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -7,20 +7,20 @@ import numpy as np
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd_rl.config.layout import Layout
+from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.rendezvous import NO_TIMEOUT
 
 
 @dataclass(frozen=True)
 class Trainers:
-    """Two ways to cut the ranks that train: `shards` across `replicas`, and `team` across `data`."""
+    """The ranks that train, divided in two ways: `shards` by `replicas`, and `sp_group` by `dp_group`."""
 
     everyone: Ranks
     shards: Ranks  # together hold one copy of the weights
     replicas: Ranks  # hold the same shard
-    team: Ranks  # work on the same samples
-    data: Ranks  # one of each team, so sums over them count a sample once
+    sp_group: Ranks  # split the tokens of the same micro-batches
+    dp_group: Ranks  # one rank of each sp_group, so a sum over them counts a sample once
 
     @cached_property
     def mesh(self) -> DeviceMesh:
@@ -33,25 +33,27 @@ class Trainers:
 
 
 class Topology:
-    """All ranks make it together. `trainers` is None on a rank that only samples, `engine` on one that only trains."""
+    """This rank's groups. `trainers` is None if it only samples, and `tp_group` if it only trains."""
 
-    def __init__(self, world: Ranks, layout: Layout) -> None:
-        layout.check_ranks()
-        self.world, self.layout = world, layout
-        trainers = np.arange(layout.trainers)
-        copies, teams = trainers.reshape(-1, layout.shards), trainers.reshape(-1, layout.sequence_size)
-        found = [_own_row(world, grid) for grid in (trainers[None], copies, copies.T, teams, teams.T)]
+    def __init__(self, world: Ranks, dims: ParallelDims) -> None:
+        dims.check_ranks()
+        self.world = world
+        self.dims = dims
+        trainers = np.arange(dims.trainers)
+        copies = trainers.reshape(-1, dims.shards)
+        sp_groups = trainers.reshape(-1, dims.sp_size)
+        found = [_own_row(world, grid) for grid in (trainers[None], copies, copies.T, sp_groups, sp_groups.T)]
         self.trainers = Trainers(*filter(None, found)) if all(found) else None
-        self.engine = _own_row(world, np.array(layout.samplers).reshape(-1, layout.engine_size))
+        self.tp_group = _own_row(world, np.array(dims.rollout_ranks).reshape(-1, dims.tp_size))
 
     @property
     def engine_number(self) -> int:
-        return self.layout.samplers.index(self.world.rank) // self.layout.engine_size
+        return self.dims.rollout_ranks.index(self.world.rank) // self.dims.tp_size
 
     @property
     def takes_prompts(self) -> bool:
-        """An engine's first rank runs its episodes. The others only lend it their GPUs."""
-        return self.engine is not None and self.engine.rank == 0
+        """Whether this is an engine's first rank, which runs its episodes. The others only lend it their GPUs."""
+        return self.tp_group is not None and self.tp_group.rank == 0
 
 
 def _own_row(world: Ranks, grid: np.ndarray) -> Ranks | None:

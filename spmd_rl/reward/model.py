@@ -9,11 +9,11 @@ from transformers import AutoModelForSequenceClassification
 
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.pretrained.chat import ChatFormat
-from spmd_rl.pretrained.instantiate import compute_dtype, load_model
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.records import Prompt, Sample, Score
+from spmd_rl.models.chat import ChatFormat
+from spmd_rl.models.instantiate import compute_dtype, load_model
+from spmd_rl.models.source import ModelSource
 from spmd_rl.reward.worker import as_score
+from spmd_rl.types import Prompt, Sample, Score
 
 _KEY = "reward.reward_model.model_path"
 # One at a time on a CPU: rounding depends on what shares a batch, and a run there must repeat bit for bit.

@@ -8,12 +8,12 @@ import torch
 
 from spmd_rl.config.derived import reward_weights
 from spmd_rl.config.schema import Config, RewardFunctionConfig
-from spmd_rl.records import Group, Prompt, Sample, Score
 from spmd_rl.reward.answers import final_answer
 from spmd_rl.reward.model import RewardModel
 from spmd_rl.reward.scorer import Scorer
 from spmd_rl.reward.sources import verl_rule
 from spmd_rl.reward.worker import as_score
+from spmd_rl.types import Group, Prompt, Sample, Score
 
 # The first of these says what is right, and an episode's own reward stands in for it.
 _MAIN = ("custom", "grader", "episode")

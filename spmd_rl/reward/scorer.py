@@ -12,9 +12,9 @@ from typing import Any
 
 from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.parallel.environment import cores_per_rank
-from spmd_rl.records import Prompt, Sample, Score
-from spmd_rl.reward.worker import Task, frame, receive, timed_out
+from spmd_rl.reward.worker import WorkerSpec, frame, receive, timed_out
+from spmd_rl.runtime.environment import cores_per_rank
+from spmd_rl.types import Prompt, Sample, Score
 
 _MOST_DEFAULT_WORKERS = 8
 _GRACE_SECONDS = 1  # lets an async call report its own timeout
@@ -27,8 +27,8 @@ class _WorkerLost(Exception):
 class _Worker:
     """A process that starts on first use, and again after it is lost."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
         self._process: subprocess.Popen[bytes] | None = None
         self._starting = asyncio.Lock()
         self._pending: dict[int, asyncio.Future[Any]] = {}
@@ -47,7 +47,7 @@ class _Worker:
         self._pending[number] = result = asyncio.get_running_loop().create_future()
         self._writer.write(frame((number, arguments)))
         try:
-            async with asyncio.timeout(self._task.timeout + _GRACE_SECONDS * self.is_async):
+            async with asyncio.timeout(self._spec.timeout + _GRACE_SECONDS * self.is_async):
                 return await result
         except TimeoutError:
             self.kill()
@@ -76,11 +76,11 @@ class _Worker:
                 start_new_session=True,
             )
         reader, self._writer = await asyncio.open_connection(sock=ours)
-        self._writer.write(frame(self._task))
+        self._writer.write(frame(self._spec))
         try:
             greeting = await receive(reader)
         except (EOFError, ConnectionError):
-            greeting = UsageError(f"{self._task.key}: the process died while importing it")
+            greeting = UsageError(f"{self._spec.key}: the process died while importing it")
         if isinstance(greeting, UsageError):
             _kill_group(process)
             raise greeting
@@ -108,9 +108,9 @@ class Scorer:
     def __init__(
         self, config: RewardConfig, function: RewardFunctionConfig, key: str, is_for_groups: bool = False
     ) -> None:
-        self._task = Task(function, key, config.timeout, is_for_groups)
+        self._spec = WorkerSpec(function, key, config.timeout, is_for_groups)
         count = config.num_workers or min(cores_per_rank(), _MOST_DEFAULT_WORKERS)
-        self._workers = [_Worker(self._task) for _ in range(count)]
+        self._workers = [_Worker(self._spec) for _ in range(count)]
         self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
         self._shared: _Worker | None = None
         self._shared_slots = asyncio.Semaphore(config.max_concurrency)
@@ -119,7 +119,7 @@ class Scorer:
         """Raises UsageError if the function cannot be loaded or called."""
         await self._workers[0].start()
         if self._workers[0].is_async:
-            self._shared, self._workers[0] = self._workers[0], _Worker(self._task)
+            self._shared, self._workers[0] = self._workers[0], _Worker(self._spec)
         else:
             await asyncio.gather(*(worker.start() for worker in self._workers))
         for worker in self._workers:
@@ -147,7 +147,7 @@ class Scorer:
         try:
             return await worker.call(arguments)
         except TimeoutError:
-            return timed_out(self._task.timeout)
+            return timed_out(self._spec.timeout)
         except _WorkerLost as error:
             return Score(failure="error", detail=str(error))
         finally:

@@ -16,13 +16,13 @@ from typing import Any
 
 from spmd_rl.config.schema import RewardFunctionConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.records import Score
 from spmd_rl.reward.answers import final_answer
+from spmd_rl.types import Score
 from spmd_rl.usercode import load_function
 
 
 @dataclass(frozen=True)
-class Task:
+class WorkerSpec:
     """What a worker is told at its start. `key` is the config section that names the function."""
 
     function: RewardFunctionConfig
@@ -43,9 +43,9 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 class _Caller:
     """A call gives a score per response, or one failure for all."""
 
-    def __init__(self, task: Task) -> None:
-        self._timeout, self._extra = task.timeout, task.function.reward_kwargs
-        self._function = _load(task)
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._timeout, self._extra = spec.timeout, spec.function.reward_kwargs
+        self._function = _load(spec)
         self.is_async = inspect.iscoroutinefunction(self._function)
 
     def call(self, arguments: dict[str, Any]) -> Score | list[Score]:
@@ -69,15 +69,15 @@ def timed_out(seconds: float) -> Score:
     return Score(failure="timeout", detail=f"no result within reward.timeout ({seconds:g} s)")
 
 
-def _load(task: Task) -> Callable[..., Any]:
-    custom = task.function
+def _load(spec: WorkerSpec) -> Callable[..., Any]:
+    custom = spec.function
     if not custom.path:
         from spmd_rl.reward import grader
 
         return getattr(grader, custom.name)
-    plural = "s" * task.is_for_groups
+    plural = "s" * spec.is_for_groups
     keywords = ["data_source", f"solution_str{plural}", "ground_truth", f"extra_info{plural}", *custom.reward_kwargs]
-    return load_function(custom.path, custom.name, task.key, keywords)
+    return load_function(custom.path, custom.name, spec.key, keywords)
 
 
 def _read(result: Any, arguments: dict[str, Any]) -> Score | list[Score]:

@@ -1,1 +1,1 @@
-"""Sampling: the engines, the episode that drives them, and the pool that keeps them busy."""
+"""SamplingParams: the engines, the episode that drives them, and the pool that keeps them busy."""

@@ -8,19 +8,19 @@ from functools import cached_property
 from typing import Any
 
 from spmd_rl.errors import OutOfRoom
-from spmd_rl.pretrained.chat import ChatFormat
-from spmd_rl.records import Group, Message
+from spmd_rl.models.chat import ChatFormat
+from spmd_rl.rollout.backends.hf.token_choice import derive_seed
+from spmd_rl.rollout.backends.protocol import Request, SamplingParams
 from spmd_rl.rollout.gate import Gate
-from spmd_rl.rollout.protocol import Request, Sampling
-from spmd_rl.rollout.token_choice import derive_seed
+from spmd_rl.types import Group, Message
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SamplingSettings:
     """How a set of prompts is sampled. Training and validation have one each."""
 
     n: int
-    sampling: Sampling
+    sampling: SamplingParams
     max_response_length: int
     max_total_length: int
     seed: int
@@ -47,7 +47,7 @@ class Turn:
 class Episode:
     """docs/agents.md names the part of this that users' functions may rely on."""
 
-    def __init__(self, gate: Gate, chat: ChatFormat, recipe: Recipe, group: Group, index: int) -> None:
+    def __init__(self, gate: Gate, chat: ChatFormat, recipe: SamplingSettings, group: Group, index: int) -> None:
         self.prompt, self.sample, self.draw, self.index = group.prompt, group.samples[index], group.draw, index
         self.data_source, self.ground_truth = group.prompt.data_source, group.prompt.ground_truth
         self.chat, self._gate, self._recipe = chat, gate, recipe

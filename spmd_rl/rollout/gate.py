@@ -5,8 +5,8 @@ from collections.abc import Awaitable
 from typing import TypeVar
 
 from spmd_rl.errors import RunError
-from spmd_rl.parallel.status import status
-from spmd_rl.rollout.protocol import Completion, Engine, Request
+from spmd_rl.rollout.backends.protocol import Completion, Engine, Request
+from spmd_rl.runtime.status import status
 
 T = TypeVar("T")
 _ABORT_AGAIN_SECONDS = 0.02

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from spmd_rl.errors import EnvironmentFailure
-from spmd_rl.parallel.loop import BackgroundLoop
-from spmd_rl.parallel.status import status
-from spmd_rl.pretrained.chat import ChatFormat
-from spmd_rl.records import Group, Prompt, Sample, Score
-from spmd_rl.rollout.episode import Episode, EpisodeFunction, Recipe
+from spmd_rl.models.chat import ChatFormat
+from spmd_rl.rollout.episode import Episode, EpisodeFunction, SamplingSettings
 from spmd_rl.rollout.gate import Gate
+from spmd_rl.runtime.event_loop import BackgroundLoop
+from spmd_rl.runtime.status import status
+from spmd_rl.types import Group, Prompt, Sample, Score
 
 _POLL_SECONDS = 0.05
 _TASK_NAME = "sample"
@@ -32,7 +32,7 @@ class Writer:
 
     gate: Gate
     chat: ChatFormat
-    recipe: Recipe
+    recipe: SamplingSettings
     episode: EpisodeFunction
     decode: Callable[[list[int]], str]
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from spmd_rl.models.instantiate import NamedTensors
+from spmd_rl.models.lora import save_adapter_config, save_adapters
+from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.parallel.status import status
-from spmd_rl.pretrained.instantiate import NamedTensors
-from spmd_rl.pretrained.lora import save_adapter_config, save_adapters
-from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.runtime.status import status
 from spmd_rl.storage import publish
 
 NOTE = "spmd_rl.json"  # says which step of a run the folder holds

@@ -22,7 +22,7 @@ def identity_of(config: Config, prefixes: tuple[str, ...], contents: Mapping[str
     settings = {
         name: value
         for name, definition, value in leaves(config)
-        if name.startswith(prefixes) and not definition.metadata.get("free")
+        if name.startswith(prefixes) and definition.metadata["affects_resume"]
     }
     for name, _, path in leaves(config):
         if name in _USER_FILES and name.startswith(prefixes):

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.status import status
 
 _MOST_OPEN_FILES = 256
 

@@ -9,7 +9,7 @@ from typing import Any
 from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
-from spmd_rl.pretrained.instantiate import some_of
+from spmd_rl.models.instantiate import some_of
 from spmd_rl.run.checkpoint import FORMAT_VERSION, Checkpoint, list_checkpoints, step_of
 from spmd_rl.run.export import NOTE
 from spmd_rl.run.folder import RunFolder

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.records import Group
 from spmd_rl.storage import atomic_file, json_line
+from spmd_rl.types import Group
 
 _MOST_OPEN_FILES = 256
 

@@ -16,11 +16,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 from spmd_rl.errors import RunError
-from spmd_rl.parallel.host_memory import zeros_on_host
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.rendezvous import new_host_group
-from spmd_rl.parallel.status import status
 from spmd_rl.run.checkpoint import CARRIED_FOLDER, MANIFEST, METADATA_FOLDER, list_checkpoints, manifest_for
+from spmd_rl.runtime.host_memory import zeros_on_host
+from spmd_rl.runtime.status import status
 from spmd_rl.storage import publish, remove_folder, write_json
 
 _LOW_SPACE_BYTES = 64 << 20

@@ -36,7 +36,8 @@ def _row(name, definition, default):
     rules = definition.metadata
     choices = f" One of {', '.join(f'`{choice}`' for choice in rules['choices'])}." if "choices" in rules else ""
     shown = "" if default in (None, [], {}) else f"`{json.dumps(default).strip(chr(34))}`"
-    return f"| `{name.partition('.')[2]}`{'' if rules.get('free') else ' *'} | {shown} | {rules['doc']}{choices} |"
+    mark = " *" if rules["affects_resume"] else ""
+    return f"| `{name.partition('.')[2]}`{mark} | {shown} | {rules['doc']}{choices} |"
 
 
 if __name__ == "__main__":

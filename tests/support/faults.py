@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 PLACES = {
-    "rollout": "spmd_rl.rollout.hf:_decode",
+    "rollout": "spmd_rl.rollout.backends.hf.engine:_decode",
     "reward": "spmd_rl.reward.scorer:Scorer.score",
     "backward": "spmd_rl.engine.learner:Learner._forward_backward",
     "optimizer": "spmd_rl.engine.optimizer:Optimizer.step",
@@ -20,8 +20,8 @@ PLACES = {
     "validation": "spmd_rl.jobs.train:validate",
     "journal": "spmd_rl.run.journal:Journal.append",
     "output": "spmd_rl.run.output_file:publish",
-    "sync": "spmd_rl.rollout.handover:Handover.sync",
-    "send": "spmd_rl.rollout.handover:Handover._load",
+    "sync": "spmd_rl.rollout.weight_sync:WeightSync.sync",
+    "send": "spmd_rl.rollout.weight_sync:WeightSync._load",
     "step": "spmd_rl.jobs.train:Trainer.step",
 }
 
@@ -85,10 +85,10 @@ def skip_sync(call):
 def alter_sync(call, name, factor):
     """Scales one tensor of a sync, or leaves it out if `factor` is None."""
 
-    def replacement(number, original, handover, engine, weights):
+    def replacement(number, original, weight_sync, engine, weights):
         if number == call:
             weights = ((n, t * factor if n == name else t) for n, t in weights if n != name or factor is not None)
-        original(handover, engine, weights)
+        original(weight_sync, engine, weights)
 
     _wrap("send", replacement)
 
@@ -123,7 +123,7 @@ def record_resources(path):
 
 if __name__ == "__main__":
     from spmd_rl.cli import app
-    from spmd_rl.parallel.environment import prepare_environment
+    from spmd_rl.runtime.environment import prepare_environment
 
     prepare_environment()
     name, *arguments = json.loads(sys.argv.pop(1))

@@ -8,15 +8,15 @@ import torch
 from spmd_rl.algorithms.choice import Algorithm
 from spmd_rl.balance.distribute import Balancer
 from spmd_rl.balance.workload import Workload
-from spmd_rl.config.layout import Layout
 from spmd_rl.config.load import load_config
 from spmd_rl.engine.models import Sources
 from spmd_rl.engine.updater import Updater
-from spmd_rl.jobs.collector import Rollout
 from spmd_rl.jobs.experience import add_advantages, to_batch
+from spmd_rl.models.source import ModelSource
+from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.topology import Topology
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.records import Group, Prompt, Sample, Score
+from spmd_rl.rollout.collector import Rollout
+from spmd_rl.types import Group, Prompt, Sample, Score
 from tests.support.models import VOCAB_SIZE, plain_log_probs, plain_model
 
 MAX_RESPONSE = 90
@@ -101,7 +101,7 @@ class Rig:
     def __init__(self, ranks, folder, settings=()):
         self.config, self.ranks = rig_config(folder, settings), ranks
         source, self.algorithm = ModelSource(self.config.model), Algorithm(self.config)
-        self.workload, self.layout = Workload.of_model(source.text_config), Layout.of(self.config, ranks.size)
+        self.workload, self.layout = Workload.of_model(source.text_config), ParallelDims.of(self.config, ranks.size)
         self.updater = None  # as on a rank that only samples
         if trainers := Topology(ranks, self.layout).trainers:
             self.updater = Updater(self.config, Sources.of(self.config, source, 104), self.algorithm, 1, trainers)

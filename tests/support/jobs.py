@@ -142,7 +142,7 @@ def largest_difference(folder, other):
 
 def stopping_at(draw):
     """An episode that asks for a stop when that draw comes up."""
-    from spmd_rl.parallel.status import status
+    from spmd_rl.runtime.status import status
 
     async def episode(episode):
         if episode.draw == draw:

@@ -2,7 +2,7 @@
 
 import torch
 
-from spmd_rl.pretrained.lora import add_adapters
+from spmd_rl.models.lora import add_adapters
 from tests.support.gradients import MAX_RESPONSE, aggregate, plain_terms
 from tests.support.models import plain_model
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from spmd_rl.parallel.rendezvous import join
-from spmd_rl.parallel.supervisor import Supervisor
+from spmd_rl.runtime.supervisor import Supervisor
 
 if __name__ == "__main__":
     folder, ranks = Path(sys.argv[1]), join()

@@ -12,11 +12,11 @@ from typing import Any
 
 from spmd_rl.config.schema import RolloutConfig
 from spmd_rl.errors import EnvironmentFailure, OutOfRoom, RunError, UsageError
-from spmd_rl.records import Message
 from spmd_rl.rollout.agent.parsers import Parser
 from spmd_rl.rollout.agent.plugins import Plugin, load_interactions, load_tools
 from spmd_rl.rollout.agent.tools import ToolSession, present
 from spmd_rl.rollout.episode import Episode, EpisodeFunction, Turn
+from spmd_rl.types import Message
 from spmd_rl.usercode import load_function
 
 

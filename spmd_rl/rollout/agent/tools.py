@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from spmd_rl.config.schema import MultiTurnConfig
-from spmd_rl.records import Message
 from spmd_rl.rollout.agent.parsers import ToolCall
 from spmd_rl.rollout.agent.plugins import Plugin
 from spmd_rl.rollout.episode import Episode
 from spmd_rl.tool_api import ToolResponse
+from spmd_rl.types import Message
 
 COUNTS = ("calls", "malformed", "unknown", "errors", "timeouts")
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from spmd_rl.console import say_here
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.status import status
 
 _POLL_SECONDS, _POLLS_UNTIL_BLOCKED = 0.03, 4
 _BOUND_TO_A_LOOP = ("asyncio", "_asyncio", "aio", "anyio", "httpx", "openai")  # packages of locks and clients

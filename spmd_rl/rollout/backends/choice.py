@@ -7,11 +7,11 @@ import torch
 from spmd_rl.config.schema import RolloutConfig
 from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
+from spmd_rl.models.instantiate import compute_dtype
+from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.pretrained.instantiate import compute_dtype
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.rollout.hf import HFEngine
-from spmd_rl.rollout.protocol import Engine, EngineLimits
+from spmd_rl.rollout.backends.hf.engine import HFEngine
+from spmd_rl.rollout.backends.protocol import Engine, EngineLimits
 
 SGLANG_VERSIONS = ("0.5.17", "1.0.1")
 _MAX_SEQUENCES = {"sglang": 1024, "hf": 32}
@@ -34,7 +34,7 @@ def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = F
     return "sglang"
 
 
-def engine_size(config: RolloutConfig, name: str) -> int:
+def tp_size(config: RolloutConfig, name: str) -> int:
     """Ranks per engine. A config for GPUs should still run where `auto` falls back on the hf engine."""
     if name == "hf" and config.tensor_model_parallel_size > 1:
         warn("the hf engine runs whole on each rank, whatever rollout.tensor_model_parallel_size says")
@@ -49,22 +49,22 @@ async def start_engine(
     name: str,
     config: RolloutConfig,
     source: ModelSource,
-    team: Ranks,
+    tp_group: Ranks,
     limits: EngineLimits,
     seed: int,
     from_disk: bool,
 ) -> Engine:
-    """Without `from_disk` the engine has no weights until its first sync. `team` has the ranks that share it."""
-    device = team.device
+    """Without `from_disk` the engine has no weights until its first sync. `tp_group` has the ranks that share it."""
+    device = tp_group.device
     dtype = compute_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
     if name == "hf":
         return HFEngine(source, device, dtype, limits.sequences, from_disk)
-    from spmd_rl.rollout.sglang.arguments import engine_arguments
-    from spmd_rl.rollout.sglang.engine import SGLangEngine
-    from spmd_rl.rollout.sglang.sessions import SessionEngine
+    from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
+    from spmd_rl.rollout.backends.sglang.engine import SGLangEngine
+    from spmd_rl.rollout.backends.sglang.sessions import SessionEngine
 
     kind = SGLangEngine if metadata.version("sglang").startswith("0.") else SessionEngine
-    engine = kind(engine_arguments(config, source, device, dtype, limits, seed, from_disk), team, from_disk)
+    engine = kind(engine_arguments(config, source, device, dtype, limits, seed, from_disk), tp_group, from_disk)
     await engine.freeze_heaps()
     return engine
 
@@ -81,6 +81,6 @@ def _sglang_problem() -> str | None:
 
 def _check_sglang(config: RolloutConfig) -> None:
     if config.engine_kwargs:
-        from spmd_rl.rollout.sglang.engine import check_engine_kwargs
+        from spmd_rl.rollout.backends.sglang.engine import check_engine_kwargs
 
         check_engine_kwargs(list(config.engine_kwargs))

@@ -10,7 +10,7 @@ import triton
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.sampler import Sampler, register_sampler_backend
 
-from spmd_rl.rollout.sglang.draw import draw_tokens
+from spmd_rl.rollout.backends.sglang.draw import draw_tokens
 
 
 class _FusedSampler(Sampler):

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.status import status
 from spmd_rl.storage import json_line
 
 _NUMBERS = pa.list_(pa.float64())

@@ -10,11 +10,11 @@ import torch
 
 from spmd_rl.config.derived import engine_sleeps
 from spmd_rl.config.schema import RolloutConfig
+from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.rendezvous import ranks_per_gpu
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.rollout.protocol import EngineLimits
+from spmd_rl.rollout.backends.protocol import EngineLimits
 
-LOADER = "spmd_rl.rollout.sglang.loader.handle_message"
+LOADER = "spmd_rl.rollout.backends.sglang.patches.weight_loader.handle_message"
 # SGLang keeps the last few positions of its context, and a page of its cache, to itself.
 _SPARE_POSITIONS, _SPARE_CACHE = 8, 256
 _LONG_CONTEXT = 3072

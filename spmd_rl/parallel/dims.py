@@ -8,21 +8,21 @@ from spmd_rl.config.schema import Config
 from spmd_rl.config.shape import Shape
 from spmd_rl.errors import UsageError
 
-ENGINE_KEY, SEQUENCE_KEY = "rollout.tensor_model_parallel_size", "actor.ulysses_sequence_parallel_size"
+TP_KEY, SP_KEY = "rollout.tensor_model_parallel_size", "actor.ulysses_sequence_parallel_size"
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelDims:
     """The first ranks train and the last ones sample; by default all do both. Every group is of adjacent ranks."""
 
     ranks: int
     only_sampling: int = 0
-    engine_size: int = 1
+    tp_size: int = 1
     fsdp_size: int = -1
-    sequence_size: int = 1
+    sp_size: int = 1
 
     @classmethod
-    def of(cls, config: Config, ranks: int) -> "Layout":
+    def of(cls, config: Config, ranks: int) -> "ParallelDims":
         rollout, actor = config.rollout, config.actor
         sizes = rollout.tensor_model_parallel_size, actor.fsdp_config.fsdp_size, actor.ulysses_sequence_parallel_size
         return cls(ranks, rollout.ranks, *sizes)
@@ -32,12 +32,12 @@ class Layout:
         return self.ranks - self.only_sampling
 
     @property
-    def samplers(self) -> range:
+    def rollout_ranks(self) -> range:
         return range(self.trainers if self.only_sampling else 0, self.ranks)
 
     @property
     def engines(self) -> int:
-        return len(self.samplers) // self.engine_size
+        return len(self.rollout_ranks) // self.tp_size
 
     @property
     def shards(self) -> int:
@@ -45,21 +45,23 @@ class Layout:
         return self.fsdp_size if 0 < self.fsdp_size < self.trainers else self.trainers
 
     @property
-    def teams(self) -> int:
+    def dp_size(self) -> int:
         """The ranks of one split the same micro-batches along their tokens."""
-        return self.trainers // self.sequence_size
+        return self.trainers // self.sp_size
 
     def feeders(self, sampler: int) -> range:
         """The trainers that send that rank its weights, a part each."""
-        first, end = (self.trainers * (self.samplers.index(sampler) + n) // len(self.samplers) for n in (0, 1))
+        first, end = (
+            self.trainers * (self.rollout_ranks.index(sampler) + n) // len(self.rollout_ranks) for n in (0, 1)
+        )
         return range(first, max(end, first + 1))
 
     def describe(self) -> str:
         parts = {
             f"{self.trainers} train and {self.only_sampling} sample": self.only_sampling,
-            f"{self.engine_size} share an engine": self.engine_size > 1,
+            f"{self.tp_size} share an engine": self.tp_size > 1,
             f"{self.shards} share a copy of the weights": self.shards < self.trainers,
-            f"{self.sequence_size} share a sequence": self.sequence_size > 1,
+            f"{self.sp_size} share a sequence": self.sp_size > 1,
         }
         return "".join(f"; {text}" for text, applies in parts.items() if applies)
 
@@ -75,23 +77,23 @@ class Layout:
             yield f"rollout.ranks={self.only_sampling} leaves none of the {self.ranks} rank(s) to train"
             return
         for key, size, count, role in (
-            (ENGINE_KEY, self.engine_size, len(self.samplers), "sample"),
+            (TP_KEY, self.tp_size, len(self.rollout_ranks), "sample"),
             ("actor.fsdp_config.fsdp_size", self.shards, self.trainers, "train"),
-            (SEQUENCE_KEY, self.sequence_size, self.trainers, "train"),
+            (SP_KEY, self.sp_size, self.trainers, "train"),
         ):
             if count % size:
                 yield f"{key}={size} must divide the number of ranks that {role}, which is {count}"
 
     def model_problems(self, policy: Any, *others: Any) -> Iterator[str]:
         for key, size, model in (
-            (ENGINE_KEY, self.engine_size, policy),
-            *((SEQUENCE_KEY, self.sequence_size, model) for model in (policy, *others)),
+            (TP_KEY, self.tp_size, policy),
+            *((SP_KEY, self.sp_size, model) for model in (policy, *others)),
         ):
             if (heads := Shape.of(model).heads) % size:
                 yield f"{key}={size} must divide the {heads} attention heads of the {model.model_type} model"
         kv_heads = Shape.of(policy).kv_heads
-        if kv_heads % self.engine_size and self.engine_size % kv_heads:
-            yield f"{ENGINE_KEY}={self.engine_size} must divide the model's {kv_heads} KV heads, or be a multiple"
+        if kv_heads % self.tp_size and self.tp_size % kv_heads:
+            yield f"{TP_KEY}={self.tp_size} must divide the model's {kv_heads} KV heads, or be a multiple"
 
 
 def _refuse(problems: Iterator[str]) -> None:

@@ -24,10 +24,10 @@ import torch.distributed as dist
 
 from spmd_rl.console import say_here
 from spmd_rl.errors import Stopped, UsageError
-from spmd_rl.parallel.diagnosis import ENGINE_MEMORY, describe_failure, describe_stall, is_lost_peer, own_stacks
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.rendezvous import new_host_group
-from spmd_rl.parallel.status import status
+from spmd_rl.runtime.diagnosis import ENGINE_MEMORY, describe_failure, describe_stall, is_lost_peer, own_stacks
+from spmd_rl.runtime.status import status
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 _POLL_SECONDS = 0.25

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from spmd_rl.config.derived import is_multi_turn
-from spmd_rl.jobs.quota import Quota
-from spmd_rl.jobs.sampler import new_group
 from spmd_rl.jobs.train_plan import TrainPlan
-from spmd_rl.parallel.status import status
-from spmd_rl.records import Group, Sample, samples_as_json, samples_from_json
+from spmd_rl.rollout.quota import Quota
+from spmd_rl.rollout.worker import new_group
 from spmd_rl.run.checkpoint import Checkpoint
+from spmd_rl.runtime.status import status
+from spmd_rl.types import Group, Sample, samples_as_json, samples_from_json
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Collector:
     @contextmanager
     def sampling_ahead(self, version: int) -> Iterator[None]:
         """Around the update that `version` gets. A rank that leaves the block samples until all have."""
-        if not (self._staleness and self._plan.topology.layout.only_sampling):
+        if not (self._staleness and self._plan.topology.dims.only_sampling):
             yield
             return
         work, arrived = self._deal(version, steps_done=version + 1), self._ranks.counter()
@@ -105,7 +105,7 @@ class Collector:
         self.draws, topology = checkpoint.state["draws"], self._plan.topology
         if not topology.takes_prompts:
             return
-        for stored in checkpoint.carried(topology.engine_number, topology.layout.engines):
+        for stored in checkpoint.carried(topology.engine_number, topology.dims.engines):
             group = self._draw(stored["draw"])
             # They differ only in a run that was made to go on with other settings.
             if (group.prompt.token_ids, len(group.samples)) == (stored["prompt_ids"], len(stored["samples"])):

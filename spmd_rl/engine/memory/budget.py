@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from spmd_rl.engine.footprint import Footprint
+from spmd_rl.engine.memory.footprint import Footprint
 from spmd_rl.engine.packing import pack
 from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.parallel.rendezvous import ranks_per_gpu
@@ -17,7 +17,7 @@ _HEAD_BYTES = 3 << 30
 
 def token_budget(model: ShardedModel, longest: int) -> int:
     """Per rank. Call it on all trainers, while the engine holds what it will hold during updates."""
-    least = -(-longest // model.trainers.team.size)
+    least = -(-longest // model.trainers.sp_group.size)
     if model.device.type != "cuda" or model.packing_obstacle:
         return max(least, _ON_CPU)
     with model.on_device():
@@ -38,7 +38,7 @@ def _tokens_that_fit(model: ShardedModel, probe_tokens: int, longest: int) -> in
     """Measures what a forward keeps, and what is free."""
     length, trainers = min(_PROBE_LENGTH, longest // 2), model.trainers
     half = probe_tokens // (4 * length)
-    more, fewer = (_kept_bytes(model, count * trainers.team.size, length) for count in (2 * half, half))
+    more, fewer = (_kept_bytes(model, count * trainers.sp_group.size, length) for count in (2 * half, half))
     kept = max(0, more - fewer) / (half * (2 * length - 1))
     torch.cuda.empty_cache()
     trainers.everyone.barrier()

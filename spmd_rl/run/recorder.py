@@ -7,9 +7,8 @@ from typing import Any, Protocol
 
 from spmd_rl.console import say, warn
 from spmd_rl.engine.updater import Updater
-from spmd_rl.jobs.collector import Rollout
 from spmd_rl.jobs.run_plan import RunPlan
-from spmd_rl.parallel.status import status
+from spmd_rl.rollout.collector import Rollout
 from spmd_rl.run.checkpoint import Checkpoint
 from spmd_rl.run.export import NOTE, export_model, save_metadata
 from spmd_rl.run.loggers import Loggers
@@ -17,6 +16,7 @@ from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.run.resume import Start
 from spmd_rl.run.samples import write_samples
 from spmd_rl.run.saver import CheckpointSaver
+from spmd_rl.runtime.status import status
 from spmd_rl.storage import read_json
 
 _DEFAULT_SAVE_SECONDS = 1800

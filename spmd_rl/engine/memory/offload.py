@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from spmd_rl.parallel.host_memory import zeros_on_host
+from spmd_rl.runtime.host_memory import zeros_on_host
 
 
 class OffloadedWeights:

@@ -3,8 +3,8 @@
 import sglang
 from sglang.srt.managers import io_struct
 
-from spmd_rl.rollout.sglang.engine import SGLangEngine
-from spmd_rl.rollout.sglang.loader import Message
+from spmd_rl.rollout.backends.sglang.engine import SGLangEngine
+from spmd_rl.rollout.backends.sglang.patches.weight_loader import Message
 
 
 class SessionEngine(SGLangEngine):

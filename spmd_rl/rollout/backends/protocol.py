@@ -7,7 +7,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = -1
@@ -23,7 +23,7 @@ class Sampling:
 class Request:
     prompt_ids: list[int]
     max_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
 
 

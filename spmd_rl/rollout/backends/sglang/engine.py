@@ -17,11 +17,11 @@ from sglang.srt.utils import MultiprocessingSerializer
 
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.rollout.protocol import NO_WEIGHTS, NOT_FINITE, Completion, Request
-from spmd_rl.rollout.sglang import loader
-from spmd_rl.rollout.sglang.arguments import LOADER, engine_environment
-from spmd_rl.rollout.sglang.sampler import FusedEngine
-from spmd_rl.rollout.sglang.shards import Meeting
+from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, NOT_FINITE, Completion, Request
+from spmd_rl.rollout.backends.sglang.arguments import LOADER, engine_environment
+from spmd_rl.rollout.backends.sglang.patches import weight_loader
+from spmd_rl.rollout.backends.sglang.patches.sampler import FusedEngine
+from spmd_rl.rollout.backends.sglang.shards import Meeting
 
 
 def check_engine_kwargs(names: list[str]) -> None:
@@ -34,13 +34,13 @@ def check_engine_kwargs(names: list[str]) -> None:
 class SGLangEngine:
     """Build it inside the running event loop, which SGLang then takes as its own.
 
-    All ranks of `team` sleep and sync together. Only the first has SGLang's front end, and can sample.
+    All ranks of `tp_group` sleep and sync together. Only the first has SGLang's front end, and can sample.
     """
 
     _launch: Any = FusedEngine
 
-    def __init__(self, arguments: dict[str, Any], team: Ranks, from_disk: bool) -> None:
-        self._team, self._device, self._meeting = team, team.device, Meeting(team)
+    def __init__(self, arguments: dict[str, Any], tp_group: Ranks, from_disk: bool) -> None:
+        self._tp_group, self._device, self._meeting = tp_group, tp_group.device, Meeting(tp_group)
         with engine_environment(self._meeting.environment):
             self._engine = self._launch(**self._meeting.arguments | arguments)
         util.Finalize(None, _remove_leftovers, [self._engine.port_args], exitpriority=0)
@@ -88,14 +88,14 @@ class SGLangEngine:
         if "kv_cache" not in self._asleep:
             await self._flush_cache()
         await self._wake("weights")
-        await self._send(loader.control_message("begin", self._device))
+        await self._send(weight_loader.control_message("begin", self._device))
 
     async def load_weights(self, bucket: list[tuple[str, torch.Tensor]]) -> None:
-        await self._send(loader.bucket_message(bucket, self._device))
+        await self._send(weight_loader.bucket_message(bucket, self._device))
 
     async def finish_sync(self, version: int) -> None:
-        await self._send(message := loader.control_message("finish", self._device))
-        if problems := loader.read_report(message[1]):
+        await self._send(message := weight_loader.control_message("finish", self._device))
+        if problems := weight_loader.read_report(message[1]):
             raise RunError(problems)
         if self._device.type == "cuda":  # the KV cache needs the room that the buckets took
             torch.cuda.ipc_collect()
@@ -114,7 +114,7 @@ class SGLangEngine:
         if not (await self._ask(lambda: self._manager.flush_cache(timeout_s=60))).success:
             raise RunError("SGLang could not flush its prefix cache, whose entries would outlive their weights")
 
-    async def _send(self, message: loader.Message) -> None:
+    async def _send(self, message: weight_loader.Message) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # another process is about to read the buffer
         # Only handles pass between ranks: each shard opens that of the rank on its own GPU.
@@ -132,10 +132,10 @@ class SGLangEngine:
     async def _ask(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """The first rank makes the call once all are ready for its effect on their GPUs, and all get the reply."""
         await self._gather(None)
-        return (await self._gather(await call() if self._team.rank == 0 else None))[0]
+        return (await self._gather(await call() if self._tp_group.rank == 0 else None))[0]
 
     async def _gather(self, value: Any) -> list[Any]:
-        return [value] if self._team.size == 1 else await asyncio.to_thread(self._team.gather, value)
+        return [value] if self._tp_group.size == 1 else await asyncio.to_thread(self._tp_group.gather, value)
 
 
 def _remove_leftovers(ports: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from spmd_rl.records import Score
+from spmd_rl.types import Score
 
 
 class Tally:

@@ -5,9 +5,9 @@ import json
 from functools import reduce
 from typing import Any
 
-from spmd_rl.config.layout import ENGINE_KEY, SEQUENCE_KEY, Layout
 from spmd_rl.config.schema import Config, RolloutConfig, leaves
-from spmd_rl.jobs.memory import Memory
+from spmd_rl.engine.memory.estimate import Memory
+from spmd_rl.parallel.dims import SP_KEY, TP_KEY, ParallelDims
 
 _MOST_GPUS = 1024
 # In the order of their cost in time, each with its values from mild to strong. None changes the result.
@@ -16,9 +16,9 @@ _REMEDIES: dict[str, tuple[Any, ...]] = {
     "rollout.gpu_memory_utilization": (RolloutConfig().gpu_memory_utilization,),
     "rollout.free_cache_engine": (True,),
     "actor.fsdp_config.fsdp_size": (-1,),
-    ENGINE_KEY: (2, 4, 8),
+    TP_KEY: (2, 4, 8),
     "model.enable_gradient_checkpointing": (True,),
-    SEQUENCE_KEY: (2, 4, 8),
+    SP_KEY: (2, 4, 8),
     **{f"{role}.fsdp_config.param_offload": (True,) for role in ("ref", "critic", "actor")},
     **{f"{role}.fsdp_config.optimizer_offload": (True,) for role in ("critic", "actor")},
     "rollout.ranks": (0,),
@@ -30,7 +30,7 @@ class Sizing:
         self._config, self._memory = config, Memory(config, gpu_gib)
 
     def describe(self, gpus: int) -> str:
-        config, memory, layout = self._config, self._memory, Layout.of(self._config, gpus)
+        config, memory, layout = self._config, self._memory, ParallelDims.of(self._config, gpus)
         layout.check_ranks()
         layout.check_models(*memory.shapes)
         estimate, usable = memory.estimate(config, gpus), memory.usable_gib
@@ -58,8 +58,8 @@ class Sizing:
         given = {name: value for name, _, value in leaves(self._config)}
 
         def is_possible(changes: dict[str, Any]) -> bool:
-            layout = Layout.of(_changed(self._config, changes), gpus)
-            if layout.engine_size > 1 and self._config.rollout.name == "hf":
+            layout = ParallelDims.of(_changed(self._config, changes), gpus)
+            if layout.tp_size > 1 and self._config.rollout.name == "hf":
                 return False
             return not (any(layout.rank_problems()) or any(layout.model_problems(*self._memory.shapes)))
 

@@ -7,9 +7,9 @@ from itertools import chain
 from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
 from spmd_rl.errors import NothingToLearn, RunError
-from spmd_rl.jobs.collector import Rollout
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.records import Group
+from spmd_rl.rollout.collector import Rollout
+from spmd_rl.types import Group
 
 _FAILURES = ("timeout", "error", "invalid")
 _WITH_RANGE = ("critic/score", "response_length", "prompt_length", "rollout/staleness", "num_turns")

@@ -17,15 +17,15 @@ _JOIN_A_STORE = "TORCHELASTIC_USE_AGENT_STORE"  # tells torch that the store exi
 class Meeting:
     """Never a port that is only chosen now: another process could take it before SGLang binds it."""
 
-    def __init__(self, team: Ranks) -> None:
+    def __init__(self, tp_group: Ranks) -> None:
         self.arguments: dict[str, Any] = {}
-        if team.size == 1:
+        if tp_group.size == 1:
             file = f"file://{tempfile.mkdtemp(dir=util.get_temp_dir())}/rendezvous"
             self.environment = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": file, _JOIN_A_STORE: "False"}
             return
         self.environment = {"SGLANG_BLOCK_NONZERO_RANK_CHILDREN": "0", _JOIN_A_STORE: "True"}
-        self.arguments = {"tp_size": team.size, "nnodes": team.size, "node_rank": team.rank}
-        self.arguments["dist_init_addr"] = team.on_first(self._open_store)
+        self.arguments = {"tp_size": tp_group.size, "nnodes": tp_group.size, "node_rank": tp_group.rank}
+        self.arguments["dist_init_addr"] = tp_group.on_first(self._open_store)
         if ranks_per_gpu() > 1:  # its kernels spin until their peers run, which on one GPU is a time slice later
             self.arguments["disable_custom_all_reduce"] = True
 

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from spmd_rl.errors import UsageError
-from spmd_rl.pretrained.fetch import weight_files
-from spmd_rl.pretrained.lora import adapter_tensors, merge_adapters, plain_name
-from spmd_rl.pretrained.source import ModelSource
+from spmd_rl.models.fetch import weight_files
+from spmd_rl.models.lora import adapter_tensors, merge_adapters, plain_name
+from spmd_rl.models.source import ModelSource
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 

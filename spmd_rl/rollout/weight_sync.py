@@ -4,16 +4,16 @@ import torch
 
 from spmd_rl.config.derived import engine_sleeps
 from spmd_rl.config.schema import RolloutConfig
+from spmd_rl.models.instantiate import NamedTensors
 from spmd_rl.parallel.buckets import in_buckets
-from spmd_rl.parallel.loop import BackgroundLoop
 from spmd_rl.parallel.relay import receive_weights, send_weights
-from spmd_rl.parallel.status import status
 from spmd_rl.parallel.topology import Topology
-from spmd_rl.pretrained.instantiate import NamedTensors
-from spmd_rl.rollout.protocol import Engine
+from spmd_rl.rollout.backends.protocol import Engine
+from spmd_rl.runtime.event_loop import BackgroundLoop
+from spmd_rl.runtime.status import status
 
 
-class Handover:
+class WeightSync:
     def __init__(self, engine: Engine | None, loop: BackgroundLoop, config: RolloutConfig, topology: Topology) -> None:
         """A rank that only trains has no engine."""
         self._engine, self._loop, self._config, self._topology = engine, loop, config, topology

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from spmd_rl.errors import UsageError
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.records import Message
+from spmd_rl.models.source import ModelSource
+from spmd_rl.types import Message
 
 # Letters and digits only, so that they pass through a template's trim and tojson; and new in each process.
 _SAMPLED, _BREAK = (f"{name}{uuid.uuid4().hex}" for name in ("sampled", "break"))

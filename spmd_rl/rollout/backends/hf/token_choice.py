@@ -6,7 +6,7 @@ import math
 import torch
 
 from spmd_rl.errors import RunError
-from spmd_rl.rollout.protocol import NOT_FINITE, Request, Sampling
+from spmd_rl.rollout.backends.protocol import NOT_FINITE, Request, SamplingParams
 
 
 def derive_seed(*parts: object) -> int:
@@ -29,7 +29,7 @@ def choose_token(logits: torch.Tensor, request: Request, sampled: list[int]) -> 
     return token, log_prob
 
 
-def _penalise(logits: torch.Tensor, sampling: Sampling, sampled: list[int]) -> torch.Tensor:
+def _penalise(logits: torch.Tensor, sampling: SamplingParams, sampled: list[int]) -> torch.Tensor:
     """As in SGLang on a GPU, only the response's tokens count, and the subtractions come first."""
     penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
     if not sampled or penalties == (0, 0, 1):
@@ -40,7 +40,7 @@ def _penalise(logits: torch.Tensor, sampling: Sampling, sampled: list[int]) -> t
     return torch.where(counts > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
 
 
-def _truncate(log_probs: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+def _truncate(log_probs: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:
     if sampling.top_k <= 0 and sampling.top_p >= 1:
         return log_probs
     ordered = log_probs.sort(descending=True).values

@@ -7,16 +7,16 @@ from transformers import AutoModel
 
 from spmd_rl.balance import ceildiv
 from spmd_rl.config.derived import engine_sleeps, loads_reference
-from spmd_rl.config.layout import Layout
 from spmd_rl.config.schema import Config, FrozenOffloadConfig, ModelConfig
-from spmd_rl.engine.budget import tokens_within
-from spmd_rl.engine.footprint import Footprint
+from spmd_rl.engine.memory.budget import tokens_within
+from spmd_rl.engine.memory.footprint import Footprint
 from spmd_rl.engine.models import Sources, keeps_gathered, offloads_optimizer
 from spmd_rl.jobs.inputs import check_budget, groups_under_way, total_limit
-from spmd_rl.pretrained.instantiate import skeleton, with_value_head
-from spmd_rl.pretrained.lora import add_adapters
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.rollout.engines import max_sequences
+from spmd_rl.models.instantiate import skeleton, with_value_head
+from spmd_rl.models.lora import add_adapters
+from spmd_rl.models.source import ModelSource
+from spmd_rl.parallel.dims import ParallelDims
+from spmd_rl.rollout.backends.choice import max_sequences
 
 _GIB = 1 << 30
 _USABLE_SHARE = 0.9  # the rest goes to CUDA itself, to graphs, and to the allocator's gaps
@@ -98,13 +98,13 @@ class Memory:
 
     def estimate(self, config: Config, gpus: int) -> Estimate:
         """`config` may differ from the first one in all but its models and lengths."""
-        layout, rollout, policy = Layout.of(config, gpus), config.rollout, self._plain
+        layout, rollout, policy = ParallelDims.of(config, gpus), config.rollout, self._plain
         recomputes = config.model.enable_gradient_checkpointing
         models = [_Placed(m, getattr(config, role).fsdp_config, layout.shards, recomputes) for role, m in self._models]
         resident = sum(model.resident for model in models)
         beside_engine = self._reward_bytes + (0 if layout.only_sampling else resident)
-        weights = policy.weights / layout.engine_size
-        sequence = policy.kv_cache * self.longest / min(layout.engine_size, policy.kv_heads)
+        weights = policy.weights / layout.tp_size
+        sequence = policy.kv_cache * self.longest / min(layout.tp_size, policy.kv_heads)
         room = rollout.gpu_memory_utilization * (self._size - beside_engine) - weights
         wanted = _wanted_at_once(config, layout)
         at_once = max(0, min(int(room // max(1, sequence)), wanted))
@@ -117,25 +117,25 @@ class Memory:
         fits = at_once >= min(_FEWEST_SEQUENCES, wanted) and max(update, sync) <= self.usable_gib * _GIB
         return Estimate(sampling / _GIB, update / _GIB, sync / _GIB, fits, at_once, wanted, tokens)
 
-    def _update(self, config: Config, layout: Layout, models: list[_Placed], held: float) -> tuple[float, int]:
+    def _update(self, config: Config, layout: ParallelDims, models: list[_Placed], held: float) -> tuple[float, int]:
         """The peak on a trainer that holds so many bytes already, and the tokens of its micro-batches."""
         fitting = min(model.token_budget(self.usable_gib * _GIB - held) for model in models)
-        budget = config.actor.ppo_max_token_len_per_gpu or max(fitting, ceildiv(self.longest, layout.sequence_size))
+        budget = config.actor.ppo_max_token_len_per_gpu or max(fitting, ceildiv(self.longest, layout.sp_size))
         in_step = self._step_tokens(config, layout)
         tokens = min(budget, in_step)
         return held + max(model.added(tokens, accumulates=in_step > budget) for model in models), tokens
 
-    def _step_tokens(self, config: Config, layout: Layout) -> int:
+    def _step_tokens(self, config: Config, layout: ParallelDims) -> int:
         """That one trainer computes for an optimizer step."""
         data, n = config.data, config.rollout.n
         group = n * self.longest
         if config.actor.share_prefix:
             group = min(group, data.max_prompt_length + n * data.max_response_length)
-        groups = ceildiv(config.actor.ppo_mini_batch_size or data.train_batch_size, layout.teams)
-        return ceildiv(groups * group, layout.sequence_size)
+        groups = ceildiv(config.actor.ppo_mini_batch_size or data.train_batch_size, layout.dp_size)
+        return ceildiv(groups * group, layout.sp_size)
 
 
-def _wanted_at_once(config: Config, layout: Layout) -> int:
+def _wanted_at_once(config: Config, layout: ParallelDims) -> int:
     share = ceildiv(groups_under_way(config), layout.engines) * config.rollout.n
     return min(share, max_sequences(config.rollout, "sglang"))
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from spmd_rl.errors import RunError
-from spmd_rl.parallel.status import status
-from spmd_rl.pretrained.instantiate import load_model, native_attention, skeleton, some_of
-from spmd_rl.pretrained.source import ModelSource
-from spmd_rl.rollout.protocol import NO_WEIGHTS, Completion, Request
-from spmd_rl.rollout.token_choice import choose_token
+from spmd_rl.models.instantiate import load_model, native_attention, skeleton, some_of
+from spmd_rl.models.source import ModelSource
+from spmd_rl.rollout.backends.hf.token_choice import choose_token
+from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, Completion, Request
+from spmd_rl.runtime.status import status
 
 _QUIET_SECONDS = 0.02
 

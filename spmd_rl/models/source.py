@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.parallel.status import status
-from spmd_rl.pretrained.fetch import model_folder, weight_files
+from spmd_rl.models.fetch import model_folder, weight_files
+from spmd_rl.runtime.status import status
 from spmd_rl.storage import fingerprint, read_json
 
 transformers.logging.set_verbosity_error()

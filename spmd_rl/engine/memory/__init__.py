@@ -1,0 +1,1 @@
+"""GPU memory: token budgets, estimates and offload."""

@@ -1,0 +1,1 @@
+"""The inference engines: their protocol, SGLang's adapter, and a plain one on transformers."""

@@ -1,0 +1,1 @@
+"""The embedded engine, for where SGLang cannot run."""
