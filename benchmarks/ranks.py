@@ -32,11 +32,11 @@ def simulate(ranks: int, sequences_per_rank: int, seed: int) -> Outcome:
     responses = rng.lognormal(np.log(512), 0.9, len(groups)).clip(8, 8192).astype(int)
     workload, start = Workload.of_model(Qwen2Config(**SHAPES["7b"])), time.perf_counter()
     plan = plan_ranks(groups, prompts, responses, ranks, _BUDGET, workload)
-    seconds, rank_of_sample = time.perf_counter() - start, plan.rank_of_unit[plan.unit_of_sample]
+    seconds, rank_of_sample = time.perf_counter() - start, plan.rank_of_unit[plan.unit_of_row]
 
     prompt_costs, costs = workload.cost(prompts - 1), workload.cost(responses, prompts - 1)
     bound = max((prompt_costs[::SAMPLES].sum() + costs.sum()) / ranks, (prompt_costs + costs).max())
-    starts_unit = np.diff(plan.unit_of_sample, prepend=-1) > 0
+    starts_unit = np.diff(plan.unit_of_row, prepend=-1) > 0
     loads = np.bincount(rank_of_sample, prompt_costs * starts_unit + costs, ranks)
     received = np.bincount(rank_of_sample, _PROMPT_BYTES * prompts * starts_unit + _RESPONSE_BYTES * responses, ranks)
     return Outcome(loads.max() / bound - 1, received.mean(), received.max(), seconds)

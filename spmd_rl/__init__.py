@@ -7,7 +7,7 @@ from typing import Any
 _HOMES = {"DataProto": "spmd_rl.batch", "map_sharded": "spmd_rl.parallel.sharded", "OutOfRoom": "spmd_rl.errors"}
 _HOMES |= dict.fromkeys(
     ("BaseInteraction", "BaseTool", "OpenAIFunctionToolSchema", "ToolResponse", "function_tool", "rollout_trace_op"),
-    "spmd_rl.tool_api",
+    "spmd_rl.compat.verl.tools",
 )
 __all__ = list(_HOMES)
 

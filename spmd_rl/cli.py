@@ -91,7 +91,7 @@ def export(
     ] = None,
 ) -> None:
     """Turn a checkpoint into a Hugging Face model folder. Needs no GPU."""
-    from spmd_rl.jobs.export import export as run
+    from spmd_rl.run.export_checkpoint import export as run
 
     with _usage_errors():
         run(checkpoint, output_dir, dtype, trust_remote_code, base_model)

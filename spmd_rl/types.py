@@ -1,66 +1,174 @@
-"""What passes from data to rollout to reward, one prompt at a time."""
+"""The data that flows through a run. Read this file first.
 
-from dataclasses import dataclass, field, replace
+    TaskSource -> rollout -> reward -> advantages -> balance -> update -> weight sync
+       ^   Task      Trajectory  Score     DataProto     prefix trees
+       +------------------------------ TaskResult
+
+A source gives a Task for each draw. Each episode on that task leaves a Trajectory, and together they are a Group.
+Every Sequence of a trajectory becomes a row of a DataProto (see columns.py), which is what the trainer works on.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, fields
+from itertools import compress
 from typing import Any
 
 Message = dict[str, Any]
 
 
 @dataclass
-class Prompt:
-    row: int
+class Task:
+    """One problem."""
+
     messages: list[Message]
-    token_ids: list[int]
+    ground_truth: Any = None
+    id: int | str | None = None  # the same in every epoch: for a file, the row's number
+    data_source: str = "default"
+    extra_info: dict[str, Any] = field(default_factory=dict)  # for rewards and tools
+    row: dict[str, Any] = field(default_factory=dict)  # all of its columns
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    """How one draw went. A score is None where the reward failed."""
+
+    draw: int
+    task_id: int | str | None
     data_source: str
-    ground_truth: Any
-    extra_info: dict[str, Any]
-    tools: list[Any] | None = None  # those that a conversation for `sft` comes with
+    scores: list[float | None]
+
+
+class TaskSource(ABC):
+    """Where tasks come from. Every rank has its own copy, and gets the same updates, so the copies stay alike."""
+
+    @abstractmethod
+    def get(self, draw: int) -> Task:
+        """The task of a draw, counted from 0. Only one rank asks for it, so this must not change the source."""
+
+    def update(self, results: list[TaskResult]) -> None:  # noqa: B027
+        """Takes the results of a step, from all ranks, in the order of the draws."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `update` has changed, for a checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Takes back what `state_dict` gave."""
+
+
+def per_token(dtype: str, fill: Any) -> Any:
+    """Declares an array of Sequence. `fill` stands for the tokens that were given no value."""
+    return field(default_factory=list, metadata={"dtype": dtype, "fill": fill})
+
+
+@dataclass
+class Sequence:
+    """One context of the model: token ids, and arrays of the same length.
+
+    An array that is declared here moves between ranks, reaches `MicroBatch.arrays`, and is saved with open groups and
+    samples. A sampled token has `loss_mask` 1 in the sequence that it was sampled in, and 0 wherever it is context.
+    """
+
+    token_ids: list[int] = per_token("int32", fill=0)
+    loss_mask: list[int] = per_token("bool", fill=0)
+    log_probs: list[float] = per_token("float32", fill=math.nan)  # the engine's
+    weight_version: list[int] = per_token("int32", fill=0)  # the step whose weights sampled the token
+
+    def __post_init__(self) -> None:
+        for name, declared in TOKEN_ARRAYS.items():
+            if not getattr(self, name):
+                setattr(self, name, [declared["fill"]] * len(self))
+            elif len(getattr(self, name)) != len(self):
+                raise ValueError(f"{len(getattr(self, name))} values of {name}, but {len(self)} tokens")
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __getitem__(self, span: slice) -> "Sequence":
+        return Sequence(**{name: getattr(self, name)[span] for name in TOKEN_ARRAYS})
+
+    def extend(self, other: "Sequence") -> None:
+        for name in TOKEN_ARRAYS:
+            getattr(self, name).extend(getattr(other, name))
+
+
+TOKEN_ARRAYS = {array.name: array.metadata for array in fields(Sequence)}
 
 
 @dataclass
 class Score:
-    """A reward, or why there is none: `failure` is "timeout", "error" or "invalid"."""
+    """A trajectory's score, or why there is none: `failure` is "timeout", "error" or "invalid"."""
 
     value: float | None = None
     answer: str | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)  # its parts, and other numbers that rewards returned
     failure: str | None = None
     detail: str = ""
 
 
 @dataclass
-class Sample:
-    """One response. The four lists grow together, one entry per token. It has a `finish_reason` once whole."""
+class Trajectory:
+    """One episode. A single turn has one sequence, and an agent that rewrites its history has several."""
 
-    token_ids: list[int] = field(default_factory=list)
-    mask: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    weight_versions: list[int] = field(default_factory=list)
-    finish_reason: str | None = None
-    text: str = ""
+    sequences: list[Sequence] = field(default_factory=list)
+    finish_reason: str | None = None  # None while the episode is open
+    text: str = ""  # the response, which rewards read
     score: Score = field(default_factory=Score)
-    # Only an episode of several turns fills these: what follows the prompt, what the reward sees, and counts.
-    messages: list[Message] = field(default_factory=list)
+    reward: float = 0.0  # the score with its penalties
+    advantage: float = 0.0
+    # Only an episode of several turns fills these.
+    messages: list[Message] = field(default_factory=list)  # those after the task's own
     extra_info: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
 
-    def conversation(self, prompt: Prompt) -> list[Message]:
-        return prompt.messages + (self.messages or [{"role": "assistant", "content": self.text}])
+    @classmethod
+    def new(cls, prompt_ids: list[int]) -> "Trajectory":
+        return cls([Sequence(list(prompt_ids))])
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(sum(sequence.loss_mask) for sequence in self.sequences)
+
+    def staleness(self, version: int) -> int:
+        """How many steps older than `version` the weights of its oldest token are."""
+        firsts = (next(compress(each.weight_version, each.loss_mask), version) for each in self.sequences)
+        return version - min(firsts, default=version)
+
+    def transcript(self, task: Task) -> list[Message]:
+        return task.messages + (self.messages or [{"role": "assistant", "content": self.text}])
 
 
 @dataclass
 class Group:
-    """One draw of one row, and its samples."""
+    """One draw of a task, and its trajectories. The first sequence of each begins with `prompt_ids`."""
 
     draw: int
-    prompt: Prompt
-    samples: list[Sample]
-    greedy: Sample | None = None  # ReMax's baseline, which is not trained on
+    task: Task
+    prompt_ids: list[int]
+    trajectories: list[Trajectory]
+    greedy: Trajectory | None = None  # ReMax's baseline, which is not trained on
+
+    @classmethod
+    def new(cls, draw: int, task: Task, prompt_ids: list[int], n: int) -> "Group":
+        return cls(draw, task, prompt_ids, [Trajectory.new(prompt_ids) for _ in range(n)])
+
+    def response(self, trajectory: Trajectory) -> Sequence:
+        """What follows the prompt in the trajectory's first sequence."""
+        return trajectory.sequences[0][len(self.prompt_ids) :]
+
+    def response_length(self, trajectory: Trajectory) -> int:
+        """The length of `response`, plus the tokens that were sampled in later sequences."""
+        first, *later = trajectory.sequences
+        return len(first) - len(self.prompt_ids) + sum(sum(sequence.loss_mask) for sequence in later)
 
 
-def samples_as_json(samples: list[Sample]) -> list[dict[str, Any]]:
-    return [vars(sample) | {"score": vars(sample.score)} for sample in samples]
+@dataclass(frozen=True)
+class Rollout:
+    """The groups of one training step."""
 
-
-def samples_from_json(stored: list[dict[str, Any]]) -> list[Sample]:
-    return [replace(Sample(**fields), score=Score(**fields["score"])) for fields in stored]
+    groups: list[Group]  # this rank's
+    dropped: list[Group]  # this rank's that algorithm.filter_groups left out
+    draws: list[int]  # of all ranks' `groups`, in order
+    version: int  # of the weights that they are about to train
+    timings: dict[str, float]

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from spmd_rl.errors import UsageError
+from spmd_rl.in_memory import InMemory
 
 _PACKAGE, _FILE = "pkg://", "file://"
 _INSTEAD_OF_VERL = (
@@ -23,6 +24,8 @@ _INSTEAD_OF_VERL = (
 
 def load_function(path: str, name: str, key: str, keywords: Sequence[str] = ()) -> Callable[..., Any]:
     """`key` is the config section that named the function, for messages. `keywords` are those it is called with."""
+    if isinstance(path, InMemory):
+        return path.value
     module = load_module(path, f"{key}.path")
     function = getattr(module, name, None)
     if not callable(function):
@@ -34,6 +37,10 @@ def load_function(path: str, name: str, key: str, keywords: Sequence[str] = ()) 
     except TypeError as error:
         raise UsageError(f"{key}: {name} is called with the keywords {', '.join(keywords)}, but: {error}") from error
     return function
+
+
+def describe_function(path: str | None, name: str) -> str:
+    return str(path) if isinstance(path, InMemory) else f"{name} in {path}"
 
 
 def load_module(path: str, key: str) -> ModuleType:
@@ -48,7 +55,7 @@ def load_module(path: str, key: str) -> ModuleType:
 
 
 def source_file(path: str, key: str) -> Path:
-    """Runs none of the code, since a reward's belongs in its workers."""
+    """The file that holds the code. It runs none of it, since a reward's belongs in its workers."""
     if (name := _module_name(path)) is None:
         return _as_file(path)
     _search_current_folder()
@@ -68,8 +75,8 @@ def import_by_name(name: str) -> Any:
 
 def describe_failure(error: BaseException) -> str:
     is_verl = isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "verl"
-    hint = _INSTEAD_OF_VERL if is_verl else ". Is it on PYTHONPATH?" * isinstance(error, ModuleNotFoundError)
-    return f"{type(error).__name__}: {error}{hint}"
+    hint = ". Is it on PYTHONPATH?" if isinstance(error, ModuleNotFoundError) else ""
+    return f"{type(error).__name__}: {error}{_INSTEAD_OF_VERL if is_verl else hint}"
 
 
 def _search_current_folder() -> None:

@@ -105,7 +105,7 @@ def test_a_plan_keeps_units_within_one_group_and_the_budget(groups, ranks):
     rows = np.array([(group, prompt, length) for group, (prompt, lengths) in enumerate(groups) for length in lengths])
     plan = plan_ranks(*rows.T, ranks, 200, Workload(0.01))
     for unit, tokens in enumerate(plan.tokens_of_unit):
-        members = rows[plan.unit_of_sample == unit]
+        members = rows[plan.unit_of_row == unit]
         assert len(set(members[:, 0])) == 1
         assert tokens == members[0, 1] - 1 + members[:, 2].sum() <= 200
 

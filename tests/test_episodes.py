@@ -10,7 +10,7 @@ from spmd_rl.config.load import load_config
 from spmd_rl.data.conversations import ConversationTokeniser
 from spmd_rl.data.limits import RowError
 from spmd_rl.errors import UsageError
-from spmd_rl.jobs.script import Script
+from spmd_rl.rollout.agent.setup import Script
 from spmd_rl.models.source import ModelSource
 from spmd_rl.rollout.backends.protocol import Completion, SamplingParams
 from spmd_rl.rollout.episode import SamplingSettings

@@ -7,7 +7,7 @@ from spmd_rl.data.order import index_of_draw
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.inputs import load_prompts
-from spmd_rl.jobs.script import Script
+from spmd_rl.rollout.agent.setup import Script
 from spmd_rl.models.source import ModelSource
 from tests.support.jobs import REWARDS, shared_data, write_jsonl
 from tests.support.models import BOS, SYMBOLS, make_model

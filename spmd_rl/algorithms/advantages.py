@@ -1,13 +1,14 @@
-"""From rewards to advantages: within a group, or along each sequence's tokens."""
+"""The formulas from rewards to advantages. To add an estimator, name it in ESTIMATORS and in the schema's choices."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from spmd_rl.algorithms.sequences import discounted_sums, next_in_sequence
 
-GroupEstimator = Callable[[Tensor, Tensor], Tensor]  # from one group's rewards and lengths
+GroupEstimator = Callable[[Tensor, Tensor], Tensor]  # from one group's rewards, as doubles, and lengths
 
 
 def centred(rewards: Tensor, lengths: Tensor) -> Tensor:
@@ -26,18 +27,39 @@ def opo(rewards: Tensor, lengths: Tensor) -> Tensor:
     return rewards - (lengths * rewards).sum() / lengths.sum().clamp(min=1) if len(rewards) > 1 else rewards
 
 
+class Estimator(NamedTuple):
+    """Without `of_group`, the reward flows back along the trajectory's tokens."""
+
+    of_group: GroupEstimator | None = None
+    whitens: bool = False
+
+
+ESTIMATORS = {
+    "grpo": Estimator(grpo),
+    "rloo": Estimator(rloo),
+    "opo": Estimator(opo),
+    "reinforce_plus_plus_baseline": Estimator(centred, whitens=True),
+    "reinforce_plus_plus": Estimator(whitens=True),
+    "gae": Estimator(whitens=True),
+    "remax": Estimator(),
+    "distillation": Estimator(),
+}
+
+
 def by_group(estimator: GroupEstimator, rewards: Tensor, lengths: Tensor, groups: Tensor) -> Tensor:
-    """The rows of a group are adjacent."""
-    if not len(rewards):
-        return rewards
+    """Applies the estimator to each group. The rewards of a group must be adjacent."""
     sizes = groups.unique_consecutive(return_counts=True)[1].tolist()
     # Doubles, so that equal rewards give exactly 0 and not rounding noise divided by 1e-6.
     return torch.cat(list(map(estimator, rewards.float().double().split(sizes), lengths.split(sizes)))).float()
 
 
 def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
-    """Before whitening. The tensors hold no masked tokens, so it carries on across a tool's reply."""
+    """Advantages before whitening. The tensors hold trained tokens only, so discounts pass over a tool's reply."""
     return discounted_sums(rewards + gamma * next_in_sequence(values, lengths) - values, lengths, gamma * lam)
+
+
+def distillation(teacher_log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
+    return teacher_log_probs - old_log_probs
 
 
 def moments(values: Tensor) -> Tensor:
@@ -52,5 +74,5 @@ def whiten(values: Tensor, batch_moments: Tensor) -> Tensor:
 
 
 def overlong_penalty(lengths: Tensor, max_length: Tensor | int, buffer: int, factor: float) -> Tensor:
-    """DAPO's: it grows from 0 to -factor over the last `buffer` tokens."""
+    """DAPO's penalty, which grows from 0 to -factor over the last `buffer` tokens."""
     return ((max_length - buffer - lengths) / buffer * factor).clamp(max=0)

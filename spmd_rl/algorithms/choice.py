@@ -7,36 +7,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spmd_rl.algorithms.advantages import GroupEstimator, centred, grpo, opo, rloo
-from spmd_rl.algorithms.losses import POLICY_LOSSES, Clipped
-from spmd_rl.config.derived import reward_weights
-from spmd_rl.config.schema import ActorConfig, Config, PluginConfig
+from spmd_rl.algorithms.advantages import ESTIMATORS, GroupEstimator, centred
+from spmd_rl.algorithms.losses import POLICY_LOSSES, Clipped, PolicyLoss
+from spmd_rl.config.schema import ActorConfig, AlgorithmConfig, PluginConfig
 from spmd_rl.errors import RunError
 from spmd_rl.types import Group, Score
 from spmd_rl.usercode import load_function
 
 
-class Algorithm:
-    """Making one imports and checks the user's files."""
+def group_estimator(config: AlgorithmConfig) -> GroupEstimator | None:
+    if own := _load(config.custom_advantage, "algorithm.custom_advantage", "rewards", "lengths"):
+        return partial(_own_advantages, own)
+    if config.adv_estimator == "grpo" and not config.norm_adv_by_std_in_grpo:
+        return centred
+    return ESTIMATORS[config.adv_estimator].of_group
 
-    def __init__(self, config: Config) -> None:
-        settings, actor, name = config.algorithm, config.actor, config.algorithm.adv_estimator
-        built_in: dict[str, GroupEstimator] = {"rloo": rloo, "opo": opo, "reinforce_plus_plus_baseline": centred}
-        self.of_group = (built_in | {"grpo": grpo if settings.norm_adv_by_std_in_grpo else centred}).get(name)
-        self.loss = POLICY_LOSSES[actor.policy_loss.loss_mode]
-        metric = settings.filter_groups.metric
-        is_graders_acc = metric == "acc" and list(reward_weights(config)) == ["grader"]
-        self.keeps: Callable[[Group], bool] = partial(_is_mixed, "score" if is_graders_acc else metric)
-        if own := _load(settings.custom_advantage, "algorithm.custom_advantage", "rewards", "lengths"):
-            self.of_group = partial(_own_advantages, own)
-        if own := _load(actor.custom_loss, "actor.custom_loss", "log_probs", "old_log_probs", "advantages"):
-            self.loss = partial(_own_losses, own)
-        if own := _load(settings.custom_filter, "algorithm.custom_filter", "scores", "responses", "extra_info"):
-            self.keeps = partial(_own_filter, own)
-        self.whitens = name in ("gae", "reinforce_plus_plus", "reinforce_plus_plus_baseline")
-        self.looks_at_tokens = self.whitens or settings.use_kl_in_reward  # so advantages wait for the balancer
-        has_other_terms = actor.entropy_coeff or actor.use_kl_loss or actor.custom_loss.path or name == "distillation"
-        self.can_skip = not (self.looks_at_tokens or has_other_terms)  # samples without an advantage
+
+def policy_loss(config: ActorConfig) -> PolicyLoss:
+    if own := _load(config.custom_loss, "actor.custom_loss", "log_probs", "old_log_probs", "advantages"):
+        return partial(_own_losses, own)
+    return POLICY_LOSSES[config.policy_loss.loss_mode]
+
+
+def group_filter(config: AlgorithmConfig, rewards: list[str]) -> Callable[[Group], bool]:
+    """The function that says whether to train on a group. `rewards` names those in use."""
+    if not config.filter_groups.enable:
+        return lambda group: True
+    if own := _load(config.custom_filter, "algorithm.custom_filter", "scores", "responses", "extra_info"):
+        return partial(_own_filter, own)
+    metric = config.filter_groups.metric
+    return partial(_is_mixed, "score" if metric == "acc" and rewards == ["grader"] else metric)
+
+
+def skips_zero_advantages(algorithm: AlgorithmConfig, actor: ActorConfig) -> bool:
+    """Whether a trajectory with a zero advantage adds nothing to the gradient, so that it need not be computed."""
+    changes_later = ESTIMATORS[algorithm.adv_estimator].whitens or algorithm.use_kl_in_reward
+    has_other_terms = actor.entropy_coeff or actor.use_kl_loss or actor.custom_loss.path
+    return not (changes_later or has_other_terms or algorithm.adv_estimator == "distillation")
 
 
 def _load(plugin: PluginConfig, key: str, *keywords: str) -> Callable[..., Any] | None:
@@ -44,7 +51,7 @@ def _load(plugin: PluginConfig, key: str, *keywords: str) -> Callable[..., Any] 
 
 
 def _is_mixed(metric: str, group: Group) -> bool:
-    return len({_entry(sample.score, metric) for sample in group.samples if sample.score.value is not None}) > 1
+    return len({_entry(each.score, metric) for each in group.trajectories if each.score.value is not None}) > 1
 
 
 def _entry(score: Score, metric: str) -> float | None:
@@ -55,9 +62,10 @@ def _entry(score: Score, metric: str) -> float | None:
 
 
 def _own_filter(function: Callable[..., Any], group: Group) -> bool:
-    scored = [sample for sample in group.samples if sample.score.value is not None]
-    scores, responses = [sample.score.value for sample in scored], [sample.text for sample in scored]
-    return bool(scored and function(scores=scores, responses=responses, extra_info=group.prompt.extra_info))
+    scored = [each for each in group.trajectories if each.score.value is not None]
+    scores = [each.score.value for each in scored]
+    responses = [each.text for each in scored]
+    return bool(scored and function(scores=scores, responses=responses, extra_info=group.task.extra_info))
 
 
 def _own_advantages(function: Callable[..., Any], rewards: Tensor, lengths: Tensor) -> Tensor:
@@ -71,7 +79,7 @@ def _own_advantages(function: Callable[..., Any], rewards: Tensor, lengths: Tens
 def _own_losses(
     function: Callable[..., Any], new: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, settings: ActorConfig
 ) -> Clipped:
-    """A sequence at a time, so that the result cannot depend on what shares its micro-batch."""
+    """Calls it on one sequence at a time, so that the result cannot depend on what shares its micro-batch."""
     losses = [new[:0]]  # a filler has no sequence
     if sizes := lengths.tolist():
         for parts in zip(new.split(sizes), old.split(sizes), advantages.split(sizes), strict=True):

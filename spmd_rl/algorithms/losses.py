@@ -13,13 +13,13 @@ PolicyLoss = Callable[[Tensor, Tensor, Tensor, Tensor, ActorConfig], Clipped]
 
 
 def vanilla(new: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, settings: ActorConfig) -> Clipped:
-    """PPO's, with a second clip where the advantage is negative. `new` and `old` are log-probs."""
+    """PPO's loss, with a second clip where the advantage is negative. `new` and `old` are log-probs."""
     losses, clipped = _pessimistic(_ratio(new - old), advantages, settings)
     return torch.where(advantages < 0, torch.minimum(losses, -settings.clip_ratio_c * advantages), losses), clipped
 
 
 def gspo(new: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, settings: ActorConfig) -> Clipped:
-    """Each token has its sequence's mean ratio as value, and its own gradient."""
+    """PPO's loss on a sequence's mean ratio. Each token has that ratio as its value, and its own gradient."""
     means = (sequence_sums(new.detach() - old, lengths) / lengths).repeat_interleave(lengths)
     return _pessimistic((new - new.detach() + means).clamp(max=10).exp(), advantages, settings)
 
@@ -39,33 +39,32 @@ POLICY_LOSSES: dict[str, PolicyLoss] = {"vanilla": vanilla, "gspo": gspo, "cispo
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Clipped:
-    plain, bounded = (
-        (each - returns).square() for each in (values, values.clamp(old_values - clip, old_values + clip))
-    )
+    plain = (values - returns).square()
+    bounded = (values.clamp(old_values - clip, old_values + clip) - returns).square()
     return torch.maximum(plain, bounded) / 2, bounded > plain
 
 
 def importance_weights(log_ratios: Tensor, lengths: Tensor, level: str | None, threshold: float) -> Tensor:
-    """Corrects for what sampled the tokens, truncated to bound the variance."""
+    """The trainer's probability over the engine's, truncated to bound the variance."""
     if level == "sequence":
         log_ratios = sequence_sums(log_ratios, lengths).repeat_interleave(lengths)
     return _ratio(log_ratios).clamp(max=threshold)
 
 
 def token_weights(
-    mode: str, tokens_in_sequence: Tensor, total_tokens: int, total_sequences: int, max_response_length: int
+    mode: str, trajectory_tokens: Tensor, total_tokens: int, trajectories: int, max_response_length: int
 ) -> Tensor:
-    """The loss is sum(token loss x weight). The totals span the whole step, so placement cannot matter."""
-    lengths = tokens_in_sequence.float()
+    """Each token's weight in the loss. The counts span the whole step, so placement cannot matter."""
+    lengths = trajectory_tokens.float()
     match mode:
         case "token-mean":
             return torch.ones_like(lengths) / total_tokens
         case "seq-mean-token-sum":
-            return torch.ones_like(lengths) / total_sequences
+            return torch.ones_like(lengths) / trajectories
         case "seq-mean-token-mean":
-            return 1 / (lengths * total_sequences)
+            return 1 / (lengths * trajectories)
         case "seq-mean-token-sum-norm":
-            return torch.ones_like(lengths) / (total_sequences * max_response_length)
+            return torch.ones_like(lengths) / (trajectories * max_response_length)
     raise ValueError(f"unknown aggregation mode {mode!r}")
 
 

@@ -15,12 +15,12 @@ def on_last_tokens(values: Tensor, lengths: Tensor) -> Tensor:
 
 
 def next_in_sequence(values: Tensor, lengths: Tensor) -> Tensor:
-    """What follows each token; 0 after a sequence's last."""
+    """The value of the next token, and 0 after a sequence's last."""
     return values.roll(-1).index_fill(0, lengths.cumsum(0) - 1, 0)
 
 
 def discounted_sums(values: Tensor, lengths: Tensor, discount: float) -> Tensor:
-    """From each token to its sequence's end. Each round doubles the span that is summed."""
+    """The discounted sum from each token to its sequence's end. Each round doubles the span that is summed."""
     sums = values.double()
     decay, span = next_in_sequence(torch.full_like(sums, discount), lengths), 1
     while span < len(sums):

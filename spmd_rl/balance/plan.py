@@ -1,4 +1,4 @@
-"""Decides which rank trains which samples of one optimizer step. Pure: all ranks derive the same plan."""
+"""Decides which rank trains which rows of one optimizer step. Pure: all ranks derive the same plan."""
 
 import math
 from dataclasses import dataclass
@@ -9,45 +9,44 @@ from spmd_rl.balance.partition import partition
 from spmd_rl.balance.workload import Workload
 
 _GOOD_ENOUGH = 1.01
-# A unit's largest cost without its prompt, as a share of an even load. Finer units balance better, but repeat prompts.
+# A unit's largest cost without its prefix, as a share of an even load. Finer units balance better, but repeat more.
 _UNIT_SHARES = (math.inf, 1.0, 0.5, 0.25, 0.1, 0.0)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A unit is samples that share one computation of their prompt, and so one rank and micro-batch."""
+    """Where each row goes. A unit is rows that are computed as one prefix tree, on one rank and in one micro-batch."""
 
-    unit_of_sample: np.ndarray
+    unit_of_row: np.ndarray
     rank_of_unit: np.ndarray
     tokens_of_unit: np.ndarray
     load_of_rank: np.ndarray
 
 
 def plan_ranks(
-    groups: np.ndarray,
-    prompt_lengths: np.ndarray,
-    response_lengths: np.ndarray,
-    ranks: int,
-    budget: int,
-    workload: Workload,
+    groups: np.ndarray, lengths: np.ndarray, shared: np.ndarray, ranks: int, budget: int, workload: Workload
 ) -> Plan:
-    """Samples with one `groups` value must be adjacent. A group is split only to fit, or where that pays."""
-    # A response's last token is never an input, and the prompt's last token is computed with each response.
-    prefixes = prompt_lengths.astype(np.int64) - 1
-    prefix_costs, costs = workload.cost(prefixes), workload.cost(response_lengths, prefixes)
+    """Cuts groups into units, only to fit or where that pays, and deals the units to ranks.
+
+    A group's rows are adjacent, and each has `shared` of its tokens in common with the row before, 0 for the first.
+    """
     is_first = np.diff(groups, prepend=groups[:1] - 1) != 0
+    prefixes = np.where(is_first, np.roll(shared, -1), shared).astype(np.int64)  # paid by a row that starts a unit
+    suffixes = lengths - prefixes
+    prefix_costs = workload.cost(prefixes)
+    costs = workload.cost(suffixes, prefixes)
     even_load = (prefix_costs[is_first].sum() + costs.sum()) / ranks
     best: Plan | None = None
     for share in _UNIT_SHARES:
         limit = share * even_load if even_load else 0
-        starts = _cut_units(is_first, budget - prefixes, response_lengths, limit, costs)
+        starts = _cut_units(is_first, budget - prefixes, suffixes, limit, costs)
         units = np.cumsum(starts) - 1
         unit_costs = prefix_costs[starts] + np.bincount(units, costs)
         if best and unit_costs.sum() / ranks >= best.load_of_rank.max():
-            break  # the repeated prompts alone now cost more than the imbalance
-        if best and np.array_equal(units, best.unit_of_sample):
+            break  # the repeated prefixes alone now cost more than the imbalance
+        if best and np.array_equal(units, best.unit_of_row):
             continue
-        tokens = prefixes[starts] + np.bincount(units, response_lengths).astype(np.int64)
+        tokens = prefixes[starts] + np.bincount(units, suffixes).astype(np.int64)
         plan = _assign(units, tokens, unit_costs, ranks)
         if best is None or plan.load_of_rank.max() < best.load_of_rank.max():
             best = plan
@@ -60,16 +59,14 @@ def plan_ranks(
 def _cut_units(
     is_first: np.ndarray, token_room: np.ndarray, tokens: np.ndarray, most_cost: float, costs: np.ndarray
 ) -> np.ndarray:
-    """Marks the samples that start a unit: a group's first, and any that would overfill the one before."""
+    """Marks the rows that start a unit: a group's first, and any that would overfill the one before."""
     starts = []
-    used_tokens = used_cost = 0
+    tokens_left = cost_left = 0.0
     columns = (column.tolist() for column in (is_first, token_room, tokens, costs))
-    for first, most_tokens, size, cost in zip(*columns, strict=True):
-        used_tokens += size
-        used_cost += cost
-        starts.append(first or used_tokens > most_tokens or used_cost > most_cost)
-        if starts[-1]:
-            used_tokens, used_cost = size, cost
+    for first, room, size, cost in zip(*columns, strict=True):
+        starts.append(first or size > tokens_left or cost > cost_left)
+        tokens_left = (room if starts[-1] else tokens_left) - size
+        cost_left = (most_cost if starts[-1] else cost_left) - cost
     return np.array(starts, dtype=bool)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from spmd_rl.config.shape import Shape
+from spmd_rl.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -13,12 +13,11 @@ class Workload:
     per_pair: float = 0.0
 
     @classmethod
-    def of_model(cls, config: Any) -> "Workload":
-        shape = Shape.of(config)
-        projections = 2 * shape.head_size * (shape.heads + shape.kv_heads)
-        weights = shape.hidden * (projections + 3 * shape.mlp_width + config.vocab_size / config.num_hidden_layers)
-        return cls(2 * shape.heads * shape.head_size / weights)
+    def of_model(cls, spec: ModelSpec) -> "Workload":
+        projections = 2 * spec.head_size * (spec.heads + spec.kv_heads)
+        head = spec.config.vocab_size / spec.config.num_hidden_layers
+        return cls(2 * spec.heads * spec.head_size / (spec.hidden_size * (projections + 3 * spec.mlp_width + head)))
 
     def cost(self, tokens: Any, context: Any = 0) -> Any:
-        """Of `tokens` that follow `context` others. Takes numbers or arrays."""
+        """The cost of `tokens` that follow `context` others. Takes numbers or arrays."""
         return tokens * (1 + self.per_pair * (context + tokens / 2))

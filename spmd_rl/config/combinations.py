@@ -29,7 +29,7 @@ def algorithm_problems(config: Config) -> Iterator[str]:
     filters_by_score = algorithm.filter_groups.enable and not algorithm.custom_filter.path
     if filters_by_score and algorithm.adv_estimator == "distillation":
         yield "algorithm.filter_groups would drop groups by their rewards, which distillation does not train on"
-    if algorithm.adv_estimator != "distillation" and not any(reward_weights(config).values()):
+    if algorithm.adv_estimator != "distillation" and not any(reward_weights(config.reward, config.rollout).values()):
         yield "reward.weights are all 0, so there is nothing to learn from"
     if filters_by_score and config.rollout.n == 1:
         yield "algorithm.filter_groups needs rollout.n above 1: a group of one always scores alike"
@@ -43,7 +43,7 @@ def algorithm_problems(config: Config) -> Iterator[str]:
 
 
 def reward_problems(config: Config) -> Iterator[str]:
-    in_use = reward_weights(config)
+    in_use = reward_weights(config.reward, config.rollout)
     for name, function in config.reward.functions.items():
         if name in _BUILT_IN_REWARDS:
             yield f"reward.functions.{name}: the names {', '.join(_BUILT_IN_REWARDS)} are taken"
@@ -96,6 +96,6 @@ def _conditions(config: Config) -> list[tuple[str | tuple[str, ...], object, str
             config.rollout.multi_turn.enable,
             "it needs rollout.multi_turn.enable=true",
         ),
-        ("reward.grader", "grader" in reward_weights(config), "another reward replaces the grader"),
+        ("reward.grader", "grader" in reward_weights(config.reward, config.rollout), "another reward replaces the grader"),
         (("model.lora_alpha", "model.target_modules"), config.model.lora_rank, "model.lora_rank is 0"),
     ]

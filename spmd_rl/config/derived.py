@@ -1,6 +1,9 @@
 """What follows from several keys together."""
 
-from spmd_rl.config.schema import Config, RolloutConfig
+from spmd_rl.config.schema import Config, RewardConfig, RolloutConfig
+from spmd_rl.in_memory import InMemory
+
+_MAX_SEQUENCES = {"sglang": 1024, "hf": 32}
 
 
 def is_multi_turn(rollout: RolloutConfig) -> bool:
@@ -8,8 +11,17 @@ def is_multi_turn(rollout: RolloutConfig) -> bool:
 
 
 def engine_sleeps(rollout: RolloutConfig) -> bool:
-    """One on ranks of its own has no trainer to make room for."""
+    """Whether the engine frees its memory for the update. On ranks that only sample it never has to."""
     return rollout.free_cache_engine and not rollout.ranks
+
+
+def max_sequences(rollout: RolloutConfig, engine: str) -> int:
+    return rollout.max_num_seqs or _MAX_SEQUENCES[engine]
+
+
+def batches_under_way(rollout: RolloutConfig) -> int:
+    """Two if rollout.max_staleness allows it, else one. Sampling during the update uses up one step of that bound."""
+    return 2 if rollout.max_staleness > bool(rollout.ranks) else 1
 
 
 def needs_reference(config: Config) -> bool:
@@ -17,16 +29,17 @@ def needs_reference(config: Config) -> bool:
 
 
 def loads_reference(config: Config) -> bool:
-    """With LoRA, the reference is the policy without its adapters."""
+    """Whether the reference is a model of its own. With LoRA it is the policy without its adapters."""
     return needs_reference(config) and not config.model.lora_rank
 
 
-def reward_weights(config: Config) -> dict[str, float]:
-    """The rewards that are summed. The grader steps back for one that can stand alone, unless it is given a weight."""
-    reward = config.reward
-    custom, model = reward.custom_reward_function.path, reward.reward_model.model_path
+def reward_weights(reward: RewardConfig, rollout: RolloutConfig) -> dict[str, float]:
+    """The weight of each reward in use. One that can stand alone replaces the grader, unless that is given a weight."""
+    custom = reward.custom_reward_function.path
+    model = reward.reward_model.model_path
     group = reward.custom_group_function.path
-    grader = "grader" in reward.weights or not (custom or model or group)
-    episode = config.rollout.custom_episode.path and not (custom or grader)  # else it stands in for one of those
+    from_python = any(isinstance(function.path, InMemory) for function in reward.functions.values())
+    grader = "grader" in reward.weights or not (custom or model or group or from_python)
+    episode = rollout.custom_episode.path and not (custom or grader or from_python)  # else it stands in for those
     in_use = {"custom": custom, "grader": grader, "episode": episode, "model": model, "group": group}
     return {name: reward.weights.get(name, 1.0) for name in (*filter(in_use.get, in_use), *reward.functions)}

@@ -24,7 +24,7 @@ _GROUPED_HEADS: dict[str, Any] = (
 
 
 def unknown_arguments(arguments: Mapping[str, Any]) -> list[str]:
-    """Those that would change the result, and that we do not implement."""
+    """The arguments that would change the result, and that we do not implement."""
     return [
         name
         for name, value in arguments.items()

@@ -1,31 +1,37 @@
 """Model FLOPs utilisation, counted as 6 x parameters x tokens really computed (4 x if frozen), without attention."""
 
-from collections.abc import Iterable
-from typing import Any
+import time
 
 import torch
 
+from spmd_rl.engine.micro_batch import MicroBatch
 from spmd_rl.engine.packing import PackedRow
+from spmd_rl.engine.sharded_model import ShardedModel
 
 # Dense bfloat16 TFLOP/s from the vendor's data sheets. The first match counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "B200": 2250}
 
 
-def peak_flops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((peak * 1e12 for model, peak in _PEAKS.items() if model in name), None)
+def usage_metrics(model: ShardedModel, micro_batches: list[MicroBatch], epochs: int, start: float) -> dict[str, float]:
+    """What an update that began at `start` computed, over all ranks."""
+    ranks = model.trainers.dp_group
+    rows = [micro.packed for micro in micro_batches if len(micro.weights)]
+    tokens = sum(ranks.gather(sum(len(row.token_ids) for row in rows)))
+    metrics: dict[str, float] = {"perf/computed_tokens": tokens, "perf/micro_batches": len(micro_batches)}
+    if model.device.type == "cuda":
+        torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+        flops = epochs * sum(ranks.gather(_training_flops(model, rows)))
+        if peak := next((peak for card, peak in _PEAKS.items() if card in torch.cuda.get_device_name()), None):
+            metrics["perf/mfu/actor"] = flops / (seconds * peak * 1e12 * model.trainers.everyone.size)
+    return metrics
 
 
-def training_flops(model: Any, rows: Iterable[PackedRow]) -> float:
-    config = model.config.get_text_config()
-    experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
-    active = config.num_experts_per_tok / experts if experts else 1
-    decoder = sum(
-        _per_token(parameter) * (active if ".experts." in name else 1)
-        for name, parameter in model.base_model.named_parameters()
-    )
-    body = decoder - _per_token(model.get_input_embeddings().weight)
-    head = _per_token(model.get_output_embeddings().weight)
+def _training_flops(sharded: ShardedModel, rows: list[PackedRow]) -> float:
+    parameters = sharded.spec.decoder(sharded.model).named_parameters()
+    decoder = sum(_per_token(parameter) * sharded.spec.active_share(name) for name, parameter in parameters)
+    body = decoder - _per_token(sharded.model.get_input_embeddings().weight)
+    head = _per_token(sharded.model.get_output_embeddings().weight)
     return sum(body * len(row.token_ids) + head * len(row.targets) for row in rows)
 
 

@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from spmd_rl.models.spec import ModelSpec
+
 # Logits in a chunk. Unless compiled, several float32 copies of it exist at once.
 _CHUNK_SIZES = {"compiled": 1 << 29, "cuda": 1 << 26, "cpu": 1 << 24}
 Head = Callable[[Tensor, Any, Tensor], tuple[Tensor, ...]]  # from hidden states, the output layer and the targets
 
 
 def value_head(hidden: Tensor, output_layer: Any, targets: Tensor) -> tuple[Tensor]:
-    """In float32: an advantage is a small difference of values."""
+    """The critic's values, in float32, since an advantage is a small difference of values."""
     return (hidden.float() @ output_layer.weight[0].float() + output_layer.bias.float(),)
 
 
 class LogProbHead:
-    """Each direction is one matrix product per operand, and one fused pass over a chunk's raw logits."""
+    """Log-probs and entropy. Forward and backward each compute a chunk's logits, and make one fused pass over them."""
 
-    def __init__(self, config: Any, temperature: float) -> None:
-        """Takes the model's logit scale and soft cap from its config; the probe at start checks the result."""
-        multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
-        self._scale = multiplier / (getattr(config, "logits_scaling", None) or 1)
-        self._softcap = getattr(config, "final_logit_softcapping", None)
+    def __init__(self, spec: ModelSpec, temperature: float) -> None:
+        self._scale = spec.logit_scale
+        self._softcap = spec.logit_softcap
         self._temperature, self._is_compiled = temperature, False
         self.summarise: Callable[..., tuple[Tensor, Tensor, Tensor]] = self._summarise
         self.differentiate: Callable[..., Tensor] = self._differentiate
@@ -44,12 +44,12 @@ class LogProbHead:
         return [slice(*bounds) for bounds in pairwise(len(hidden) * part // count for part in range(count + 1))]
 
     def logits(self, raw: Tensor) -> Tensor:
-        """What the model makes of its output layer's result."""
+        """The output layer's result with the model's scale and soft cap."""
         logits = raw.float() * self._scale
         return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
 
     def _summarise(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(log-prob of the target, entropy, log of the normaliser)."""
+        """Returns the target's log-prob, the entropy, and the log of the normaliser."""
         logits = self.logits(raw) / self._temperature
         peak = logits.amax(-1, keepdim=True)
         odds = (logits - peak).exp()

@@ -6,40 +6,42 @@ from typing import Any
 
 import torch
 
-from spmd_rl.config.schema import ActorConfig, Config, CriticConfig
+from spmd_rl.config.schema import ActorConfig, CriticConfig
 from spmd_rl.console import warn
-from spmd_rl.engine.figures import Figures, reduce_figures
 from spmd_rl.engine.micro_batch import MicroBatch
 from spmd_rl.engine.optimizer import Optimizer
 from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.errors import RunError
-from spmd_rl.runtime.status import status
+from spmd_rl.metrics import Metrics
 
-Objective = Callable[[MicroBatch], tuple[torch.Tensor, Figures]]  # a micro-batch's part of the step's loss
+Objective = Callable[[MicroBatch, Metrics], torch.Tensor]  # returns a micro-batch's part of the step's loss
 
 
 class Learner:
-    def __init__(self, name: str, model: ShardedModel, config: Config) -> None:
-        """`name` is its section of the config."""
-        self.name, self.model, self._ranks = name, model, model.trainers.dp_group
-        self.settings: ActorConfig | CriticConfig = getattr(config, name)
-        is_offloaded = self.settings.fsdp_config.optimizer_offload
-        self.optimizer = Optimizer(model.parameters, self.settings.optim, model.trainers.shards, is_offloaded)
-        self._skipped_in_a_row, self._most_skipped = 0, config.actor.max_skipped_updates
+    name: str  # of its section of the config
+
+    def __init__(self, model: ShardedModel, config: ActorConfig | CriticConfig, max_skipped_updates: int) -> None:
+        self.model = model
+        self.config = config
+        is_offloaded = config.fsdp_config.optimizer_offload
+        self.optimizer = Optimizer(model.parameters, config.optim, model.trainers.shards, is_offloaded)
+        self._ranks = model.trainers.dp_group
+        self._max_skipped = max_skipped_updates
+        self._skipped_in_a_row = 0
 
     def accumulate(self, micro_batches: list[MicroBatch], objective: Objective) -> dict[str, float]:
-        """One optimizer step's gradient."""
-        figures = []
+        """Computes one optimizer step's gradient, and returns the objective's metrics."""
+        metrics = Metrics()
         for micro in micro_batches:
             self.model.expect_more(micro is not micro_batches[-1])
-            figures.append(self._forward_backward(micro, objective))
-        return reduce_figures(figures, self._ranks)
+            self._backward(objective(micro, metrics))
+        return metrics.reduce(self._ranks.gather).to_dict()
 
     def step(self, lr: float) -> float:
-        """Returns the gradient's norm."""
-        norm = self.optimizer.step(lr, self.settings.grad_clip)
+        """Takes an optimizer step, and returns the gradient's norm."""
+        norm = self.optimizer.step(lr, self.config.grad_clip)
         self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
-        if self._skipped_in_a_row >= self._most_skipped:
+        if self._skipped_in_a_row >= self._max_skipped:
             raise RunError(
                 f"{self._skipped_in_a_row} gradients in a row were not finite (actor.max_skipped_updates). "
                 f"Look for extreme rewards, or lower {self.name}.optim.lr"
@@ -56,11 +58,10 @@ class Learner:
         return {"updates": self.optimizer.updates, "skipped_in_a_row": self._skipped_in_a_row}
 
     def restore_counters(self, counters: dict[str, int]) -> None:
-        self.optimizer.updates, self._skipped_in_a_row = counters["updates"], counters["skipped_in_a_row"]
+        self.optimizer.updates = counters["updates"]
+        self._skipped_in_a_row = counters["skipped_in_a_row"]
 
-    def _forward_backward(self, micro: MicroBatch, objective: Objective) -> Figures:
-        loss, figures = objective(micro)
-        # FSDP averages over ranks, each of a team has the whole loss, and that is divided by the step's count already.
+    def _backward(self, loss: torch.Tensor) -> None:
+        # The loss is divided by the step's count already, so this undoes FSDP's mean over the dp_group.
         (loss * self._ranks.size).backward()
-        status.progress()
-        return figures
+        self._ranks.status.progress()

@@ -1,57 +1,57 @@
 """A micro-batch on the device: its packed row, and one value per trained token for the loss."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from spmd_rl.algorithms.losses import token_weights
 from spmd_rl.balance.distribute import MiniBatch
 from spmd_rl.batch import DataProto
-from spmd_rl.config.schema import Config
-from spmd_rl.engine.packing import PackedRow, filler, pack
+from spmd_rl.config.schema import ActorConfig
+from spmd_rl.engine.packing import PackedRow, dummy_row, pack
+from spmd_rl.types import TOKEN_ARRAYS
 
 
 @dataclass
 class MicroBatch:
-    """A filler has a row to compute, and no tokens that count."""
+    """A rank that is short of micro-batches gets fillers for FSDP's collectives: a dummy row, and no trained token."""
 
-    row: PackedRow
-    samples: TensorDict  # on the host, a row per sequence
+    packed: PackedRow
+    rows: dict[str, torch.Tensor]  # the DataProto's columns, on the host
     lengths: torch.Tensor  # trained tokens per sequence
-    advantages: torch.Tensor
-    weights: torch.Tensor
-    policy_weights: torch.Tensor  # SAPO has an aggregation of its own
-    sampler_log_probs: torch.Tensor
-    is_stale: torch.Tensor  # sampled by earlier weights
-    # Fixed before the first update: "old", "reference" and "teacher" log-probs, "values" and "returns".
-    frozen: dict[str, torch.Tensor] = field(default_factory=dict)
+    weights: torch.Tensor  # of each token in the loss
+    policy_weights: torch.Tensor  # the same in the policy's loss, since SAPO has an aggregation of its own
+    # Every array of Sequence, and "advantages". Before the first update, models add their "old", "reference" and
+    # "teacher" log-probs, and the critic's "values" and "returns".
+    arrays: dict[str, torch.Tensor]
 
     def counted(self, values: torch.Tensor) -> torch.Tensor:
+        """A model's outputs for the row, or none of them in a filler."""
         return values[: len(self.weights)]
 
 
-def to_device(rows: DataProto, step: MiniBatch, config: Config, device: torch.device) -> MicroBatch:
-    counts, columns = rows.batch["trained_tokens"], rows.non_tensor_batch
-    prompts, responses, masks = (list(columns[name]) for name in ("prompt_ids", "response_ids", "response_mask"))
+def to_device(
+    rows: DataProto, step: MiniBatch, config: ActorConfig, max_response_length: int, device: torch.device
+) -> MicroBatch:
+    counts = rows.batch["trained_tokens"]
+    columns = {name: list(rows.non_tensor_batch[name]) for name in TOKEN_ARRAYS}
+    masks = columns["loss_mask"]
 
     def weights(mode: str) -> torch.Tensor:
-        totals = step.trained_tokens, step.sequences, config.data.max_response_length
-        return token_weights(mode, counts.repeat_interleave(counts), *totals).to(device)
+        sizes = rows.batch["trajectory_tokens"].repeat_interleave(counts)
+        return token_weights(mode, sizes, step.trained_tokens, step.trajectories, max_response_length).to(device)
 
-    def trained(name: str, dtype: torch.dtype) -> torch.Tensor:
-        values = np.concatenate(list(columns[name]))[np.concatenate(masks)] if masks else []
-        return torch.tensor(values, dtype=dtype, device=device)
+    def trained(name: str) -> torch.Tensor:
+        values = np.concatenate(columns[name])[np.concatenate(masks)] if masks else []
+        return torch.tensor(np.asarray(values, TOKEN_ARRAYS[name]["dtype"]), device=device)
 
-    mode, is_sapo = config.actor.loss_agg_mode, config.actor.policy_loss.loss_mode == "sapo"
+    advantages = rows.batch["advantage"].repeat_interleave(counts).to(device)
     return MicroBatch(
-        pack(prompts, responses, masks, rows.batch["unit"].tolist(), device) if masks else filler(device),
-        samples=rows.batch,
+        pack(columns["token_ids"], masks, device, config.share_prefix) if masks else dummy_row(1, 4, device),
+        rows=dict(rows.batch.items()),
         lengths=counts.to(device),
-        advantages=rows.batch["advantage"].repeat_interleave(counts).to(device),
-        weights=weights(mode),
-        policy_weights=weights("seq-mean-token-mean" if is_sapo else mode),
-        sampler_log_probs=trained("rollout_log_probs", torch.float32),
-        is_stale=trained("is_stale", torch.bool),
+        weights=weights(config.loss_agg_mode),
+        policy_weights=weights("seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode),
+        arrays={name: trained(name) for name in TOKEN_ARRAYS} | {"advantages": advantages},
     )

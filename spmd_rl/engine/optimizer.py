@@ -17,7 +17,7 @@ _STREAMED_ELEMENTS = 1 << 26
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
-    """For a step counted from 1. It depends on nothing else, so a resumed run needs no schedule state."""
+    """The rate at a step, counted from 1. It depends on nothing else, so a resumed run needs no schedule state."""
     warmup = config.lr_warmup_steps or int(config.lr_warmup_steps_ratio * total_steps)
     if step <= warmup:
         return config.lr * step / warmup

@@ -1,4 +1,4 @@
-"""A micro-batch as one flat row of tokens, in segments that may continue a shared parent."""
+"""A micro-batch as one flat row of tokens on the device: a prefix tree, and what attention must know of it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,33 +6,25 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-
-class Segment(NamedTuple):
-    """Its tokens attend causally to its parent's tokens and to its own."""
-
-    start: int
-    end: int
-    parent: int | None
+from spmd_rl.balance.tree import PrefixTree, build_tree
 
 
 class VarlenMetadata:
-    """What attention needs to know about a packed row. Each segment's keys are those along its path."""
+    """A segment's queries are the tokens that it adds to the tree, and its keys are its whole sequence."""
 
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
-        paths: list[np.ndarray] = []
-        for start, end, parent in segments:
-            own = np.arange(start, end)
-            paths.append(own if parent is None else np.concatenate([paths[parent], own]))
-        self.query_lengths = [end - start for start, end, _ in segments]
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        paths = [tree.paths[row] for row, _ in tree.segments]
+        self.query_lengths = [added for _, added in tree.segments]
         self.key_lengths = [len(path) for path in paths]
-        self.max_seqlen_q, self.max_seqlen_k = max(self.query_lengths), max(self.key_lengths)
+        self.max_seqlen_q = max(self.query_lengths)
+        self.max_seqlen_k = max(self.key_lengths)
         self.cu_seqlens_q = torch.tensor(np.cumsum([0, *self.query_lengths]), dtype=torch.int32, device=device)
         self.cu_seqlens_k = torch.tensor(np.cumsum([0, *self.key_lengths]), dtype=torch.int32, device=device)
         self.key_index = torch.tensor(np.concatenate(paths), device=device)
 
 
 class PackedRow(NamedTuple):
-    """The hidden state at `predictors[i]` predicts `targets[i]`: trained tokens, sequence by sequence."""
+    """The hidden state at `predictors[i]` predicts `targets[i]`. Targets are the trained tokens, in the order given."""
 
     token_ids: torch.Tensor
     positions: torch.Tensor
@@ -42,39 +34,21 @@ class PackedRow(NamedTuple):
 
 
 def pack(
-    prompts: Sequence[np.ndarray],
-    responses: Sequence[np.ndarray],
-    masks: Sequence[np.ndarray],
-    units: Sequence[int],
-    device: torch.device,
+    sequences: Sequence[np.ndarray], loss_masks: Sequence[np.ndarray], device: torch.device, share_prefix: bool = True
 ) -> PackedRow:
-    """Adjacent sequences with the same `units` value have the same prompt, which is laid down once."""
-    segments: list[Segment] = []
-    tokens, positions, predictors, targets = [], [], [], []
+    tree = build_tree([ids[:-1] for ids in sequences], share_prefix)  # the last token is only a target
+    positions = [np.arange(len(tree.paths[row]))[-added:] for row, added in tree.segments]
+    predictors = [path[mask[1:]] for path, mask in zip(tree.paths, loss_masks, strict=True)]
+    targets = [ids[mask] for ids, mask in zip(sequences, loss_masks, strict=True)]
 
-    def add_segment(ids: np.ndarray, first_position: int, parent: int | None) -> int:
-        start = segments[-1].end if segments else 0
-        segments.append(Segment(start, start + len(ids), parent))
-        tokens.append(ids)
-        positions.append(np.arange(len(ids)) + first_position)
-        return len(segments) - 1
+    def joined(parts: list[np.ndarray]) -> torch.Tensor:
+        return torch.tensor(np.concatenate(parts), dtype=torch.long, device=device)
 
-    parent = None
-    for row, (prompt, response, mask) in enumerate(zip(prompts, responses, masks, strict=True)):
-        if row == 0 or units[row] != units[row - 1]:
-            is_shared = row + 1 < len(units) and units[row + 1] == units[row] and len(prompt) > 1
-            parent = add_segment(prompt[:-1], 0, None) if is_shared else None
-        # The prompt's last token goes with the response, so every predictor lies in the response's segment.
-        skipped = 0 if parent is None else len(prompt) - 1
-        add_segment(np.concatenate([prompt, response])[skipped:-1], skipped, parent)
-        trained = np.flatnonzero(mask)
-        predictors.append(segments[-1].end - len(response) + trained)
-        targets.append(response[trained])
-    columns = (tokens, positions, predictors, targets)
-    ids, places, sources, wanted = (torch.tensor(np.concatenate(c), dtype=torch.long, device=device) for c in columns)
-    return PackedRow(ids, places, sources, wanted, VarlenMetadata(segments, device))
+    varlen = VarlenMetadata(tree, device)
+    return PackedRow(joined([tree.token_ids]), joined(positions), joined(predictors), joined(targets), varlen)
 
 
-def filler(device: torch.device) -> PackedRow:
-    """For a rank that is short of micro-batches, which must still take part in FSDP's collectives."""
-    return pack([np.zeros(4, int)], [np.zeros(4, int)], [np.ones(4, bool)], [0], device)
+def dummy_row(sequences: int, length: int, device: torch.device) -> PackedRow:
+    """Separate sequences of zeros, each `length` tokens of prompt and as many of response."""
+    masks = [np.arange(2 * length) >= length] * sequences
+    return pack([np.zeros(2 * length, int)] * sequences, masks, device, share_prefix=False)

@@ -1,4 +1,4 @@
-"""A transformers causal LM under FSDP2 that maps packed rows to what its head makes of them."""
+"""A transformers causal LM under FSDP2, which maps packed rows to log-probs or values."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -19,7 +19,7 @@ from spmd_rl.engine.ulysses import Whole, split_among
 from spmd_rl.models.instantiate import as_on_disk, compute_dtype, saved_tensors, trained_tensors
 from spmd_rl.models.lora import adapter_tensors
 from spmd_rl.parallel.topology import Trainers
-from spmd_rl.runtime.status import status
+from spmd_rl.models.spec import ModelSpec
 
 
 class _Root(nn.Module):
@@ -34,13 +34,14 @@ class _Root(nn.Module):
 
 
 class ShardedModel:
-    """Stays in eval mode: dropout would make the trainer's log-probs differ from the sampler's."""
+    """A model on all trainers. It stays in eval mode: dropout would make the trainer's log-probs differ from the sampler's."""
 
     def __init__(self, model: Any, head: Head, trainers: Trainers, keep_gathered: bool, is_offloaded: bool) -> None:
         """Parameters that require a gradient get float32 master weights."""
         self.model, self._head, self.trainers, self.keeps_gathered = model.eval(), head, trainers, keep_gathered
         self.device, self.dtype = trainers.everyone.device, compute_dtype(trainers.everyone.device)
-        self._layers, self._root = find_layers(model), _Root(model)
+        self.spec = ModelSpec.of(model.config)
+        self._layers, self._root = self.spec.layers(model), _Root(model)
         self._shard()
         # Taken now: while a forward runs, the modules hold gathered copies under the same names.
         tensors, trained, parameters = saved_tensors(model), trained_tensors(model), dict(model.named_parameters())
@@ -52,7 +53,7 @@ class ShardedModel:
         self._adapters = adapter_tensors(self._tensors)
 
     def on_device(self, is_training: bool = False) -> AbstractContextManager[None]:
-        """Every pass and optimizer step must lie inside this."""
+        """Brings offloaded weights to the device. Every pass and optimizer step must lie inside this."""
         return self._offloaded.on_device(is_training) if self._offloaded else nullcontext()
 
     def speed_up(self, compile_layers: bool, recompute: bool) -> None:
@@ -82,7 +83,7 @@ class ShardedModel:
         return self._root(work)
 
     def expect_more(self, more: bool) -> None:
-        """Whether another micro-batch follows before the step. Kept weights stay for it, and replicas sum up later."""
+        """Tells FSDP whether another micro-batch follows, so that it can put off resharding and reducing until the last."""
         root: Any = self._root
         if self.keeps_gathered:
             root.set_reshard_after_backward(not more)
@@ -91,7 +92,7 @@ class ShardedModel:
             root.set_requires_all_reduce(not more)
 
     def release_gathered(self) -> None:
-        """Call after forwards that no backward follows, or the next would use weights gathered earlier."""
+        """Drops gathered weights. Call it after forwards without a backward, or the next would use old weights."""
         for module in self._root.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
@@ -101,11 +102,11 @@ class ShardedModel:
         return as_on_disk(self.model, self._tensors, lambda names: {name: self._gather(name) for name in names})
 
     def adapters(self) -> dict[str, torch.Tensor]:
-        """Whole, and empty without LoRA. All ranks must call this together."""
+        """LoRA's whole tensors, if there are any. All ranks must call this together."""
         return {name: self._gather(name) for name in self._adapters}
 
     def _gather(self, name: str) -> torch.Tensor:
-        status.progress()
+        self.trainers.everyone.status.progress()
         tensor, dtype = self._tensors[name].detach(), torch.float32 if name in self._adapters else self.dtype
         if not isinstance(tensor, DTensor):
             return tensor
@@ -116,7 +117,7 @@ class ShardedModel:
         return DTensor.from_local(shard, mesh, placements, shape=tensor.shape, stride=tensor.stride()).full_tensor()
 
     def _shard(self) -> None:
-        """Widens one layer at a time, so that no rank holds the whole model."""
+        """Casts and shards one layer at a time, so that no rank holds the whole model in float32."""
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*self._layers, self._root):
             for parameter in module.parameters():
@@ -125,31 +126,25 @@ class ShardedModel:
                     parameter.data = parameter.data.to(self.device).to(dtype)
             reshard = module is not self._root and not self.keeps_gathered
             fully_shard(module, mesh=self.trainers.mesh, mp_policy=precision, reshard_after_forward=reshard)
-            status.progress()
+            self.trainers.everyone.status.progress()
 
     def _decode(self, row: PackedRow, packed: bool) -> torch.Tensor:
         split = split_among(self.trainers.sp_group, len(row.token_ids)) if packed else Whole()
         packing = {"position_ids": split.own(row.positions)[None], "varlen_metadata": row.varlen, "token_split": split}
         inputs = {"input_ids": split.own(row.token_ids)[None], **(packing if packed else {})}
-        return split.joined(self.model.base_model(**inputs, use_cache=False)[0][0])
+        return split.joined(self.spec.decoder(self.model)(**inputs, use_cache=False)[0][0])
 
     @torch.no_grad()
     def _probe(self) -> str | None:
         device, native = self.device, self.model.config._attn_implementation
         if isinstance(head := self._head, LogProbHead):
-            self._root(lambda: check_head(self.model, head, device))
-        found = packing_obstacle(self.model, lambda *args: self._root(lambda: self._decode(*args)), device)
+            self._root(lambda: check_head(self.model, self.spec, head, device))
+        found = packing_obstacle(self.model, self.spec, lambda *args: self._root(lambda: self._decode(*args)), device)
         self.release_gathered()
         obstacle = next(filter(None, self.trainers.everyone.gather(found)), None)
         if obstacle:
             self.model.set_attn_implementation(native)
         return obstacle
-
-
-def find_layers(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, nn.ModuleList):
-        return list(module)
-    return [layer for child in module.children() for layer in find_layers(child)]
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

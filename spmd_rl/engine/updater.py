@@ -1,138 +1,149 @@
-"""The update stage: frozen passes, advantages, then optimizer steps over mini-batches and epochs."""
+"""The update stage: frozen passes, advantages per token, then optimizer steps over mini-batches and epochs."""
 
 import math
 import time
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from spmd_rl.algorithms.choice import Algorithm
+from spmd_rl.algorithms.estimator import AdvantageEstimator
 from spmd_rl.balance.distribute import MiniBatch
-from spmd_rl.config.schema import Config
 from spmd_rl.engine.actor import Actor
-from spmd_rl.engine.credit import Credit
 from spmd_rl.engine.critic import Critic
-from spmd_rl.engine.figures import average
-from spmd_rl.engine.flops import peak_flops, training_flops
+from spmd_rl.engine.flops import usage_metrics
 from spmd_rl.engine.learner import Learner
 from spmd_rl.engine.micro_batch import MicroBatch, to_device
-from spmd_rl.engine.models import Models, Sources
 from spmd_rl.engine.optimizer import learning_rate
 from spmd_rl.engine.sharded_model import ShardedModel
+from spmd_rl.metrics import average
 from spmd_rl.models.lora import adapters_off
-from spmd_rl.parallel.topology import Trainers
-from spmd_rl.runtime.status import status
 
-Steps = list[list[MicroBatch]]
+Steps = list[list[MicroBatch]]  # the micro-batches of each optimizer step
 
 
+@dataclass
 class Updater:
-    """Metrics are means over a rollout's optimizer steps, and the same on all ranks."""
+    """Trains the actor and any critic. Metrics are means over a rollout's optimizer steps, the same on all ranks."""
 
-    def __init__(
-        self, config: Config, sources: Sources, algorithm: Algorithm, total_steps: int, trainers: Trainers
-    ) -> None:
-        self._config, self._total_steps, self._ranks = config, total_steps, trainers.dp_group
-        self.models = Models(config, sources, trainers)
-        self.policy, self.actor = self.models.policy, Actor(self.models.policy, config, algorithm.loss)
-        self.critic = Critic(self.models.critic, config) if self.models.critic else None
+    actor: Actor
+    critic: Critic | None
+    reference: ShardedModel | None  # with LoRA, the policy itself
+    teacher: ShardedModel | None
+    estimator: AdvantageEstimator
+    total_steps: int
+    critic_warmup: int
+    max_response_length: int
+
+    def __post_init__(self) -> None:
+        self.policy = self.actor.model
         self.learners: list[Learner] = [self.actor, self.critic] if self.critic else [self.actor]
-        self._credit = Credit(config.algorithm, algorithm, trainers.dp_group)
+        # The reference is left out, since it has the policy's shape.
+        self.models = [*(learner.model for learner in self.learners), *filter(None, [self.teacher])]
+        self._ranks = self.policy.trainers.dp_group
+        self._phase = self._ranks.status.phase
 
     def update(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
         steps = [self._prepare(mini_batch) for mini_batch in mini_batches]
         self._run_frozen_passes(steps)
-        metrics = self._credit.assign(_flat(steps)) | self._update_critic(steps, step) | self._update_actor(steps, step)
-        return metrics | average([{"perf/rank_imbalance": mini_batch.imbalance} for mini_batch in mini_batches])
+        metrics = self._add_token_advantages(_flat(steps)) if self.estimator.needs_tokens else {}
+        metrics |= self._update_critic(steps, step) | self._update_actor(steps, step)
+        return metrics | average({"perf/rank_imbalance": mini_batch.imbalance} for mini_batch in mini_batches)
 
-    def sft_step(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
-        [micro_batches], start = map(self._prepare, mini_batches), time.perf_counter()
-        with status.phase("update_actor"), self.policy.on_device(is_training=True):
-            return self.actor.sft_step(micro_batches, self._lr(self.actor, step)) | self._usage(micro_batches, start)
+    def sft_step(self, mini_batch: MiniBatch, step: int) -> dict[str, float]:
+        micro_batches = self._prepare(mini_batch)
+        start = time.perf_counter()
+        with self._phase("update_actor"), self.policy.on_device(is_training=True):
+            metrics = self.actor.sft_step(micro_batches, self._lr(self.actor, step))
+            return metrics | usage_metrics(self.policy, micro_batches, 1, start)
 
     def log_likelihood(self, mini_batch: MiniBatch) -> float:
-        """Of the trained tokens of all ranks."""
-        _freeze("old", self.policy, micro_batches := self._prepare(mini_batch))
-        return sum(self._ranks.gather(sum(float(micro.frozen["old"].sum()) for micro in micro_batches)))
+        """The summed log-probs of the trained tokens of all ranks."""
+        micro_batches = self._prepare(mini_batch)
+        _add_outputs("old", self.policy, micro_batches)
+        return sum(self._ranks.gather(sum(float(micro.arrays["old"].sum()) for micro in micro_batches)))
 
     def tensor_state(self) -> dict[str, Any]:
         return self.actor.tensor_state() | ({"critic": self.critic.tensor_state()} if self.critic else {})
 
     def counters(self) -> dict[str, Any]:
-        adapts = self._config.algorithm.kl_ctrl.type == "adaptive"
-        counters = {learner.name: learner.counters() for learner in self.learners}
-        return counters | ({"kl_coef": self._credit.kl_coef} if adapts else {})
+        counters: dict[str, Any] = {learner.name: learner.counters() for learner in self.learners}
+        if self.estimator.config.kl_ctrl.type == "adaptive":
+            counters["kl_coef"] = self.estimator.kl_coef
+        return counters
 
     def restore_counters(self, state: dict[str, Any]) -> None:
-        """A run that goes on with another algorithm may lack some."""
-        state = self.counters() | {name: state[name] for name in self.counters() if name in state}
+        """Restores those that `state` has. A run that goes on with another algorithm may lack some."""
+        state = {name: state.get(name, value) for name, value in self.counters().items()}
         for learner in self.learners:
             learner.restore_counters(state[learner.name])
-        self._credit.kl_coef = state.get("kl_coef", self._credit.kl_coef)
+        self.estimator.kl_coef = state.get("kl_coef", self.estimator.kl_coef)
 
     def _prepare(self, step: MiniBatch) -> list[MicroBatch]:
-        return [to_device(rows, step, self._config, self._ranks.device) for rows in step.micro_batches]
+        config = self.actor.config
+        return [to_device(rows, step, config, self.max_response_length, self._ranks.device) for rows in step.micro_batches]
 
     def _lr(self, learner: Learner, step: int) -> float:
-        return learning_rate(learner.settings.optim, step, self._total_steps)
+        return learning_rate(learner.config.optim, step, self.total_steps)
 
     def _run_frozen_passes(self, steps: Steps) -> None:
-        models = self.models
         # The first mini-batch's own forward gives its old log-probs, unless its rewards depend on them.
-        if later := _flat(steps if self._config.algorithm.use_kl_in_reward else steps[1:]):
-            with status.phase("old_log_prob"):
-                _freeze("old", self.policy, later)
-        if models.reference:
-            with (
-                status.phase("ref"),
-                adapters_off(self.policy.model) if models.reference is self.policy else nullcontext(),
-            ):
-                _freeze("reference", models.reference, _flat(steps))
-        for name, model in (("teacher", models.teacher), ("values", models.critic)):
+        if later := _flat(steps if self.estimator.config.use_kl_in_reward else steps[1:]):
+            with self._phase("old_log_prob"):
+                _add_outputs("old", self.policy, later)
+        if self.reference:
+            with self._phase("ref"), adapters_off(self.policy.model) if self.reference is self.policy else nullcontext():
+                _add_outputs("reference", self.reference, _flat(steps))
+        for name, model in (("teacher", self.teacher), ("values", self.critic and self.critic.model)):
             if model:
-                with status.phase(name):
-                    _freeze(name, model, _flat(steps))
+                with self._phase(name):
+                    _add_outputs(name, model, _flat(steps))
+
+    def _add_token_advantages(self, micro_batches: list[MicroBatch]) -> dict[str, float]:
+        rows = _joined([micro.rows for micro in micro_batches])
+        tokens = _joined([micro.arrays for micro in micro_batches])
+        added, metrics = self.estimator.per_token(rows, tokens, self._ranks.gather)
+        for name, values in added.items():
+            parts = values.to(self._ranks.device).split([len(micro.weights) for micro in micro_batches])
+            for micro, part in zip(micro_batches, parts, strict=True):
+                micro.arrays[name] = part
+        return metrics
 
     def _update_critic(self, steps: Steps, step: int) -> dict[str, float]:
         if not self.critic:
             return {}
         lr = self._lr(self.critic, step)
-        with status.phase("update_critic"), self.critic.model.on_device(is_training=True):
-            results = [self.critic.fit(each, lr) for each in steps * self._config.actor.ppo_epochs]
+        with self._phase("update_critic"), self.critic.model.on_device(is_training=True):
+            results = [self.critic.fit(each, lr) for each in steps * self.actor.config.ppo_epochs]
         return average(results) | {"critic/lr": lr}
 
     def _update_actor(self, steps: Steps, step: int) -> dict[str, float]:
-        lr, start = self._lr(self.actor, step), time.perf_counter()
-        with status.phase("update_actor"), self.policy.on_device(is_training=True):
-            if step < self._config.trainer.critic_warmup:
-                return self.actor.watch(steps[0])
-            schedule = enumerate(steps * self._config.actor.ppo_epochs)
-            results = [self.actor.reinforce(each, lr, weights_are_samplers=number == 0) for number, each in schedule]
-            usage = self._usage(_flat(steps), start)
+        lr = self._lr(self.actor, step)
+        epochs = self.actor.config.ppo_epochs
+        start = time.perf_counter()
+        with self._phase("update_actor"), self.policy.on_device(is_training=True):
+            if step < self.critic_warmup:
+                return self.actor.measure(steps[0], version=step - 1)
+            results = [self.actor.policy_step(each, lr, step - 1, n == 0) for n, each in enumerate(steps * epochs)]
+            usage = usage_metrics(self.policy, _flat(steps), epochs, start)
         skipped = sum(not math.isfinite(result["actor/grad_norm"]) for result in results)
         return average(results) | usage | {"actor/lr": lr, "actor/skipped_updates": skipped}
 
-    def _usage(self, micro_batches: list[MicroBatch], start: float) -> dict[str, float]:
-        if self._ranks.device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds, rows = time.perf_counter() - start, [micro.row for micro in micro_batches if len(micro.weights)]
-        tokens, flops = sum(len(row.token_ids) for row in rows), training_flops(self.policy.model, rows)
-        tokens, flops = map(sum, zip(*self._ranks.gather((tokens, flops)), strict=True))
-        usage: dict[str, float] = {"perf/computed_tokens": tokens, "perf/micro_batches": len(micro_batches)}
-        if peak := peak_flops(self._ranks.device):
-            possible = seconds * peak * self.policy.trainers.everyone.size
-            usage["perf/mfu/actor"] = flops * self._config.actor.ppo_epochs / possible
-        return usage
-
 
 @torch.no_grad()
-def _freeze(name: str, model: ShardedModel, micro_batches: list[MicroBatch]) -> None:
+def _add_outputs(name: str, model: ShardedModel, micro_batches: list[MicroBatch]) -> None:
     with model.on_device():
         for micro in micro_batches:
-            micro.frozen[name] = micro.counted(model.predict(micro.row)[0])
-            status.progress()
+            micro.arrays[name] = micro.counted(model.predict(micro.packed)[0])
+            model.trainers.everyone.status.progress()
         model.release_gathered()
+
+
+def _joined(parts: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """The tensors that all parts have, concatenated on the host."""
+    names = [name for name in parts[0] if all(name in part for part in parts)]
+    return {name: torch.cat([part[name] for part in parts]).cpu() for name in names}
 
 
 def _flat(steps: Steps) -> list[MicroBatch]:

@@ -10,11 +10,11 @@ import numpy as np
 from spmd_rl.config.derived import is_multi_turn
 from spmd_rl.config.schema import Config
 from spmd_rl.console import say
-from spmd_rl.data.prompts import has_responses
+from spmd_rl.data.tasks import has_responses
 from spmd_rl.data.table import Table
 from spmd_rl.errors import RunError, Stopped, UsageError
 from spmd_rl.jobs.inputs import describe_prompts, load_prompts, sampling_recipe
-from spmd_rl.jobs.validation import combine_tallies
+from spmd_rl.run.validation import combine_tallies
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks

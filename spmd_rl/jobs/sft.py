@@ -9,15 +9,15 @@ from spmd_rl.balance.distribute import MiniBatch
 from spmd_rl.config.schema import Config
 from spmd_rl.console import say
 from spmd_rl.data.conversations import ConversationReader, ConversationTokeniser
-from spmd_rl.data.prompts import PromptSet
+from spmd_rl.data.tasks import PromptSet
 from spmd_rl.data.table import Table
 from spmd_rl.engine.updater import Updater
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.experience import to_batch
 from spmd_rl.jobs.inputs import describe_prompts
-from spmd_rl.jobs.loop import Loop, run_loop
+from spmd_rl.run.loop import Loop, run_loop
 from spmd_rl.jobs.run_plan import RunPlan
-from spmd_rl.jobs.script import Script
+from spmd_rl.rollout.agent.setup import Script
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.rollout.collector import Rollout

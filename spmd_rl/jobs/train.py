@@ -8,9 +8,9 @@ import torch
 from spmd_rl.balance.distribute import MiniBatch
 from spmd_rl.config.schema import Config
 from spmd_rl.jobs.experience import add_advantages, to_batch
-from spmd_rl.jobs.loop import Loop, run_loop
+from spmd_rl.run.loop import Loop, run_loop
 from spmd_rl.jobs.train_plan import TrainPlan
-from spmd_rl.jobs.validation import validate
+from spmd_rl.run.validation import validate
 from spmd_rl.models.instantiate import NamedTensors
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.rollout.collector import Collector

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM
-from transformers.core_model_loading import revert_weight_conversion
 
 from spmd_rl.errors import UsageError
 from spmd_rl.models.fetch import weight_files
-from spmd_rl.models.lora import adapter_tensors, merge_adapters, plain_name
-from spmd_rl.models.source import ModelSource
+from spmd_rl.models.lora import add_adapters, adapter_tensors, merge_adapters, plain_name
+from spmd_rl.models.source import ModelSource, ModelSources
+from spmd_rl.models.spec import ModelSpec
+from spmd_rl.config.schema import ModelConfig
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -24,21 +25,16 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
-def native_attention(config: Any) -> str | None:
-    """transformers' default drops an attention soft cap without a word; its eager attention keeps it."""
-    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
-
-
 def load_model(
     source: ModelSource, dtype: torch.dtype | None = None, kind: Any = AutoModelForCausalLM, needs_head: bool = True
 ) -> Any:
-    """On the host. In its stored dtype (None) it is a map of the files, which all ranks of a node share."""
+    """Loads the model on the host. In its stored dtype (None) it is a map of the files, which all ranks of a node share."""
     try:
         model, report = kind.from_pretrained(
             source.folder,
             config=copy.deepcopy(source.config),
             dtype=dtype or _stored_dtype(source),
-            attn_implementation=native_attention(source.config),
+            attn_implementation=source.spec.attention_implementation,
             trust_remote_code=source.trust_remote_code,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
@@ -52,10 +48,10 @@ def load_model(
     return model.eval()
 
 
-def skeleton(config: Any, trust_remote_code: bool, kind: Any = AutoModelForCausalLM) -> Any:
+def skeleton(source: ModelSource, kind: Any = AutoModelForCausalLM) -> Any:
     """The model's structure, without memory for its weights."""
     with torch.device("meta"):
-        return kind.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        return kind.from_config(copy.deepcopy(source.config), trust_remote_code=source.trust_remote_code)
 
 
 def with_value_head(model: Any) -> Any:
@@ -81,12 +77,21 @@ def trained_tensors(model: Any) -> dict[str, torch.Tensor]:
     return adapter_tensors(tensors) or tensors
 
 
+def checkpoint_shapes(sources: ModelSources, config: ModelConfig) -> dict[str, dict[str, torch.Tensor]]:
+    """The weights that a run's checkpoints hold, without memory, by how their names begin."""
+    shapes = {"model.": trained_tensors(add_adapters(skeleton(sources.policy), config))}
+    if sources.critic:
+        shapes["critic.model."] = trained_tensors(with_value_head(skeleton(sources.critic)))
+    return shapes
+
+
 def as_on_disk(
     model: Any, names: Iterable[str], fetch: Callable[[list[str]], dict[str, torch.Tensor]]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Fetches a layer at a time, merges its adapters, and undoes what transformers fuses or renames in memory."""
+    spec = ModelSpec.of(model.config)
     for _, layer in groupby(names, key=_layer_of):
-        yield from revert_weight_conversion(model, merge_adapters(model, fetch(list(layer)))).items()
+        yield from spec.names_on_disk(model, merge_adapters(model, fetch(list(layer)))).items()
 
 
 def some_of(names: list[str]) -> str:
@@ -99,7 +104,7 @@ def _layer_of(name: str) -> list[str]:
 
 
 def _stored_dtype(source: ModelSource) -> torch.dtype | str:
-    """From the files: config.json may name a narrower type than they hold."""
+    """The commonest dtype in the files. config.json may name a narrower type than they hold."""
     file = weight_files(source.folder)[0]
     if file.suffix != ".safetensors":
         return "auto"

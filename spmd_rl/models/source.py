@@ -3,6 +3,7 @@
 import copy
 import difflib
 import json
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,11 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.models.fetch import model_folder, weight_files
-from spmd_rl.runtime.status import status
+from spmd_rl.models.spec import ModelSpec
 from spmd_rl.storage import fingerprint, read_json
+
+_IDENTIFYING_FILES: tuple[str, ...] = ("config.json", "generation_config.json", "tokenizer.json")
+_IDENTIFYING_FILES += ("tokenizer_config.json", "chat_template.jinja",)
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -32,7 +36,7 @@ class ModelSource:
             stored = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
             self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:
-            hint = " Set model.trust_remote_code=true if you trust it." * ("trust_remote_code" in str(error))
+            hint = " Set model.trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else ""
             raise UsageError(f"{self.key}: cannot load {self.name}: {str(error).splitlines()[0]}{hint}") from error
         self.config = _overridden(stored, settings.override_config)
         before = stored.to_dict()
@@ -47,9 +51,13 @@ class ModelSource:
     def text_config(self) -> Any:
         return self.config.get_text_config()
 
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.of(self.config)
+
     @property
     def context_length(self) -> int | None:
-        """None for a model without a limit on positions."""
+        """The model's number of positions, or None if it has no limit."""
         positions = getattr(self.text_config, "max_position_embeddings", None)
         rope = getattr(self.text_config, "rope_parameters", None) or {}
         if positions and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
@@ -59,19 +67,27 @@ class ModelSource:
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        """config.json, generation_config.json and the tokenizer often disagree; any of theirs ends a turn."""
+        """The tokens that end a turn: all that config.json, generation_config.json or the tokenizer names."""
         generation = read_json(self.folder / "generation_config.json") or {}
         named = (getattr(self.text_config, "eos_token_id", None), generation.get("eos_token_id"))
         lists = [ids if isinstance(ids, list) else [ids] for ids in (*named, self.tokenizer.eos_token_id)]
         return frozenset(token for ids in lists for token in ids if token is not None)
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
-        """A model with a padded vocabulary can sample ids that have no text."""
+        """The text of the ids. It leaves out those of a padded vocabulary, which have none."""
         known = [token for token in token_ids if token < self._known_tokens]
         return self.tokenizer.decode(known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
+    def max_length(self, wanted: int, max_model_len: int | None) -> int:
+        """The most tokens in a sequence: those wanted, as far as rollout.max_model_len and the model allow."""
+        if max_model_len and self.context_length and max_model_len > self.context_length:
+            raise UsageError(
+                f"rollout.max_model_len is {max_model_len}, but the model has only {self.context_length} positions"
+            )
+        return min(filter(None, (wanted, max_model_len, self.context_length)))
+
     def companion(self, path: str, key: str, longest: int) -> "ModelSource":
-        """Another model that is to read this one's token ids."""
+        """Opens another model, and checks that it can read this one's token ids."""
         other = ModelSource(ModelConfig(path, self.trust_remote_code), key)
         ours, theirs = self.tokenizer.get_vocab(), other.tokenizer.get_vocab()
         if odd := min((token for token in ours if ours[token] != theirs.get(token)), key=ours.get, default=None):
@@ -83,22 +99,14 @@ class ModelSource:
         return other
 
     def fetch_weights(self) -> None:
-        with status.waiting():  # a download may take longer than the stall timeout, and has timeouts of its own
-            self.folder = self._fetch(with_weights=True)
+        self.folder = self._fetch(with_weights=True)
 
     def fingerprint(self) -> str:
-        names = (
-            "config.json",
-            "generation_config.json",
-            "tokenizer.json",
-            "tokenizer_config.json",
-            "chat_template.jinja",
-        )
-        present = [self.folder / name for name in names if (self.folder / name).exists()]
+        present = [self.folder / name for name in _IDENTIFYING_FILES if (self.folder / name).exists()]
         return fingerprint(*present, *weight_files(self.folder))
 
     def save_metadata(self, folder: Path, config: Any) -> None:
-        """Everything of a Hugging Face folder but its weights."""
+        """Writes everything of a Hugging Face folder but its weights."""
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         # Copied as it is: transformers refuses to save some generation configs that it loads.
@@ -126,6 +134,19 @@ class ModelSource:
             raise UsageError(f"model.custom_chat_template, line {error.lineno}: {error.message}") from error
         except Exception:  # no template, or one that wants other messages: the rows will tell
             pass
+
+
+@dataclass(frozen=True)
+class ModelSources:
+    """The models that a run trains with, and the most tokens in a sequence, which all of them can read."""
+
+    policy: ModelSource
+    critic: ModelSource | None
+    teacher: ModelSource | None
+    max_length: int
+
+    def each(self) -> list[ModelSource]:
+        return list(dict.fromkeys(filter(None, (self.policy, self.critic, self.teacher))))
 
 
 def _overridden(config: Any, overrides: dict[str, Any]) -> Any:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from spmd_rl.config.schema import Config
-from spmd_rl.config.shape import Shape
+from spmd_rl.config.schema import ActorConfig, RolloutConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.models.spec import ModelSpec
 
-TP_KEY, SP_KEY = "rollout.tensor_model_parallel_size", "actor.ulysses_sequence_parallel_size"
+TP_KEY = "rollout.tensor_model_parallel_size"
+SP_KEY = "actor.ulysses_sequence_parallel_size"
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,7 @@ class ParallelDims:
     sp_size: int = 1
 
     @classmethod
-    def of(cls, config: Config, ranks: int) -> "ParallelDims":
-        rollout, actor = config.rollout, config.actor
+    def of(cls, rollout: RolloutConfig, actor: ActorConfig, ranks: int) -> "ParallelDims":
         sizes = rollout.tensor_model_parallel_size, actor.fsdp_config.fsdp_size, actor.ulysses_sequence_parallel_size
         return cls(ranks, rollout.ranks, *sizes)
 
@@ -41,20 +40,19 @@ class ParallelDims:
 
     @property
     def shards(self) -> int:
-        """That one copy of the weights is cut into."""
+        """The number of ranks that together hold one copy of the weights."""
         return self.fsdp_size if 0 < self.fsdp_size < self.trainers else self.trainers
 
     @property
     def dp_size(self) -> int:
-        """The ranks of one split the same micro-batches along their tokens."""
+        """The number of sp_groups, each of which gets micro-batches of its own."""
         return self.trainers // self.sp_size
 
-    def feeders(self, sampler: int) -> range:
-        """The trainers that send that rank its weights, a part each."""
-        first, end = (
-            self.trainers * (self.rollout_ranks.index(sampler) + n) // len(self.rollout_ranks) for n in (0, 1)
-        )
-        return range(first, max(end, first + 1))
+    def feeders(self, rank: int) -> range:
+        """The trainers that send a rollout rank its weights, a part each."""
+        place = self.rollout_ranks.index(rank)
+        first = self.trainers * place // len(self.rollout_ranks)
+        return range(first, max(first + 1, self.trainers * (place + 1) // len(self.rollout_ranks)))
 
     def describe(self) -> str:
         parts = {
@@ -68,9 +66,9 @@ class ParallelDims:
     def check_ranks(self) -> None:
         _refuse(self.rank_problems())
 
-    def check_models(self, *models: Any) -> None:
-        """Takes the text configs of the models that the trainers run, the policy's first."""
-        _refuse(self.model_problems(*models))
+    def check_models(self, *specs: ModelSpec) -> None:
+        """Takes the models that the trainers run, the policy first."""
+        _refuse(self.model_problems(*specs))
 
     def rank_problems(self) -> Iterator[str]:
         if self.trainers < 1:
@@ -84,16 +82,13 @@ class ParallelDims:
             if count % size:
                 yield f"{key}={size} must divide the number of ranks that {role}, which is {count}"
 
-    def model_problems(self, policy: Any, *others: Any) -> Iterator[str]:
-        for key, size, model in (
-            (TP_KEY, self.tp_size, policy),
-            *((SP_KEY, self.sp_size, model) for model in (policy, *others)),
-        ):
-            if (heads := Shape.of(model).heads) % size:
-                yield f"{key}={size} must divide the {heads} attention heads of the {model.model_type} model"
-        kv_heads = Shape.of(policy).kv_heads
-        if kv_heads % self.tp_size and self.tp_size % kv_heads:
-            yield f"{TP_KEY}={self.tp_size} must divide the model's {kv_heads} KV heads, or be a multiple"
+    def model_problems(self, policy: ModelSpec, *others: ModelSpec) -> Iterator[str]:
+        splits = [(TP_KEY, self.tp_size, policy), *((SP_KEY, self.sp_size, spec) for spec in (policy, *others))]
+        for key, size, spec in splits:
+            if spec.heads % size:
+                yield f"{key}={size} must divide the {spec.heads} attention heads of the {spec.config.model_type} model"
+        if policy.kv_heads % self.tp_size and self.tp_size % policy.kv_heads:
+            yield f"{TP_KEY}={self.tp_size} must divide the model's {policy.kv_heads} KV heads, or be a multiple"
 
 
 def _refuse(problems: Iterator[str]) -> None:

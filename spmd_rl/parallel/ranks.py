@@ -1,8 +1,9 @@
 """A set of ranks that work together, and the collectives on Python objects that stages need."""
 
+import contextlib
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -11,20 +12,24 @@ import torch
 import torch.distributed as dist
 
 from spmd_rl.errors import Stopped
-from spmd_rl.runtime.status import status
+from spmd_rl.runtime.status import Status
 
 T = TypeVar("T")
+# Waits for a slow rank have no limit of their own: the supervisor ends the job when one is dead or stuck.
+NO_TIMEOUT = timedelta(days=20)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """`compute` carries weights and gradients; `control` is on the host, and waits as long as it takes."""
+    """Some ranks, as one of them sees them. `compute` carries weights and gradients; `control` is on the host."""
 
     device: torch.device
     compute: dist.ProcessGroup
     control: dist.ProcessGroup
     store: dist.Store
     compute_timeout: timedelta
+    status: Status  # this rank's
+    all_groups: list[dist.ProcessGroup]  # that the job has made, and that this rank is in
 
     @property
     def rank(self) -> int:
@@ -34,13 +39,37 @@ class Ranks:
     def size(self) -> int:
         return self.control.size()
 
+    def split(self, rows: list[list[int]]) -> "Ranks | None":
+        """Makes a group of each row of ranks, and returns this rank's. All ranks call this together."""
+        compute, _ = dist.new_subgroups_by_enumeration(rows, self.compute_timeout, dist.get_backend(self.compute))
+        control, _ = dist.new_subgroups_by_enumeration(rows, NO_TIMEOUT, "gloo")
+        if not any(self.rank in row for row in rows):
+            return None
+        self.all_groups.extend([compute, control])
+        return replace(self, compute=compute, control=control)
+
+    def new_host_group(self) -> dist.ProcessGroup:
+        """A gloo group over all ranks. A thread that runs collectives needs one of its own."""
+        self.all_groups.append(group := dist.new_group(backend="gloo", timeout=NO_TIMEOUT))
+        return group
+
+    def abort(self) -> None:
+        """Makes the job's collectives raise, also those that are waiting on another thread."""
+        for group in list(self.all_groups):
+            if dist.get_backend(group) == "nccl":
+                group.abort()
+                continue
+            for peer in set(range(group.size())) - {group.rank()}:
+                with contextlib.suppress(RuntimeError):  # gloo has no abort, but a timeout closes its connections
+                    group.recv([torch.zeros(1)], peer, 1).wait(timedelta(milliseconds=1))
+
     def barrier(self) -> None:
         self.gather(None)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [None] * self.size
-        with status.waiting():
+        with self.status.waiting():
             dist.all_gather_object(values, value, group=self.control)
         return values
 
@@ -49,7 +78,7 @@ class Ranks:
         parts = [pickle.dumps(value) for value in outgoing]
         sent_sizes = torch.tensor([len(part) for part in parts])
         sizes = torch.empty_like(sent_sizes)
-        with status.waiting():
+        with self.status.waiting():
             dist.all_to_all_single(sizes, sent_sizes, group=self.control)
             sent = torch.frombuffer(bytearray(b"".join(parts)), dtype=torch.uint8)
             received = torch.empty(int(sizes.sum()), dtype=torch.uint8)
@@ -62,12 +91,12 @@ class Ranks:
         return self.gather(result)[0]
 
     def stop_if_asked(self) -> None:
-        """Raises on all ranks or on none."""
-        if any(self.gather(status.stop_requested.is_set())):
+        """Raises Stopped on all ranks if any was asked to stop."""
+        if any(self.gather(self.status.stop_requested.is_set())):
             raise Stopped
 
     def counter(self) -> "SharedCounter":
-        """All ranks call this together."""
+        """A new counter. All ranks call this together."""
         return SharedCounter(self.store, f"counter/{self.on_first(lambda: self.store.add('counters', 1))}")
 
     def share_out(self, total: int) -> Iterator[int]:

@@ -11,16 +11,16 @@ import torch
 import torch.distributed as dist
 
 from spmd_rl.parallel.buckets import Bucket, Entry, empty_buffer, flatten, unflatten
+from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology
-from spmd_rl.runtime.status import status
 
 
 def send_weights(topology: Topology, buckets: Iterable[Bucket]) -> None:
-    world, layout = topology.world, topology.dims
-    fed = {sampler: feeders for sampler in layout.rollout_ranks if world.rank in (feeders := layout.feeders(sampler))}
+    world, dims = topology.world, topology.dims
+    fed = {sampler: feeders for sampler in dims.rollout_ranks if world.rank in (feeders := dims.feeders(sampler))}
 
     def announce(entries: list[Entry]) -> None:
-        with status.waiting():
+        with world.status.waiting():
             for sampler in (sampler for sampler, feeders in fed.items() if feeders[0] == world.rank):
                 dist.send_object_list([entries], sampler, group=world.control)
 
@@ -28,7 +28,7 @@ def send_weights(topology: Topology, buckets: Iterable[Bucket]) -> None:
         entries, buffer = flatten(bucket, world.device)
         announce(entries)
         parts = {sampler: _parts(buffer, feeders)[world.rank] for sampler, feeders in fed.items()}
-        _complete([dist.isend(part, sampler, group=world.compute) for sampler, part in parts.items()])
+        _complete(world, [dist.isend(part, sampler, group=world.compute) for sampler, part in parts.items()])
     announce([])
 
 
@@ -36,12 +36,12 @@ def receive_weights(topology: Topology) -> Iterator[tuple[str, torch.Tensor]]:
     world, feeders = topology.world, topology.dims.feeders(topology.world.rank)
     message: list[Any] = [None]
     while True:
-        with status.waiting():
+        with world.status.waiting():
             dist.recv_object_list(message, feeders[0], group=world.control)
         if not (entries := message[0]):
             return
         buffer = empty_buffer(entries, world.device)
-        _complete([dist.irecv(part, feeder, group=world.compute) for feeder, part in _parts(buffer, feeders).items()])
+        _complete(world, [dist.irecv(part, feeder, group=world.compute) for feeder, part in _parts(buffer, feeders).items()])
         yield from unflatten(entries, buffer)
 
 
@@ -49,7 +49,7 @@ def _parts(buffer: torch.Tensor, feeders: range) -> dict[int, torch.Tensor]:
     return dict(zip(feeders, buffer.tensor_split(len(feeders)), strict=True))
 
 
-def _complete(transfers: list[Any]) -> None:
+def _complete(world: Ranks, transfers: list[Any]) -> None:
     for transfer in transfers:
         transfer.wait()
-    status.progress()
+    world.status.progress()

@@ -1,39 +1,47 @@
-"""Joins the other ranks, through torchrun's store or alone."""
+"""Joins the other ranks: through torchrun's store, through the caller's own process group, or alone."""
 
 import os
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from spmd_rl.console import warn
-from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.parallel.ranks import NO_TIMEOUT, Ranks
 from spmd_rl.runtime.environment import ranks_on_node
+from spmd_rl.runtime.status import Status
 
-# Waits for a slow rank have no limit of their own: the supervisor ends the job when one is dead or stuck.
-NO_TIMEOUT = timedelta(days=20)
 _JOIN_SECONDS = 1800
 
 
-def join(collective_timeout: float = 3600) -> Ranks:
+@contextmanager
+def join(status: Status, collective_timeout: float = 3600) -> Iterator[Ranks]:
+    """Gives all ranks of the job, and afterwards destroys every process group that was made for it."""
     store, rank, size = _open_store()
-    device, timeout = _claim_device(), timedelta(seconds=collective_timeout)
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=dist.PrefixStore("groups", store),
-        rank=rank,
-        world_size=size,
-        timeout=timeout,
-    )
-    assert dist.group.WORLD is not None
-    return Ranks(device, compute=dist.group.WORLD, control=new_host_group(), store=store, compute_timeout=timeout)
-
-
-def new_host_group() -> dist.ProcessGroup:
-    """A gloo group over all ranks. A thread that runs collectives needs one of its own."""
-    return dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+    store = dist.PrefixStore(_agree_on_attempt(store, rank, size), store)
+    device = _claim_device()
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    timeout = timedelta(seconds=collective_timeout)
+    if dist.is_initialized():
+        compute = dist.new_group(backend=backend, timeout=timeout)
+    else:
+        groups = dist.PrefixStore("groups", store)
+        dist.init_process_group(backend, store=groups, rank=rank, world_size=size, timeout=timeout)
+        compute = dist.group.WORLD
+    control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+    ranks = Ranks(device, compute, control, store, timeout, status, all_groups=[compute, control])
+    try:
+        yield ranks
+    finally:
+        ranks.abort()
+        while ranks.all_groups:
+            dist.destroy_process_group(ranks.all_groups.pop())
+        _clear_sharding_prop_cache()  # DTensor's, which would give a later job the meshes of this one
 
 
 def ranks_per_gpu() -> int:
@@ -41,14 +49,16 @@ def ranks_per_gpu() -> int:
 
 
 def _open_store() -> tuple[dist.Store, int, int]:
+    """The store, this rank's number, and how many there are."""
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
         return dist.HashStore(), 0, 1
-    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=_JOIN_SECONDS)))
-    return dist.PrefixStore(_agree_on_attempt(store, rank, size), store), rank, size
+    return next(dist.rendezvous("env://", timeout=timedelta(seconds=_JOIN_SECONDS)))
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
-    """A fresh key prefix. The store outlives torchrun's restarts, and nodes count restarts differently."""
+    """A fresh key prefix. The store outlives a job and torchrun's restarts, and nodes count restarts differently."""
     token = uuid.uuid4().hex
     if rank > 0:
         store.set(f"spmd_rl/hello/{rank}", token)

@@ -1,15 +1,13 @@
 """The process groups of a job's parallel dimensions, as one rank sees them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.parallel.rendezvous import NO_TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -39,12 +37,19 @@ class Topology:
         dims.check_ranks()
         self.world = world
         self.dims = dims
+        made: dict[str, Ranks | None] = {str([list(range(world.size))]): world}
+
+        def own_row(grid: np.ndarray) -> Ranks | None:
+            if (name := str(grid.tolist())) not in made:
+                made[name] = world.split(grid.tolist())
+            return made[name]
+
         trainers = np.arange(dims.trainers)
         copies = trainers.reshape(-1, dims.shards)
         sp_groups = trainers.reshape(-1, dims.sp_size)
-        found = [_own_row(world, grid) for grid in (trainers[None], copies, copies.T, sp_groups, sp_groups.T)]
+        found = list(map(own_row, (trainers[None], copies, copies.T, sp_groups, sp_groups.T)))
         self.trainers = Trainers(*filter(None, found)) if all(found) else None
-        self.tp_group = _own_row(world, np.array(dims.rollout_ranks).reshape(-1, dims.tp_size))
+        self.tp_group = own_row(np.array(dims.rollout_ranks).reshape(-1, dims.tp_size))
 
     @property
     def engine_number(self) -> int:
@@ -56,12 +61,3 @@ class Topology:
         return self.tp_group is not None and self.tp_group.rank == 0
 
 
-def _own_row(world: Ranks, grid: np.ndarray) -> Ranks | None:
-    return world if grid.shape == (1, world.size) else _new_groups(world, tuple(map(tuple, grid.tolist())))
-
-
-@cache
-def _new_groups(world: Ranks, rows: tuple[tuple[int, ...], ...]) -> Ranks | None:
-    compute, _ = dist.new_subgroups_by_enumeration(rows, timeout=world.compute_timeout)
-    control, _ = dist.new_subgroups_by_enumeration(rows, timeout=NO_TIMEOUT, backend="gloo")
-    return replace(world, compute=compute, control=control) if any(world.rank in row for row in rows) else None

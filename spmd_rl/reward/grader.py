@@ -7,7 +7,7 @@ from typing import Any
 import math_verify
 
 from spmd_rl.reward.answers import as_number, expected_answer, final_answer, literal_answer
-from spmd_rl.reward.sources import verl_rule
+from spmd_rl.compat.verl.rewards import verl_rule
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 

@@ -13,7 +13,7 @@ from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.instantiate import compute_dtype, load_model
 from spmd_rl.models.source import ModelSource
 from spmd_rl.reward.worker import as_score
-from spmd_rl.types import Prompt, Sample, Score
+from spmd_rl.types import Task, Trajectory, Score
 
 _KEY = "reward.reward_model.model_path"
 # One at a time on a CPU: rounding depends on what shares a batch, and a run there must repeat bit for bit.
@@ -41,10 +41,10 @@ class RewardModel:
             self._model = load_model(self._source, dtype, AutoModelForSequenceClassification).to(self._device)
             self._model.config.get_text_config().use_cache = False
 
-    async def score(self, prompt: Prompt, sample: Sample) -> Score:
-        """Samples that end while a batch runs make up the next."""
+    async def score(self, task: Task, trajectory: Trajectory) -> Score:
+        """Scores in batches: the trajectories that end while one runs make up the next."""
         try:
-            inputs = self._encode(prompt, sample)
+            inputs = self._encode(task, trajectory)
         except Exception as error:
             return Score(failure="error", detail=f"the reward model cannot read the conversation: {error}")
         loop = asyncio.get_running_loop()
@@ -55,16 +55,16 @@ class RewardModel:
                 values = await asyncio.to_thread(self._forward, [inputs for inputs, _ in batch])
                 for (_, future), value in zip(batch, values, strict=True):
                     future.set_result(value)
-        return as_score(result.result(), sample.text)
+        return as_score(result.result(), trajectory.text)
 
-    def _encode(self, prompt: Prompt, sample: Sample) -> dict[str, list[int]]:
+    def _encode(self, task: Task, trajectory: Trajectory) -> dict[str, list[int]]:
         """Without a chat template, prompt and response are a pair of texts."""
         tokenizer, limit = self._source.tokenizer, self._source.context_length
         if tokenizer.chat_template:
-            inputs = {"input_ids": self._chat.whole_conversation(sample.conversation(prompt))}
+            inputs = {"input_ids": self._chat.whole_conversation(trajectory.transcript(task))}
         else:
-            question = "\n".join(message["content"] for message in prompt.messages)
-            pair = tokenizer([question], [sample.text], split_special_tokens=True)  # as lists, "" is still a text
+            question = "\n".join(message["content"] for message in task.messages)
+            pair = tokenizer([question], [trajectory.text], split_special_tokens=True)  # as lists, "" is still a text
             inputs = {name: rows[0] for name, rows in pair.items()}
         if len(ids := inputs["input_ids"]) > min(limit or len(ids), tokenizer.model_max_length):
             raise ValueError(f"its {len(ids)} tokens are too many. Lower data.max_response_length")

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from spmd_rl.config.derived import reward_weights
-from spmd_rl.config.schema import Config, RewardFunctionConfig
+from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
+from spmd_rl.in_memory import InMemory
+from spmd_rl.usercode import describe_function
 from spmd_rl.reward.answers import final_answer
 from spmd_rl.reward.model import RewardModel
 from spmd_rl.reward.scorer import Scorer
-from spmd_rl.reward.sources import verl_rule
+from spmd_rl.compat.verl.rewards import verl_rule
 from spmd_rl.reward.worker import as_score
-from spmd_rl.types import Group, Prompt, Sample, Score
+from spmd_rl.types import Group, Task, Trajectory, Score
 
 # The first of these says what is right, and an episode's own reward stands in for it.
 _MAIN = ("custom", "grader", "episode")
@@ -21,35 +22,42 @@ _GRADERS = {"builtin": "compute_score", "verl": "score_as_verl"}
 
 
 class Rewards:
-    def __init__(self, config: Config, device: torch.device) -> None:
-        reward, self._weights = config.reward, reward_weights(config)
-        self._main = next((name for name in _MAIN if name in self._weights), None)
+    def __init__(self, config: RewardConfig, weights: dict[str, float], trust_remote_code: bool, device: torch.device) -> None:
+        """`weights` names the rewards in use."""
+        self._weights = weights
+        from_python = [name for name, function in config.functions.items() if isinstance(function.path, InMemory)]
+        self._main = next((name for name in (*_MAIN, *from_python) if name in weights), None)
         self._scorers = {
-            name: Scorer(reward, function, key, is_for_groups=name == "group")
+            name: Scorer(config, function, key, is_for_groups=name == "group")
             for name, (function, key) in _functions(config).items()
             if name in self._weights
         }
-        path = reward.reward_model.model_path
-        self._model = RewardModel(path, config.model.trust_remote_code, device) if path else None
+        path = config.reward_model.model_path
+        self._model = RewardModel(path, trust_remote_code, device) if path else None
 
     async def start(self) -> None:
         """Raises UsageError if a function cannot be loaded or called."""
         for scorer in self._scorers.values():
             await scorer.start()
 
+    def close(self) -> None:
+        for scorer in self._scorers.values():
+            scorer.close()
+        self._model = None
+
     def load_model(self) -> None:
         if self._model:
             self._model.load()
 
-    async def score(self, prompt: Prompt, sample: Sample, from_episode: Any = None) -> Score:
+    async def score(self, task: Task, trajectory: Trajectory, from_episode: Any = None) -> Score:
         async def part(name: str) -> Score:
             if name == "episode" or (name == self._main and from_episode is not None):
-                return as_score(0 if from_episode is None else from_episode, sample.text)
-            return await (self._model if self._model and name == "model" else self._scorers[name]).score(prompt, sample)
+                return as_score(0 if from_episode is None else from_episode, trajectory.text)
+            return await (self._model if self._model and name == "model" else self._scorers[name]).score(task, trajectory)
 
         names = [name for name in self._weights if name != "group"]
         parts = [await part(names[0])] if len(names) == 1 else await asyncio.gather(*map(part, names))
-        total = Score(0.0, None if names else final_answer(sample.text))
+        total = Score(0.0, None if names else final_answer(trajectory.text))
         for name, score in zip(names, parts, strict=True):
             total = self._add(total, name, score)
         return total
@@ -58,11 +66,11 @@ class Rewards:
         """Adds the judge's part. A group from a checkpoint may have it already."""
         if "group" not in self._scorers:
             return
-        if samples := [s for s in group.samples if s.score.value is not None and "group" not in s.score.metrics]:
-            for sample, score in zip(
-                samples, await self._scorers["group"].score_group(group.prompt, samples), strict=True
-            ):
-                sample.score = self._add(sample.score, "group", score)
+        scored = (each for each in group.trajectories if each.score.value is not None)
+        if trajectories := [each for each in scored if "group" not in each.score.metrics]:
+            scores = await self._scorers["group"].score_group(group.task, trajectories)
+            for trajectory, score in zip(trajectories, scores, strict=True):
+                trajectory.score = self._add(trajectory.score, "group", score)
 
     def _add(self, total: Score, name: str, part: Score) -> Score:
         if total.value is None or part.value is None:
@@ -73,21 +81,20 @@ class Rewards:
             metrics = part.metrics if is_alone else {"acc": part.value, **entries, name: part.value}
         else:
             metrics = {name: part.value} | {f"{name}/{entry}": value for entry, value in part.metrics.items()}
-        answer = part.answer if name == next(iter(self._weights)) else total.answer
+        answer = part.answer if name == (self._main or next(iter(self._weights))) else total.answer
         return Score(total.value + self._weights[name] * part.value, answer, total.metrics | metrics)
 
 
-def describe_rewards(config: Config, data_source: str) -> str:
-    rule = verl_rule(data_source) if config.reward.grader == "verl" else None
+def describe_rewards(config: RewardConfig, weights: dict[str, float], data_source: str) -> str:
+    rule = verl_rule(data_source) if config.grader == "verl" else None
     grader = f"verl's rule ({rule.summary})" if rule else "the built-in grader"
-    names = {name: f"{function.name} in {function.path}" for name, (function, _) in _functions(config).items()}
-    names |= {"grader": grader, "episode": "0", "model": str(config.reward.reward_model.model_path)}
-    return " + ".join(f"{weight:g} x " * (weight != 1) + names[name] for name, weight in reward_weights(config).items())
+    names = {name: describe_function(function.path, function.name) for name, (function, _) in _functions(config).items()}
+    names |= {"grader": grader, "episode": "0", "model": str(config.reward_model.model_path)}
+    return " + ".join(names[name] if weight == 1 else f"{weight:g} x {names[name]}" for name, weight in weights.items())
 
 
-def _functions(config: Config) -> dict[str, tuple[RewardFunctionConfig, str]]:
-    """And the section that names each."""
-    reward = config.reward
+def _functions(reward: RewardConfig) -> dict[str, tuple[RewardFunctionConfig, str]]:
+    """Each reward function by name, with the section of the config that names it."""
     return {
         "custom": (reward.custom_reward_function, "reward.custom_reward_function"),
         "grader": (RewardFunctionConfig(name=_GRADERS[reward.grader]), "the built-in grader"),

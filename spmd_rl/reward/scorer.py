@@ -14,7 +14,7 @@ from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.reward.worker import WorkerSpec, frame, receive, timed_out
 from spmd_rl.runtime.environment import cores_per_rank
-from spmd_rl.types import Prompt, Sample, Score
+from spmd_rl.types import Task, Trajectory, Score
 
 _MOST_DEFAULT_WORKERS = 8
 _GRACE_SECONDS = 1  # lets an async call report its own timeout
@@ -76,7 +76,7 @@ class _Worker:
                 start_new_session=True,
             )
         reader, self._writer = await asyncio.open_connection(sock=ours)
-        self._writer.write(frame(self._spec))
+        self._writer.write(frame(sys.path) + frame(self._spec))
         try:
             greeting = await receive(reader)
         except (EOFError, ConnectionError):
@@ -125,16 +125,20 @@ class Scorer:
         for worker in self._workers:
             self._idle.put_nowait(worker)
 
-    async def score(self, prompt: Prompt, sample: Sample) -> Score:
-        return await self._call(prompt, solution_str=sample.text, extra_info=_extra_info(prompt, sample))
+    def close(self) -> None:
+        for worker in filter(None, (*self._workers, self._shared)):
+            worker.kill()
 
-    async def score_group(self, prompt: Prompt, samples: list[Sample]) -> list[Score]:
-        texts, details = [sample.text for sample in samples], [_extra_info(prompt, sample) for sample in samples]
-        result = await self._call(prompt, solution_strs=texts, extra_infos=details)
-        return [result] * len(samples) if isinstance(result, Score) else result
+    async def score(self, task: Task, trajectory: Trajectory) -> Score:
+        return await self._call(task, solution_str=trajectory.text, extra_info=_extra_info(task, trajectory))
 
-    async def _call(self, prompt: Prompt, **arguments: Any) -> Any:
-        arguments |= {"data_source": prompt.data_source, "ground_truth": prompt.ground_truth}
+    async def score_group(self, task: Task, trajectories: list[Trajectory]) -> list[Score]:
+        texts, details = [trajectory.text for trajectory in trajectories], [_extra_info(task, trajectory) for trajectory in trajectories]
+        result = await self._call(task, solution_strs=texts, extra_infos=details)
+        return [result] * len(trajectories) if isinstance(result, Score) else result
+
+    async def _call(self, task: Task, **arguments: Any) -> Any:
+        arguments |= {"data_source": task.data_source, "ground_truth": task.ground_truth}
         if self._shared:
             # When a shared process hangs or dies, nobody knows which call did it. Each tries again alone.
             async with self._shared_slots:
@@ -154,6 +158,6 @@ class Scorer:
             self._idle.put_nowait(worker)
 
 
-def _extra_info(prompt: Prompt, sample: Sample) -> dict[str, Any]:
-    details = {"finish_reason": sample.finish_reason, "messages": sample.conversation(prompt)}
-    return prompt.extra_info | details | sample.extra_info
+def _extra_info(task: Task, trajectory: Trajectory) -> dict[str, Any]:
+    details = {"finish_reason": trajectory.finish_reason, "messages": trajectory.transcript(task)}
+    return task.extra_info | details | trajectory.extra_info

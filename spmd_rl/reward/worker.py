@@ -41,7 +41,7 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 
 
 class _Caller:
-    """A call gives a score per response, or one failure for all."""
+    """Calls the user's function. A call gives a score per response, or one failure for all."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._timeout, self._extra = spec.timeout, spec.function.reward_kwargs
@@ -75,7 +75,7 @@ def _load(spec: WorkerSpec) -> Callable[..., Any]:
         from spmd_rl.reward import grader
 
         return getattr(grader, custom.name)
-    plural = "s" * spec.is_for_groups
+    plural = "s" if spec.is_for_groups else ""
     keywords = ["data_source", f"solution_str{plural}", "ground_truth", f"extra_info{plural}", *custom.reward_kwargs]
     return load_function(custom.path, custom.name, spec.key, keywords)
 
@@ -115,9 +115,15 @@ def _guard_process_group(channel: socket.socket) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
+def _next_message(channel: socket.socket) -> Any:
+    """Raises EOFError once the rank has closed the channel."""
+    size = int.from_bytes(channel.recv(8, socket.MSG_WAITALL))
+    return pickle.loads(channel.recv(size, socket.MSG_WAITALL) if size else b"")
+
+
 def _serve_in_turn(caller: _Caller, channel: socket.socket) -> None:
-    while size := channel.recv(8, socket.MSG_WAITALL):
-        number, arguments = pickle.loads(channel.recv(int.from_bytes(size), socket.MSG_WAITALL))
+    while True:
+        number, arguments = _next_message(channel)
         channel.sendall(frame((number, caller.call(arguments))))
 
 
@@ -141,14 +147,14 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    size = int.from_bytes(channel.recv(8, socket.MSG_WAITALL))
+    sys.path += [folder for folder in _next_message(channel) if folder not in sys.path]  # for a closure's modules
     try:
-        caller = _Caller(pickle.loads(channel.recv(size, socket.MSG_WAITALL)))
+        caller = _Caller(_next_message(channel))
     except UsageError as error:
         channel.sendall(frame(error))
         return
     channel.sendall(frame(caller.is_async))
-    with contextlib.suppress(ConnectionError):
+    with contextlib.suppress(ConnectionError, EOFError):
         if caller.is_async:
             asyncio.run(_serve_concurrently(caller, channel))
         else:

@@ -9,28 +9,17 @@ With `algorithm.filter_groups`, a step takes the earliest draws that pass, howev
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
-from spmd_rl.config.derived import is_multi_turn
-from spmd_rl.jobs.train_plan import TrainPlan
+from spmd_rl.config.derived import batches_under_way, is_multi_turn
+from spmd_rl.config.schema import FilterConfig
 from spmd_rl.rollout.quota import Quota
-from spmd_rl.rollout.worker import new_group
-from spmd_rl.run.checkpoint import Checkpoint
-from spmd_rl.runtime.status import status
-from spmd_rl.types import Group, Sample, samples_as_json, samples_from_json
-
-
-@dataclass(frozen=True)
-class Rollout:
-    groups: list[Group]  # this rank's
-    draws: list[int]  # those of all ranks, in order
-    version: int  # of the weights that they are about to train
-    timings: dict[str, float]
-    dropped: list[Group] = field(default_factory=list)  # this rank's, by the filter
+from spmd_rl.rollout.settings import SamplingSettings
+from spmd_rl.rollout.worker import RolloutWorker
+from spmd_rl.types import Group, Rollout, Task, TaskResult, TaskSource, Trajectory
 
 
 @dataclass(frozen=True)
@@ -45,103 +34,115 @@ class _Round:
     known_before: int  # groups that all ranks held or had dropped
 
 
+@dataclass
 class Collector:
-    def __init__(self, plan: TrainPlan) -> None:
-        self._plan, self._ranks, self._pool = plan, plan.ranks, plan.sampler.new_pool(plan.recipe)
-        self._batch_size, self._staleness = plan.config.data.train_batch_size, plan.config.rollout.max_staleness
+    worker: RolloutWorker
+    settings: SamplingSettings
+    tasks: TaskSource
+    tokenise: Callable[[Task], list[int]]
+    batch_size: int
+    total_steps: int
+    filter_groups: FilterConfig
+    keeps: Callable[[Group], bool]
+    draws: int = 0  # so far, by all ranks
+
+    def __post_init__(self) -> None:
+        self._ranks = self.worker.topology.world
+        self._staleness = self.worker.config.max_staleness
+        self._pool = self.worker.new_pool(self.settings)
         self._finished: list[Group] = []
         self._dropped: list[Group] = []  # by the filter, since the last step
-        self.draws = 0  # prompts drawn so far, by all ranks
 
     def collect(self, version: int) -> Rollout:
-        """Raises Stopped, on all ranks, if asked to stop."""
-        with status.phase("gen"):
-            start, first_draw = time.perf_counter(), self.draws
+        """Samples the next step's groups. Raises Stopped, on all ranks, if asked to stop."""
+        first_draw = self.draws
+        with self._ranks.status.phase("gen"):
+            start = time.perf_counter()
             work = self._deal(version, steps_done=version)
-            self._sample(work, lambda: work.under_way > self._batch_size and work.quota.is_met())
+            self._sample(work, lambda: work.under_way > self.batch_size and work.quota.is_met())
             self._ranks.stop_if_asked()
             self._count_draws(work)
-            seconds = max(0, self._pool.last_token_time - start), time.perf_counter() - start
-        sampling, total = np.max(self._ranks.gather(seconds), axis=0).tolist()
+            timings = self._timings(start)
         urgency = self._ranks.gather([(not self._is_due(group, version), group.draw) for group in self._finished])
-        chosen = {draw for _, draw in sorted(entry for own in urgency for entry in own)[: self._batch_size]}
-        groups = [self._for_training(group) for group in self._finished if group.draw in chosen]
-        self._finished = [group for group in self._finished if group.draw not in chosen]
-        dropped, self._dropped = self._dropped, []
-        if not self._staleness and len(chosen) == self._batch_size:
+        chosen = {draw for _, draw in sorted(chain(*urgency))[: self.batch_size]}
+        if not self._staleness and len(chosen) == self.batch_size:
             # Draws that the filter turned out not to need are made again, under the next weights.
             self.draws = max(first_draw, max(chosen) + 1)
-            self._finished, dropped = ([g for g in each if g.draw < self.draws] for each in (self._finished, dropped))
-        # Rewards overlap sampling, so their time is what they add after the last token.
-        timings = {"timing_s/gen": sampling, "timing_s/reward": total - sampling}
-        return Rollout(sorted(groups, key=lambda group: group.draw), sorted(chosen), version, timings, dropped)
+        groups = [self._for_training(group) for group in self._finished if group.draw in chosen]
+        dropped = [group for group in self._dropped if group.draw < self.draws]
+        self._finished = [group for group in self._finished if group.draw not in chosen and group.draw < self.draws]
+        self._dropped = []
+        return Rollout(sorted(groups, key=lambda group: group.draw), dropped, sorted(chosen), version, timings)
+
+    def report(self, rollout: Rollout) -> None:
+        """Gives the task source of every rank the results of all ranks."""
+        own = [
+            TaskResult(group.draw, group.task.id, group.task.data_source, [t.score.value for t in group.trajectories])
+            for group in rollout.groups + rollout.dropped
+        ]
+        self.tasks.update(sorted(chain(*self._ranks.gather(own)), key=lambda result: result.draw))
 
     @contextmanager
     def sampling_ahead(self, version: int) -> Iterator[None]:
-        """Around the update that `version` gets. A rank that leaves the block samples until all have."""
-        if not (self._staleness and self._plan.topology.dims.only_sampling):
+        """Lets ranks that only sample go on during the block. A rank that leaves it samples until all have."""
+        if not (self._staleness and self.worker.topology.dims.only_sampling):
             yield
             return
-        work, arrived = self._deal(version, steps_done=version + 1), self._ranks.counter()
+        work = self._deal(version, steps_done=version + 1)
+        arrived = self._ranks.counter()
         yield
         arrived.add(1)
-        with status.phase("gen_ahead"):
+        with self._ranks.status.phase("gen_ahead"):
             self._sample(work, lambda: arrived.add(0) == self._ranks.size)
             self._count_draws(work)
 
-    def carried(self) -> list[dict[str, Any]]:
+    def open_groups(self) -> list[Group]:
         """This rank's groups that no step has trained on, for a checkpoint. Those of a stopped step are drawn again."""
-        return [
-            {
-                "draw": group.draw,
-                "prompt_ids": group.prompt.token_ids,
-                "samples": samples_as_json(self._storable(group)),
-            }
-            for group in self._held()
-            if group.draw < self.draws
-        ]
+        return [self._storable(group) for group in self._held() if group.draw < self.draws]
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.draws, topology = checkpoint.state["draws"], self._plan.topology
-        if not topology.takes_prompts:
-            return
-        for stored in checkpoint.carried(topology.engine_number, topology.dims.engines):
-            group = self._draw(stored["draw"])
+    def restore(self, groups: list[Group]) -> None:
+        for stored in groups:
+            new = Group.new(stored.draw, stored.task, self.tokenise(stored.task), self.settings.n)
             # They differ only in a run that was made to go on with other settings.
-            if (group.prompt.token_ids, len(group.samples)) == (stored["prompt_ids"], len(stored["samples"])):
-                group.samples = samples_from_json(stored["samples"])
-            self._pool.add(group)
+            fits = new.prompt_ids == stored.prompt_ids and len(stored.trajectories) == self.settings.n
+            self._pool.add(stored if fits else new)
 
-    def _storable(self, group: Group) -> list[Sample]:
-        """The state of an open episode's tools cannot be saved, so it will begin again."""
-        restarts = is_multi_turn(self._plan.config.rollout)
-        return [Sample() if restarts and sample.finish_reason is None else sample for sample in group.samples]
+    def _storable(self, group: Group) -> Group:
+        """The group without its open episodes of several turns, whose tools' state cannot be saved."""
+        if not is_multi_turn(self.worker.config):
+            return group
+        kept = [each if each.finish_reason else Trajectory.new(group.prompt_ids) for each in group.trajectories]
+        return replace(group, trajectories=kept)
 
     def _held(self) -> list[Group]:
         return self._finished + self._pool.unfinished
 
     def _is_due(self, group: Group, version: int) -> bool:
-        oldest = min((s.weight_versions[0] for s in group.samples if s.weight_versions), default=version)
-        return oldest + self._staleness <= version and oldest < version
+        return max(each.staleness(version) for each in group.trajectories) >= max(1, self._staleness)
 
     def _deal(self, version: int, steps_done: int) -> _Round:
         """Tops up the groups under way, but not beyond what the run will train on."""
-        plan = self._plan
-        quota = Quota(plan.config, self._ranks, {group.draw for group in self._held() if self._is_due(group, version)})
+        due = {group.draw for group in self._held() if self._is_due(group, version)}
+        quota = Quota(self.batch_size, self._ranks, due)
         held, dropped = np.sum(self._ranks.gather((len(self._held()), len(self._dropped))), axis=0).tolist()
-        under_way = max(held, min(plan.groups_under_way, (plan.total_steps - steps_done) * self._batch_size))
+        batches = min(batches_under_way(self.worker.config), self.total_steps - steps_done)
+        under_way = max(held, batches * self.batch_size)
         for group in self._finished:
             quota.note(group.draw, is_kept=True)
-        first, in_flight = plan.sampler.deal(under_way - held, under_way, plan.recipe, self._is_fixed())
-        refills = quota.refills(under_way - held, lambda: len(self._pool.unfinished))
-        fresh = (None if number is None else self._draw(self.draws + number) for number in chain(first, refills))
+        # The hf engine's rounding depends on what shares a batch, and an on-policy run must repeat bit for bit.
+        is_fixed = self.worker.engine_name == "hf" and not self._staleness
+        first, in_flight = self.worker.deal(under_way - held, under_way, self.settings.n, is_fixed)
+        # With staleness nothing is drawn ahead: a second batch is under way, and a third could outlast the bound.
+        ahead = (lambda: 0) if self._staleness else lambda: len(self._pool.unfinished)
+        refills = quota.refills(under_way - held, self.filter_groups.max_num_gen_batches, ahead)
+        numbers = chain(first, refills if self.filter_groups.enable else ())
+        fresh = (None if number is None else self._new_group(self.draws + number) for number in numbers)
         return _Round(version, quota, fresh, in_flight, under_way, held + dropped)
 
     def _sample(self, work: _Round, is_enough: Callable[[], bool]) -> None:
-        plan = self._plan
         for group in self._pool.stream(work.fresh, work.in_flight, work.version, is_enough):
             trained = self._for_training(group)
-            is_kept = not plan.config.algorithm.filter_groups.enable or plan.algorithm.keeps(trained)
+            is_kept = self.keeps(trained)
             work.quota.note(group.draw, is_kept)
             if is_kept:
                 self._finished.append(group)
@@ -151,14 +152,18 @@ class Collector:
     def _count_draws(self, work: _Round) -> None:
         self.draws += sum(self._ranks.gather(len(self._held()) + len(self._dropped))) - work.known_before
 
+    def _timings(self, start: float) -> dict[str, float]:
+        """Rewards overlap sampling, so their time is what they add after the last token."""
+        last_token = self._pool.runner.last_token_time if self._pool.runner else start
+        seconds = max(0, last_token - start), time.perf_counter() - start
+        sampling, total = np.max(self._ranks.gather(seconds), axis=0).tolist()
+        return {"timing_s/gen": sampling, "timing_s/reward": total - sampling}
+
     def _for_training(self, group: Group) -> Group:
-        if (index := self._plan.recipe.greedy_index) is None:
+        if (index := self.settings.greedy_index) is None:
             return group
-        return replace(group, samples=group.samples[:index], greedy=group.samples[index])
+        return replace(group, trajectories=group.trajectories[:index], greedy=group.trajectories[index])
 
-    def _is_fixed(self) -> bool:
-        """The hf engine's rounding depends on what shares a batch, and an on-policy run must repeat bit for bit."""
-        return self._plan.engine_name == "hf" and not self._staleness
-
-    def _draw(self, draw: int) -> Group:
-        return new_group(draw, self._plan.prompt_of(draw), self._plan.recipe)
+    def _new_group(self, draw: int) -> Group:
+        task = self.tasks.get(draw)
+        return Group.new(draw, task, self.tokenise(task), self.settings.n)

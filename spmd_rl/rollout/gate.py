@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from spmd_rl.errors import RunError
 from spmd_rl.rollout.backends.protocol import Completion, Engine, Request
-from spmd_rl.runtime.status import status
+from spmd_rl.runtime.status import Status
 
 T = TypeVar("T")
 _ABORT_AGAIN_SECONDS = 0.02
@@ -15,7 +15,8 @@ _WORTH_SHARING_TOKENS = 256
 
 
 class Gate:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, status: Status) -> None:
+        self.status = status
         self._engine = engine
         self._is_open = asyncio.Event()
         self.version: int | None = None
@@ -34,17 +35,17 @@ class Gate:
             await asyncio.sleep(_ABORT_AGAIN_SECONDS)
 
     async def generate(self, request: Request) -> Completion:
-        """Finishes as "abort" if the gate closes meanwhile. The next call then waits until it opens."""
+        """Samples a completion, which ends as "abort" if the gate closes meanwhile. The next call then waits until it opens."""
         while not self._is_open.is_set():
             await self._is_open.wait()
         completion = await self._counted(self._engine.generate(request))
-        status.progress()
+        self.status.progress()
         if completion.finish_reason == "abort" and self._is_open.is_set():
             raise RunError("the engine aborted a request, though no stop was asked for")
         # Weights a step old move log-probs less than rounding does, so the gap check cannot see them.
-        if self.version not in (None, completion.weight_version):
+        if self.version is not None and (others := set(completion.tokens.weight_version) - {self.version}):
             raise RunError(
-                f"the engine sampled with the weights of step {completion.weight_version}, "
+                f"the engine sampled with the weights of step {min(others)}, "
                 f"not step {self.version}: it was not synced"
             )
         return completion

@@ -1,4 +1,4 @@
-"""The long-lived pool of groups in flight. Each sample is scored as soon as it ends, while others decode."""
+"""The long-lived pool of groups in flight. Each trajectory is scored as soon as it ends, while others decode."""
 
 import asyncio
 import queue
@@ -10,49 +10,69 @@ from typing import Any, Protocol
 
 from spmd_rl.errors import EnvironmentFailure
 from spmd_rl.models.chat import ChatFormat
-from spmd_rl.rollout.episode import Episode, EpisodeFunction, SamplingSettings
+from spmd_rl.rollout.episode import Episode, EpisodeFunction
 from spmd_rl.rollout.gate import Gate
+from spmd_rl.rollout.settings import SamplingSettings
 from spmd_rl.runtime.event_loop import BackgroundLoop
-from spmd_rl.runtime.status import status
-from spmd_rl.types import Group, Prompt, Sample, Score
+from spmd_rl.runtime.status import Status
+from spmd_rl.types import Group, Score, Task, Trajectory
 
 _POLL_SECONDS = 0.05
-_TASK_NAME = "sample"
+EPISODE_TASKS = "episode"  # the name of their asyncio tasks
 
 
 class Judge(Protocol):
-    async def score(self, prompt: Prompt, sample: Sample, from_episode: Any) -> Score: ...
+    async def score(self, task: Task, trajectory: Trajectory, from_episode: Any) -> Score: ...
 
     async def score_group(self, group: Group) -> None: ...
 
 
-@dataclass(frozen=True)
-class Writer:
-    """What turns an empty sample into text."""
+@dataclass
+class EpisodeRunner:
+    """Runs the episode function on an engine."""
 
     gate: Gate
     chat: ChatFormat
-    recipe: SamplingSettings
-    episode: EpisodeFunction
-    decode: Callable[[list[int]], str]
+    settings: SamplingSettings
+    function: EpisodeFunction
+    skip_special_tokens: bool
+    last_token_time: float = 0.0
+
+    async def run(self, group: Group, index: int) -> Any:
+        """Fills in one trajectory of the group, and returns the episode's own reward, if it gives one."""
+        episode = Episode(self.gate, self.chat, self.settings, group, index)
+        trajectory = episode.trajectory
+        try:
+            reward = await self.function(episode)
+            trajectory.finish_reason = episode.finish_reason
+        except EnvironmentFailure as failure:
+            reward = None
+            trajectory.finish_reason = "error"
+            trajectory.score = Score(failure="error", detail=str(failure))
+        self.last_token_time = time.perf_counter()
+        response = episode.sequence.token_ids[len(group.prompt_ids) :]
+        trajectory.text = self.chat.source.decode(response, self.skip_special_tokens)
+        return reward
 
 
 class RolloutPool:
-    """Its state is plain `Group` records, which episodes fill in place."""
+    """Its state is plain groups, which episodes fill in place."""
 
-    def __init__(self, loop: BackgroundLoop, writer: Writer | None, judge: Judge | None) -> None:
-        """Without `writer` it scores samples that are already written. Without `judge` it only samples."""
-        self._loop, self._writer, self._judge = loop, writer, judge
+    def __init__(self, loop: BackgroundLoop, runner: EpisodeRunner | None, judge: Judge | None, status: Status) -> None:
+        """Without `runner` it scores trajectories that are finished already. Without `judge` it only samples."""
+        self.runner = runner
+        self._loop = loop
+        self._judge = judge
+        self._status = status
         self._in_flight: dict[Future[None], Group] = {}
         self._finished: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()
-        self.last_token_time = 0.0
 
     @property
     def unfinished(self) -> list[Group]:
         return list(self._in_flight.values())
 
     def add(self, group: Group) -> None:
-        """A group from a checkpoint goes on where each of its samples was."""
+        """Starts a group. One from a checkpoint goes on where each of its trajectories was."""
         future = self._loop.submit(self._run_group(group))
         self._in_flight[future] = group
         future.add_done_callback(self._finished.put)
@@ -69,17 +89,17 @@ class RolloutPool:
         A None in `groups` means that there is none for now.
         """
         waiting = iter(groups)
-        if self._writer:
-            self._loop.run(self._writer.gate.open(version))
-        while not (status.stop_requested.is_set() or is_enough()):
+        if self.runner:
+            self._loop.run(self.runner.gate.open(version))
+        while not (self._status.stop_requested.is_set() or is_enough()):
             while len(self._in_flight) < in_flight and (group := next(waiting, None)):
                 self.add(group)
             if not self._in_flight:
                 break
             if finished := self._take():
                 yield finished
-        if self._writer:
-            self._loop.run(self._writer.gate.close())
+        if self.runner:
+            self._loop.run(self.runner.gate.close())
 
     def _take(self) -> Group | None:
         try:
@@ -90,37 +110,16 @@ class RolloutPool:
         return self._in_flight.pop(future)
 
     async def _run_group(self, group: Group) -> None:
-        if self._writer:
-            await self._writer.gate.share_prompt(group.prompt.token_ids, len(group.samples))
-        samples = (self._run_sample(group, index) for index in range(len(group.samples)))
-        await asyncio.gather(*(asyncio.create_task(sample, name=_TASK_NAME) for sample in samples))
+        if self.runner:
+            await self.runner.gate.share_prompt(group.prompt_ids, len(group.trajectories))
+        episodes = (self._run_trajectory(group, index) for index in range(len(group.trajectories)))
+        await asyncio.gather(*(asyncio.create_task(episode, name=EPISODE_TASKS) for episode in episodes))
         if self._judge:
             await self._judge.score_group(group)
 
-    async def _run_sample(self, group: Group, index: int) -> None:
-        sample, reward = group.samples[index], None
-        if writer := self._writer:
-            if sample.finish_reason is None:
-                reward = await self._write(writer, group, index)
-            sample.text = writer.decode(sample.token_ids)
-        if self._judge and sample.score == Score():
-            sample.score = await self._judge.score(group.prompt, sample, reward)
-            status.progress()
-
-    async def _write(self, writer: Writer, group: Group, index: int) -> Any:
-        episode = Episode(writer.gate, writer.chat, writer.recipe, group, index)
-        try:
-            reward = await writer.episode(episode)
-        except EnvironmentFailure as failure:
-            reward, episode.finish_reason = None, "error"
-            episode.sample.score = Score(failure="error", detail=str(failure))
-        episode.sample.finish_reason, self.last_token_time = episode.finish_reason, time.perf_counter()
-        return reward
-
-
-async def end_open_episodes() -> None:
-    """Cancels those of every pool on this loop, and waits until they have cleaned up."""
-    if tasks := [task for task in asyncio.all_tasks() if task.get_name() == _TASK_NAME]:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+    async def _run_trajectory(self, group: Group, index: int) -> None:
+        trajectory = group.trajectories[index]
+        reward = await self.runner.run(group, index) if self.runner and not trajectory.finish_reason else None
+        if self._judge and trajectory.score == Score():
+            trajectory.score = await self._judge.score(group.task, trajectory, reward)
+            self._status.progress()

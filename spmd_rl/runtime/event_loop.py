@@ -4,14 +4,17 @@ import asyncio
 import signal
 import sys
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent import futures
 from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
 import torch
 
+from spmd_rl.runtime.signals import STOP_SIGNALS
+
 T = TypeVar("T")
+_CLOSING_SECONDS = 10
 
 
 class BackgroundLoop:
@@ -19,11 +22,13 @@ class BackgroundLoop:
 
     def __init__(self, device: torch.device) -> None:
         self._loop = asyncio.new_event_loop()
-        self._pending: set[Future[Any]] = set()  # a paused task that nobody holds would be collected, noisily
+        self._pending: set[futures.Future[Any]] = set()  # a paused task that nobody holds would be collected, noisily
+        self.closers: list[Callable[[], None]] = []  # of what runs on the loop
         _start_resource_tracker()
-        threading.Thread(target=self._serve, args=[device], name="rollout", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, args=[device], name="rollout", daemon=True)
+        self._thread.start()
 
-    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> futures.Future[T]:
         self._pending.add(future := asyncio.run_coroutine_threadsafe(coroutine, self._loop))
         future.add_done_callback(self._pending.discard)
         return future
@@ -31,18 +36,37 @@ class BackgroundLoop:
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return self.submit(coroutine).result()
 
+    def cancel_tasks(self, name: str | None = None) -> None:
+        """Cancels the tasks of that name, or all, and gives them a bounded time to clean up."""
+        futures.wait([self.submit(_cancel_tasks(name))], _CLOSING_SECONDS)
+
+    def close(self) -> None:
+        self.cancel_tasks()
+        while self.closers:
+            self._loop.call_soon_threadsafe(self.closers.pop())
+        self._loop.call_soon_threadsafe(self._loop.call_soon, self._loop.stop)  # after what the closers schedule
+        self._thread.join(_CLOSING_SECONDS)
+
     def _serve(self, device: torch.device) -> None:
         # Processes started from this thread inherit the mask. So the engine outlives a signal
         # that torchrun sends to the rank's whole process group, and the rank can still save.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1})
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         asyncio.set_event_loop(self._loop)
         self._loop.run_forever()
+        self._loop.close()
+
+
+async def _cancel_tasks(name: str | None) -> None:
+    tasks = [task for task in asyncio.all_tasks() - {asyncio.current_task()} if name in (None, task.get_name())]
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _start_resource_tracker() -> None:
-    """Starting it later would undo the thread's signal mask. It cleans up after the engine, quietly."""
+    """Starts the process that removes what SGLang leaves in /dev/shm. A later start would undo the signal mask."""
     sys.warnoptions.append("ignore:resource_tracker")  # the tracker inherits these
     resource_tracker.ensure_running()
     sys.warnoptions.pop()

@@ -2,9 +2,10 @@
 
 import mmap
 import weakref
-from functools import cache
+from functools import lru_cache
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -12,23 +13,23 @@ _SMALL_BYTES = 1 << 20
 
 
 def zeros_on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """Sharded as `tensor` is."""
+    """Zeros in host memory, sharded as `tensor` is."""
     if not isinstance(tensor, DTensor):
         return _zeros_like(tensor)
-    local, mesh = _zeros_like(tensor.to_local()), _on_host(tensor.device_mesh)
+    local, mesh = _zeros_like(tensor.to_local()), _on_host(tensor.device_mesh, *tensor.device_mesh.get_all_groups())
     return DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
 
 
-@cache
-def _on_host(mesh: DeviceMesh) -> DeviceMesh:
-    """Only says which rank has which part: nothing is sent over it."""
+@lru_cache(maxsize=4)
+def _on_host(mesh: DeviceMesh, *groups: ProcessGroup) -> DeviceMesh:
+    """The same mesh for host tensors. It only says which rank has which part: nothing is sent over it."""
     if mesh.ndim == 1:
-        return DeviceMesh.from_group(mesh.get_group(), "cpu")
-    return DeviceMesh.from_group(mesh.get_all_groups(), "cpu", mesh.mesh, mesh_dim_names=mesh.mesh_dim_names)
+        return DeviceMesh.from_group(groups[0], "cpu")
+    return DeviceMesh.from_group(list(groups), "cpu", mesh.mesh, mesh_dim_names=mesh.mesh_dim_names)
 
 
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
-    """Pinned if `tensor` is on a GPU. torch's own pinning rounds sizes up to a power of two, so up to double."""
+    """Host zeros, pinned if `tensor` is on a GPU. torch's own pinning could take twice the memory."""
     if not tensor.is_cuda or tensor.nbytes < _SMALL_BYTES:
         return torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     pages = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -7,11 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+Progress = Callable[[], None]  # `Status.progress`, for a component that reports nothing else
+
 
 class Status:
+    """Each job makes one. Its stages write to it, and its supervisor reads it."""
+
     def __init__(self) -> None:
         self.phase_name = "start-up"
         self.on_phase: Callable[[str], None] = lambda name: None
+        self.fail: Callable[[BaseException], None] = lambda error: None  # ends the job from another thread
         self.last_progress = time.monotonic()
         self.is_waiting = False
         self.stop_requested = threading.Event()
@@ -26,7 +31,8 @@ class Status:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Times a block. After an exception the name stays, so that the report can give it."""
-        outer, start = self.phase_name, time.perf_counter()
+        outer = self.phase_name
+        start = time.perf_counter()
         self.enter(name)
         yield
         self._seconds[name] += time.perf_counter() - start
@@ -34,7 +40,7 @@ class Status:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Marks a wait for other ranks, during which this one is not the one that is stuck."""
+        """Marks a wait for other ranks or for a download, during which this rank does not count as stuck."""
         self.is_waiting = True
         try:
             yield
@@ -43,13 +49,11 @@ class Status:
             self.is_waiting = False
 
     def take_timings(self) -> dict[str, float]:
-        seconds, self._seconds = self._seconds, defaultdict(float)
-        return {f"timing_s/{name}": value for name, value in seconds.items()}
+        timings = {f"timing_s/{name}": value for name, value in self._seconds.items()}
+        self._seconds.clear()
+        return timings
 
     def enter(self, name: str) -> None:
         self.phase_name = name
         self.progress()
         self.on_phase(name)
-
-
-status = Status()

@@ -1,80 +1,111 @@
 """Ends the whole job promptly, with one message, when any rank fails, dies or is stuck; relays stop requests.
 
 Each rank runs its own supervisor on background threads, so it works while the main thread is blocked.
-They talk through the rendezvous store. Process groups are never torn down: that can block on a dead peer.
+They talk through the rendezvous store.
 """
 
 import contextlib
 import faulthandler
 import json
-import multiprocessing.util
-import os
-import select
 import signal
-import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn, Protocol, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from spmd_rl.console import say_here
-from spmd_rl.errors import Stopped, UsageError
-from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.parallel.rendezvous import new_host_group
+from spmd_rl.errors import RunError, Stopped, UsageError
 from spmd_rl.runtime.diagnosis import ENGINE_MEMORY, describe_failure, describe_stall, is_lost_peer, own_stacks
-from spmd_rl.runtime.status import status
+from spmd_rl.runtime.signals import STOP_SIGNALS
+from spmd_rl.runtime.status import Status
 
-STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+T = TypeVar("T")
+Exit = Callable[[int], NoReturn]
 _POLL_SECONDS = 0.25
 _ANSWER_SECONDS = 3
+_CTRL_C = 128 + signal.SIGINT
+_ERRORS: dict[int, type[BaseException]] = {1: RunError, 2: UsageError, _CTRL_C: KeyboardInterrupt}  # by exit status
+
+
+class World(Protocol):
+    """What a supervisor needs of the job's ranks."""
+
+    @property
+    def store(self) -> dist.Store: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def barrier(self) -> None: ...
+    def new_host_group(self) -> dist.ProcessGroup: ...
+    def abort(self) -> None: ...
+
+
+class _Interrupted(BaseException):
+    """Unwinds a job that has failed elsewhere."""
 
 
 class Supervisor:
-    def __init__(self, ranks: Ranks, stall_timeout: float) -> None:
-        self._ranks, self._stall_timeout = ranks, stall_timeout
+    """With `exit` it prints a failure and exits, wherever the main thread is. Without, the job is made to raise."""
+
+    def __init__(self, ranks: World, status: Status, stall_timeout: float, exit: Exit | None) -> None:
+        self._ranks = ranks
         self._store = ranks.store
-        self._ending = threading.Lock()
+        self._status = status
+        self._stall_timeout = stall_timeout
+        self._exit = exit
+        self._failing = threading.Lock()
+        self._failure: tuple[str, int] | None = None  # a message and an exit status
+        self._own_error: BaseException | None = None  # the cause, if that was an exception on this rank
+        self._is_in_job = False
         self._finished = False
         self._interrupts = 0
         self._pulse = (-1, time.monotonic())  # the neighbour's last count, and when it was first seen
 
-    def run(self, job: Callable[[], None]) -> NoReturn:
-        """Runs `job`, then exits the process."""
+    def run(self, job: Callable[[], T], next_signals: Callable[[float], bytes]) -> T:
+        watcher = threading.Thread(target=self._watch, args=[next_signals], name="supervisor", daemon=True)
+        result: Any = None
         try:
-            self._start()
+            self._is_in_job = True
+            self._start(watcher)
             try:
-                job()
-                code = 0
-            except Stopped:
-                code = self._stop_code()
+                result = job()
+            except Stopped as stop:
+                self._own_error = stop
+            code = self._stop_code() if self._own_error or (self._interrupts and not self._exit) else 0
             self._store.set(f"left/{self._ranks.rank}", "")
             self._ranks.barrier()
+            self._is_in_job = False
         except BaseException as error:
+            self._is_in_job = False
             self._fail_with(error)
         self._finished = True
-        _exit(code)
+        if self._exit:
+            self._exit(code)
+        signal.raise_signal(signal.SIGQUIT)  # wakes the watcher
+        watcher.join()
+        if self._failure:
+            raise self._own_error or _ERRORS.get(self._failure[1], Stopped)(self._failure[0])
+        if self._own_error or code:
+            raise _ERRORS.get(code, Stopped)("the job was stopped, and goes on when it is started again")
+        return result
 
-    def _start(self) -> None:
-        status.on_phase = lambda name: self._store.set(f"phase/{self._ranks.rank}", name)
-        status.on_phase(status.phase_name)
-        status.progress()
-        threading.excepthook = lambda crash: self._fail_with(crash.exc_value or RuntimeError("a thread died"))
-        # Python runs handlers on the main thread only, which may be blocked. The wake-up socket is told at once.
-        self._signals, self._wakeup = socket.socketpair()
-        self._wakeup.setblocking(False)
-        signal.set_wakeup_fd(self._wakeup.fileno())
-        for number in (*STOP_SIGNALS, signal.SIGQUIT):
-            signal.signal(number, lambda *_: None)
-        if status.stop_requested.is_set():
-            self._store.set("stop", "SIGUSR1")
-        threading.Thread(target=self._watch, name="supervisor", daemon=True).start()
+    def interrupt_if_failed(self) -> None:
+        """Runs on the main thread after each signal."""
+        if self._failure and self._is_in_job:
+            self._is_in_job = False
+            raise _Interrupted
+
+    def _start(self, watcher: threading.Thread) -> None:
+        self._status.on_phase = lambda name: self._store.set(f"phase/{self._ranks.rank}", name)
+        self._status.fail = self._fail_with
+        self._status.enter(self._status.phase_name)
+        watcher.start()
         if self._ranks.size > 1:
-            threading.Thread(target=self._hold_lifeline, args=[new_host_group()], daemon=True).start()
+            threading.Thread(target=self._hold_lifeline, args=[self._ranks.new_host_group()], daemon=True).start()
 
     def _hold_lifeline(self, group: dist.ProcessGroup) -> None:
         """Waits for a message that never comes. The connection breaks the moment the neighbour dies."""
@@ -85,29 +116,32 @@ class Supervisor:
             phase = self._store.get(f"phase/{neighbour}").decode()
             self._fail(f"rank {neighbour} died in phase {phase}: it was killed (out of host memory?) or crashed")
 
-    def _watch(self) -> None:
-        while True:
-            # Needs no GIL, so it still fires when native code has frozen every Python thread.
-            faulthandler.dump_traceback_later(self._stall_timeout + 60, exit=True, file=2)
-            if select.select([self._signals], [], [], _POLL_SECONDS)[0]:
-                for number in self._signals.recv(64):
+    def _watch(self, next_signals: Callable[[float], bytes]) -> None:
+        try:
+            while not self._finished and not self._failure:
+                if self._exit:  # needs no GIL, so it still fires when native code has frozen every Python thread
+                    faulthandler.dump_traceback_later(self._stall_timeout + 60, exit=True, file=2)
+                for number in next_signals(_POLL_SECONDS):
                     self._on_signal(number)
-            if self._store.check(["failure"]):
-                self._fail("")
-            self._check_stop()
-            self._check_stall()
+                if self._store.check(["failure"]):
+                    self._fail("another rank failed")
+                self._check_stop()
+                self._check_stall()
+        except Exception as error:
+            self._fail_with(error)
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGQUIT:  # how SGLang's processes report their death
-            where = f"rank {self._ranks.rank} failed in phase {status.phase_name}"
+            where = f"rank {self._ranks.rank} failed in phase {self._status.phase_name}"
             self._fail(f"{where}: its SGLang engine died (SIGQUIT). If it ran out of memory, {ENGINE_MEMORY}")
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1:
-            self._fail("interrupted again: leaving without saving", 128 + signal.SIGINT)
+            self._fail("interrupted again: leaving without saving", _CTRL_C)
         if number in STOP_SIGNALS:
             self._store.set("stop", signal.Signals(number).name)
 
     def _check_stop(self) -> None:
+        status = self._status
         if self._ranks.rank == 0 and (file := status.stop_file) and file.exists():
             self._store.set("stop", str(file))
             file.unlink(missing_ok=True)
@@ -116,70 +150,70 @@ class Supervisor:
         reason = self._store.get("stop").decode()
         if not status.can_stop_cleanly:
             self._fail(f"stopped by {reason}, with nothing to save", self._stop_code(), label="")
-        if not status.stop_requested.is_set() and self._ranks.rank == 0:
+        elif not status.stop_requested.is_set() and self._ranks.rank == 0:
             say_here(f"stop requested by {reason}")
         status.stop_requested.set()
 
     def _stop_code(self) -> int:
-        """A warning is no failure, so torchrun must not restart the job after one."""
-        reason = self._store.get("stop").decode()
+        """The exit status after a stop. It is 0 after a warning, or torchrun would restart the job."""
+        reason = self._store.get("stop").decode() if self._store.check(["stop"]) else ""
         return 128 + signal.Signals[reason] if reason in ("SIGTERM", "SIGINT") else 0
 
     def _check_stall(self) -> None:
+        status = self._status
         idle = time.monotonic() - status.last_progress
         if (idle > self._stall_timeout and not status.is_waiting) or self._neighbour_is_silent():
             self._store.set("stall", "")
         if not self._store.check(["stall"]):
             return
-        report = (status.phase_name, status.is_waiting, own_stacks())
-        self._store.set(f"stall/{self._ranks.rank}", json.dumps(report))
+        self._store.set(f"stall/{self._ranks.rank}", json.dumps((status.phase_name, status.is_waiting, own_stacks())))
         time.sleep(_ANSWER_SECONDS)
         answered = [rank for rank in range(self._ranks.size) if self._store.check([f"stall/{rank}"])]
         reports = {rank: json.loads(self._store.get(f"stall/{rank}")) for rank in answered}
         self._fail(describe_stall(reports, self._ranks.size, self._stall_timeout))
 
     def _neighbour_is_silent(self) -> bool:
-        """A frozen process or a lost node cannot report itself. Counters spare us comparing clocks."""
+        """Whether its count has stood still. A frozen process or a lost node cannot report itself."""
         self._store.add(f"pulse/{self._ranks.rank}", 1)
         pulse = self._store.add(f"pulse/{(self._ranks.rank + 1) % self._ranks.size}", 0)
         if pulse != self._pulse[0]:
             self._pulse = (pulse, time.monotonic())
         return time.monotonic() - self._pulse[1] > self._stall_timeout
 
-    def _fail_with(self, error: BaseException) -> NoReturn:
-        if is_lost_peer(error) and not isinstance(error, UsageError):
+    def _fail_with(self, error: BaseException) -> None:
+        if is_lost_peer(error) and not isinstance(error, UsageError) and not self._failure:
             time.sleep(_ANSWER_SECONDS)  # lets the cause be reported first
         code = 2 if isinstance(error, UsageError) else 1
-        self._fail(describe_failure(error, self._ranks.rank, status.phase_name), code)
+        self._fail(describe_failure(error, self._ranks.rank, self._status.phase_name), code, error=error)
 
-    def _fail(self, message: str, code: int = 1, label: str = "error: ") -> NoReturn:
-        """The first rank to get here prints. The rest wait for that, since any exit makes torchrun end all."""
-        self._ending.acquire()
-        try:
-            if self._store.add("failure", 1) == 1:
-                say_here(label + message)
-                self._store.set("exit_code", str(code))
-            deadline = time.monotonic() + _ANSWER_SECONDS
-            while not self._store.check(["exit_code"]) and time.monotonic() < deadline:
-                time.sleep(0.02)
-            code = int(self._store.get("exit_code")) if self._store.check(["exit_code"]) else code
-        except RuntimeError:
-            if not self._finished:
-                say_here(f"error: rank {self._ranks.rank} lost torchrun's store in phase {status.phase_name}")
-        finally:
-            _exit(code)
+    def _fail(self, message: str, code: int = 1, label: str = "error: ", error: BaseException | None = None) -> None:
+        """Ends the job with the first failure of any rank."""
+        with self._failing:
+            if self._failure or self._finished:
+                return
+            self._own_error = None
+            try:
+                if self._store.add("failure", 1) == 1:
+                    self._own_error = error
+                    self._show(label + message)
+                    self._store.set("report", json.dumps([message, code]))
+                failure = self._await_report() or (message, code)
+            except RuntimeError:
+                failure = f"rank {self._ranks.rank} lost torchrun's store in phase {self._status.phase_name}", code
+                self._show(f"error: {failure[0]}")
+            if self._exit:
+                self._exit(failure[1])
+            self._failure = failure
+            self._ranks.abort()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGQUIT)
 
+    def _await_report(self) -> Any:
+        """Waits until the first rank to fail has shown why, since any exit makes torchrun end all."""
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while not self._store.check(["report"]) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return json.loads(self._store.get("report")) if self._store.check(["report"]) else None
 
-def _exit(code: int) -> NoReturn:
-    try:
-        children = psutil.Process().children(recursive=True)
-        for child in children:
-            with contextlib.suppress(psutil.Error):
-                # Python's resource tracker ends by itself, after removing what was left in /dev/shm.
-                if "resource_tracker" not in " ".join(child.cmdline()):
-                    child.kill()
-        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # removes temporary files
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(code)
+    def _show(self, message: str) -> None:
+        if self._exit:
+            say_here(message)

@@ -1,58 +1,74 @@
-"""The token budget of a micro-batch, where the user sets none."""
+"""The token budget of a micro-batch."""
 
-import numpy as np
+from dataclasses import replace
+
 import torch
 
-from spmd_rl.engine.memory.footprint import Footprint
-from spmd_rl.engine.packing import pack
+from spmd_rl.config.schema import ActorConfig
+from spmd_rl.console import say
+from spmd_rl.engine.memory.footprint import TOKEN_STEP, Footprint
+from spmd_rl.engine.packing import dummy_row
 from spmd_rl.engine.sharded_model import ShardedModel
+from spmd_rl.errors import UsageError
+from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.rendezvous import ranks_per_gpu
 
 _ON_CPU = 2048
-_MOST, _STEP = 65536, 1024  # more is no faster; whole steps keep a restarted run's budget the same
-_LARGEST_PROBE, _PROBE_LENGTH = 16384, 128
-_USABLE_SHARE = 0.85  # the allocator's blocks never fit exactly
-_HEAD_BYTES = 3 << 30
+_LARGEST_PROBE = 16384
+_PROBE_LENGTH = 128
 
 
-def token_budget(model: ShardedModel, longest: int) -> int:
-    """Per rank. Call it on all trainers, while the engine holds what it will hold during updates."""
+def check_budget(config: ActorConfig, longest: int) -> None:
+    asked = config.ppo_max_token_len_per_gpu
+    sp_size = config.ulysses_sequence_parallel_size
+    if asked and asked * sp_size < longest:
+        split = f" over {sp_size} ranks" if sp_size > 1 else ""
+        raise UsageError(
+            f"actor.ppo_max_token_len_per_gpu ({asked}) is below the longest allowed sequence ({longest}){split}. "
+            "Raise it, or lower data.max_prompt_length or data.max_response_length"
+        )
+
+
+def token_budget(config: ActorConfig, models: list[ShardedModel], longest: int, ranks: Ranks) -> int:
+    """The user's budget per rank, or else what fits. Call it on all ranks, with the engine as it is during updates."""
+    if config.ppo_max_token_len_per_gpu:
+        return config.ppo_max_token_len_per_gpu
+    with ranks.status.phase("measure_memory"):
+        budget = ranks.gather(min((_measured_budget(model, longest) for model in models), default=0))[0]
+    say(f"micro-batches hold up to {budget} tokens (actor.ppo_max_token_len_per_gpu)")
+    return budget
+
+
+def _measured_budget(model: ShardedModel, longest: int) -> int:
     least = -(-longest // model.trainers.sp_group.size)
     if model.device.type != "cuda" or model.packing_obstacle:
         return max(least, _ON_CPU)
     with model.on_device():
         # Kernels are tuned to the first size that they see. So a small eager probe finds a large size that is safe.
         with torch.compiler.set_stance("force_eager"):
-            safe = _tokens_that_fit(model, _STEP, longest)
-        return max(least, _tokens_that_fit(model, min(max(safe, _STEP), _LARGEST_PROBE), longest))
-
-
-def tokens_within(free: float, kept_per_token: float, footprint: Footprint, shards: int, keeps_gathered: bool) -> int:
-    """The largest micro-batch for so many free bytes."""
-    fixed = footprint.gradients(shards) + footprint.cast_weights(keeps_gathered) + footprint.reduction + _HEAD_BYTES
-    tokens = (free * _USABLE_SHARE - fixed) / (kept_per_token + footprint.layer_backward)
-    return min(_MOST, int(tokens) // _STEP * _STEP)
+            safe = _tokens_that_fit(model, TOKEN_STEP, longest)
+        return max(least, _tokens_that_fit(model, min(max(safe, TOKEN_STEP), _LARGEST_PROBE), longest))
 
 
 def _tokens_that_fit(model: ShardedModel, probe_tokens: int, longest: int) -> int:
     """Measures what a forward keeps, and what is free."""
-    length, trainers = min(_PROBE_LENGTH, longest // 2), model.trainers
+    trainers = model.trainers
+    length = min(_PROBE_LENGTH, longest // 2)
     half = probe_tokens // (4 * length)
     more, fewer = (_kept_bytes(model, count * trainers.sp_group.size, length) for count in (2 * half, half))
     kept = max(0, more - fewer) / (half * (2 * length - 1))
     torch.cuda.empty_cache()
     trainers.everyone.barrier()
     free = torch.cuda.mem_get_info()[0] / ranks_per_gpu()
-    tokens = tokens_within(free, kept, Footprint.of(model.model), trainers.shards.size, model.keeps_gathered)
-    return min(trainers.everyone.gather(tokens))
+    footprint = replace(Footprint.of(model.model), shards=trainers.shards.size, keeps_gathered=model.keeps_gathered)
+    return min(trainers.everyone.gather(footprint.token_budget(free, kept)))
 
 
 def _kept_bytes(model: ShardedModel, sequences: int, length: int) -> int:
     if not model.parameters:  # a frozen model keeps nothing
         return 0
-    ids, trained = [np.zeros(length, int)] * sequences, [np.ones(length, bool)] * sequences
     before = torch.cuda.memory_allocated()
-    outputs = model.predict(pack(ids, ids, trained, range(sequences), model.device))
+    outputs = model.predict(dummy_row(sequences, length, model.device))
     kept = torch.cuda.memory_allocated() - before
     outputs[0].sum().backward()  # FSDP expects one
     model.model.zero_grad()

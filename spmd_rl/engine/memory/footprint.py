@@ -1,17 +1,20 @@
-"""What a model takes of a GPU's memory in bfloat16, estimated from its structure alone."""
+"""The one formula for a model's GPU memory in bfloat16. The token budget and the estimate of `check` both use it."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from spmd_rl.config.shape import Shape
-from spmd_rl.engine.sharded_model import find_layers
+from spmd_rl.models.spec import ModelSpec
 
 _HEAD_BYTES = 2 << 30  # a chunk of logits, and its gradient
+_USABLE_SHARE = 0.85  # the allocator's blocks never fit exactly
+_SPARE_BYTES = 1 << 30
+_MOST_TOKENS = 65536  # more is no faster
+TOKEN_STEP = 1024  # whole steps keep a restarted run's budget the same
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Counts of parameters, and bytes per token."""
+    """A model on one trainer, from its structure alone: counts of parameters, and bytes per token."""
 
     parameters: int
     trained: int
@@ -21,50 +24,56 @@ class Footprint:
     layer_activations: int
     layer_backward: int  # at most, while one layer's gradients are made
     kv_cache: int
-    kv_heads: int
+    shards: int = 1
+    keeps_gathered: bool = False
 
     @classmethod
     def of(cls, model: Any) -> "Footprint":
-        shape, parameters = Shape.of(model.config.get_text_config()), list(model.parameters())
-        layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in find_layers(model)]
-        total = sum(parameter.numel() for parameter in parameters)
-        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        mlp = 3 * shape.mlp_width + 2 * shape.experts * shape.hidden
+        spec = ModelSpec.of(model.config)
+        layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in spec.layers(model)]
+        total = sum(parameter.numel() for parameter in model.parameters())
+        keys = spec.kv_heads * spec.head_size
+        mlp = 3 * spec.mlp_width + 2 * spec.active_experts * spec.hidden_size
         return cls(
             parameters=total,
-            trained=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+            trained=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
             gathered=total - sum(layers) + 2 * max(layers, default=0),
             layers=len(layers),
-            layer_input=2 * shape.hidden,
-            layer_activations=2 * (4 * shape.hidden + 2 * queries + 2 * keys + mlp),
-            layer_backward=2 * (6 * shape.mlp_width + 12 * shape.hidden),
+            layer_input=2 * spec.hidden_size,
+            layer_activations=2 * (4 * spec.hidden_size + 2 * spec.heads * spec.head_size + 2 * keys + mlp),
+            layer_backward=2 * (6 * spec.mlp_width + 12 * spec.hidden_size),
             kv_cache=4 * keys * len(layers),
-            kv_heads=max(1, shape.kv_heads),
         )
 
     @property
-    def weights(self) -> int:
-        """Those that train are in float32."""
-        return 2 * (self.parameters + self.trained)
+    def weights(self) -> float:
+        """The bytes of this rank's shard. Weights that train are in float32."""
+        return 2 * (self.parameters + self.trained) / self.shards
 
     @property
-    def moments(self) -> int:
-        return 8 * self.trained
-
-    @property
-    def reduction(self) -> int:
-        """The gathered weights' gradients, and float32 copies to reduce."""
-        return 10 * min(self.gathered, self.trained)
+    def moments(self) -> float:
+        return 8 * self.trained / self.shards
 
     def kept(self, recomputes: bool) -> int:
-        """Per token, from the forward pass for the backward."""
-        return (self.layer_input if recomputes else self.layer_activations) * self.layers * bool(self.trained)
+        """The bytes per token that the forward pass keeps for the backward."""
+        return (self.layer_input if recomputes else self.layer_activations) * self.layers if self.trained else 0
 
-    def gradients(self, shards: int) -> float:
-        return 4 * self.trained / shards
+    def peak(self, tokens: int, kept: float, accumulates: bool = True) -> float:
+        """The most bytes that an update adds to the weights and moments, with micro-batches of so many tokens."""
+        cast = 2 * (self.parameters if self.keeps_gathered else self.gathered)
+        gradients = 4 * self.trained / self.shards
+        activations = tokens * (kept + self.layer_activations) + _HEAD_BYTES
+        if accumulates:
+            return cast + gradients + max(activations, self._reduction(accumulates))
+        return max(cast + activations, gradients + self._reduction(accumulates))  # gradients replace activations
 
-    def cast_weights(self, keeps_gathered: bool) -> int:
-        return 2 * (self.parameters if keeps_gathered else self.gathered)
+    def token_budget(self, free: float, kept: float) -> int:
+        """The largest micro-batch for so many free bytes, even if a reduction and a layer's backward meet the peak."""
+        reduction = self._reduction(accumulates=True)
+        fixed = self.peak(0, kept) + min(reduction, _HEAD_BYTES) + _SPARE_BYTES  # `peak` holds the larger of those two
+        tokens = (free * _USABLE_SHARE - fixed) / (kept + self.layer_backward)
+        return min(_MOST_TOKENS, int(tokens) // TOKEN_STEP * TOKEN_STEP)
 
-    def activations(self, tokens: int, recomputes: bool) -> int:
-        return tokens * (self.kept(recomputes) + self.layer_activations) + _HEAD_BYTES
+    def _reduction(self, accumulates: bool) -> int:
+        """The gathered weights' gradients and a float32 copy to reduce; and its result, if that is added to another."""
+        return (10 if accumulates else 6) * min(self.gathered, self.trained)

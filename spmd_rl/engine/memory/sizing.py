@@ -26,18 +26,22 @@ _REMEDIES: dict[str, tuple[Any, ...]] = {
 
 
 class Sizing:
-    def __init__(self, config: Config, gpu_gib: float) -> None:
-        self._config, self._memory = config, Memory(config, gpu_gib)
+    def __init__(self, config: Config, memory: Memory) -> None:
+        self._config = config
+        self._memory = memory
+        self._specs = [source.spec for source in memory.sources.each()]
 
     def describe(self, gpus: int) -> str:
-        config, memory, layout = self._config, self._memory, ParallelDims.of(self._config, gpus)
-        layout.check_ranks()
-        layout.check_models(*memory.shapes)
-        estimate, usable = memory.estimate(config, gpus), memory.usable_gib
+        config = self._config
+        dims = ParallelDims.of(config.rollout, config.actor, gpus)
+        dims.check_ranks()
+        dims.check_models(*self._specs)
+        estimate = self._memory.estimate(config, gpus)
+        usable = self._memory.usable_gib
         lines = [
-            f"estimated memory on each of {gpus} GPU(s), of which {usable:.0f} GiB are usable{layout.describe()}:",
+            f"estimated memory on each of {gpus} GPU(s), of which {usable:.0f} GiB are usable{dims.describe()}:",
             f"  sampling     {estimate.sampling:6.1f} GiB with a cache for {estimate.sequences_at_once} "
-            f"sequences of {memory.longest} tokens, of the {estimate.sequences_wanted} that an engine gets",
+            f"sequences of {self._memory.sources.max_length} tokens, of the {estimate.sequences_wanted} that an engine gets",
             f"  update       {estimate.update:6.1f} GiB with micro-batches of {estimate.micro_batch} tokens a GPU"
             + ("" if config.actor.ppo_max_token_len_per_gpu else "; their size follows the free memory"),
             f"  weight sync  {estimate.weight_sync:6.1f} GiB",
@@ -49,7 +53,7 @@ class Sizing:
         for count in counts:
             if (changes := self._fewest_changes(count)) is not None:
                 shown = " ".join(f"{name}={json.dumps(value)}" for name, value in changes.items())
-                ways = [f"use {count} GPUs"] * (count > gpus) + [f"set {shown}"] * bool(changes)
+                ways = filter(None, (count > gpus and f"use {count} GPUs", shown and f"set {shown}"))
                 return f"It should if you {' and '.join(ways)}. model.lora_rank and shorter sequences also save memory."
         return "Nor on more GPUs of this size. Try model.lora_rank, or shorter sequences; only SGLang can be sharded."
 
@@ -58,10 +62,11 @@ class Sizing:
         given = {name: value for name, _, value in leaves(self._config)}
 
         def is_possible(changes: dict[str, Any]) -> bool:
-            layout = ParallelDims.of(_changed(self._config, changes), gpus)
-            if layout.tp_size > 1 and self._config.rollout.name == "hf":
+            config = _changed(self._config, changes)
+            dims = ParallelDims.of(config.rollout, config.actor, gpus)
+            if dims.tp_size > 1 and self._config.rollout.name == "hf":
                 return False
-            return not (any(layout.rank_problems()) or any(layout.model_problems(*self._memory.shapes)))
+            return not (any(dims.rank_problems()) or any(dims.model_problems(*self._specs)))
 
         def fits(changes: dict[str, Any]) -> bool:
             return is_possible(changes) and self._memory.estimate(_changed(self._config, changes), gpus).fits

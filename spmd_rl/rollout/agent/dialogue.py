@@ -17,7 +17,7 @@ from spmd_rl.rollout.agent.plugins import Plugin, load_interactions, load_tools
 from spmd_rl.rollout.agent.tools import ToolSession, present
 from spmd_rl.rollout.episode import Episode, EpisodeFunction, Turn
 from spmd_rl.types import Message
-from spmd_rl.usercode import load_function
+from spmd_rl.usercode import describe_function, load_function
 
 
 class Dialogue:
@@ -32,7 +32,7 @@ class Dialogue:
         self._is_checked = config.multi_turn.tokenization_sanity_check_mode != "disable"
 
     async def __call__(self, episode: Episode) -> Any:
-        """Raises EnvironmentFailure if the user's code does."""
+        """Runs the episode. An exception in the user's code becomes an EnvironmentFailure."""
         try:
             return await self._function(episode)
         except OutOfRoom:
@@ -47,9 +47,13 @@ class Dialogue:
         finally:
             self._wrap_up(episode)
 
+    def close(self) -> None:
+        for plugin in (*self._tools.values(), *self.interactions.values()):
+            plugin.call.close()
+
     async def _built_in(self, episode: Episode) -> None:
         tools, scores = ToolSession(self._tools, episode, self._config, self._slots), list[float]()
-        episode.sample.extra_info |= {"tool_rewards": tools.rewards, "turn_scores": scores}
+        episode.trajectory.extra_info |= {"tool_rewards": tools.rewards, "turn_scores": scores}
         async with AsyncExitStack() as ending:
             ending.push_async_callback(tools.release, lambda message: self._warn_once("release", message))
             partner = await self._start_interaction(episode, ending)
@@ -88,11 +92,12 @@ class Dialogue:
         return respond
 
     def _wrap_up(self, episode: Episode) -> None:
-        sample, messages = episode.sample, episode.messages
-        sample.messages = messages[len(episode.prompt.messages) :]
-        roles = "".join("a" if message["role"] == "assistant" else "u" for message in sample.messages)
+        trajectory = episode.trajectory
+        messages = episode.messages
+        trajectory.messages = messages[len(episode.task.messages) :]
+        roles = "".join("a" if message["role"] == "assistant" else "u" for message in trajectory.messages)
         # As verl counts: the prompt, each of the assistant's turns, and each run of replies.
-        sample.extra_info["num_turns"] = sample.metrics["num_turns"] = 1 + len(re.findall("a|u+", roles))
+        trajectory.extra_info["num_turns"] = trajectory.metrics["num_turns"] = 1 + len(re.findall("a|u+", roles))
         if self._is_checked and "u" in roles and (difference := self._difference(episode, messages)):
             self._is_checked = False
             self._warn_once("sanity", difference)
@@ -102,7 +107,7 @@ class Dialogue:
             rendered = episode.chat.render(messages, is_open=messages[-1]["role"] != "assistant")
         except Exception as error:
             rendered = f"(the template refuses these messages: {error})"
-        texts = [Turn(episode.prompt.token_ids + episode.sample.token_ids, "", episode.chat).text, rendered]
+        texts = [Turn(episode.sequence.token_ids, "", episode.chat).text, rendered]
         if self._config.tokenization_sanity_check_mode == "ignore_strippable":
             texts = [re.sub(r"\s+", "", text) for text in texts]
         if (place := len(os.path.commonprefix(texts))) == len(texts[0]):  # noqa: RUF071
@@ -121,5 +126,5 @@ def _custom_episode(config: RolloutConfig) -> EpisodeFunction | None:
         return None
     function = load_function(custom.path, custom.name, key)
     if not inspect.iscoroutinefunction(function) or not inspect.signature(function).parameters:
-        raise UsageError(f"{key}: {custom.name} must be an `async def` that takes the episode")
+        raise UsageError(f"{key}: {describe_function(custom.path, custom.name)} must be an `async def` that takes the episode")
     return function

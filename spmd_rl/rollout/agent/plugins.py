@@ -13,7 +13,7 @@ from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.config.yaml_text import plain, read_yaml
 from spmd_rl.errors import UsageError
 from spmd_rl.rollout.agent.user_calls import UserCalls
-from spmd_rl.tool_api import FunctionTool, OpenAIFunctionToolSchema
+from spmd_rl.compat.verl.tools import FunctionTool, OpenAIFunctionToolSchema
 from spmd_rl.usercode import describe_failure, import_by_name, load_module
 
 _KEY = "rollout.multi_turn"

@@ -10,7 +10,7 @@ from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.rollout.agent.parsers import ToolCall
 from spmd_rl.rollout.agent.plugins import Plugin
 from spmd_rl.rollout.episode import Episode
-from spmd_rl.tool_api import ToolResponse
+from spmd_rl.compat.verl.tools import ToolResponse
 from spmd_rl.types import Message
 
 COUNTS = ("calls", "malformed", "unknown", "errors", "timeouts")
@@ -22,7 +22,7 @@ class ToolSession:
     ) -> None:
         self._tools, self._episode, self._config, self._slots = tools, episode, config, slots
         self._instances: dict[str, asyncio.Task[Any]] = {}
-        self._counts = episode.sample.metrics
+        self._counts = episode.trajectory.metrics
         self._counts |= {f"tools/{name}": 0 for name in COUNTS if tools}
         self.rewards: list[float] = []
 
@@ -78,7 +78,7 @@ class ToolSession:
         return getattr(response, "text", response), reward, metrics
 
     async def _create(self, name: str, tool: Plugin) -> Any:
-        """Tools written for verl look for the row's arguments in either of two places."""
+        """Makes an instance. The row's arguments go in both of the places where verl's tools look for them."""
         arguments = self._row_arguments(name, "create_kwargs")
         if inspect.getfullargspec(tool.target.create).varkw:
             arguments = arguments | {"create_kwargs": arguments}
@@ -89,7 +89,7 @@ class ToolSession:
         return present(present(present(self._episode.extra_info.get("tools_kwargs")).get(tool)).get(kind))
 
     def _reply(self, call: ToolCall, text: str) -> Message:
-        """Some templates print the name, so it is never one that the model made up."""
+        """A tool's message. Some templates print its name, so that is never one that the model made up."""
         name = call.name if call.name in self._tools else "unknown"
         content = text.encode(errors="replace").decode()  # a tokenizer refuses half of a character
         return {"role": "tool", "name": name, "content": _shortened(content, self._config.max_tool_response_length)}
@@ -100,14 +100,14 @@ class ToolSession:
 
 
 async def _call_function(call: ToolCall, tool: Plugin) -> tuple[Any, ...]:
-    """(response, reward, metrics). Only under verl's decorator is a tuple more than a response."""
+    """Returns (response, reward, metrics). A tuple is read as those only under verl's decorator."""
     result = await tool.call(tool.target, **call.arguments)
     response, *more = result if isinstance(result, tuple) and hasattr(tool.target, "as_tool") else (result,)
     return (response.text if isinstance(response, ToolResponse) else response, *more, None, None)[:3]
 
 
 def present(struct: dict[str, Any] | None) -> dict[str, Any]:
-    """Parquet gives a row the keys of all others, as nulls."""
+    """The entries that are not null. Parquet gives a row the keys of all others, as nulls."""
     return {name: value for name, value in (struct or {}).items() if value is not None}
 
 

@@ -14,12 +14,11 @@ from spmd_rl.rollout.backends.hf.engine import HFEngine
 from spmd_rl.rollout.backends.protocol import Engine, EngineLimits
 
 SGLANG_VERSIONS = ("0.5.17", "1.0.1")
-_MAX_SEQUENCES = {"sglang": 1024, "hf": 32}
 _INSTALL = "Install it from the project's folder with `pip install '.[sglang]'`"
 
 
 def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = False) -> str:
-    """A dry run may be on a login node, which need not have SGLang."""
+    """The engine's name. A dry run may be on a login node, which need not have SGLang."""
     if config.name == "hf" or (config.name == "auto" and device.type != "cuda"):
         return "hf"
     if not (problem := _sglang_problem()):
@@ -35,14 +34,10 @@ def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = F
 
 
 def tp_size(config: RolloutConfig, name: str) -> int:
-    """Ranks per engine. A config for GPUs should still run where `auto` falls back on the hf engine."""
+    """The ranks per engine. A config for GPUs should still run where `auto` falls back on the hf engine."""
     if name == "hf" and config.tensor_model_parallel_size > 1:
         warn("the hf engine runs whole on each rank, whatever rollout.tensor_model_parallel_size says")
     return config.tensor_model_parallel_size if name == "sglang" else 1
-
-
-def max_sequences(config: RolloutConfig, name: str) -> int:
-    return config.max_num_seqs or _MAX_SEQUENCES[name]
 
 
 async def start_engine(
@@ -58,13 +53,13 @@ async def start_engine(
     device = tp_group.device
     dtype = compute_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
     if name == "hf":
-        return HFEngine(source, device, dtype, limits.sequences, from_disk)
+        return HFEngine(source, device, dtype, limits.sequences, from_disk, tp_group.status.progress)
     from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
     from spmd_rl.rollout.backends.sglang.engine import SGLangEngine
     from spmd_rl.rollout.backends.sglang.sessions import SessionEngine
 
     kind = SGLangEngine if metadata.version("sglang").startswith("0.") else SessionEngine
-    engine = kind(engine_arguments(config, source, device, dtype, limits, seed, from_disk), tp_group, from_disk)
+    engine = kind(engine_arguments(config, source, device, dtype, limits, seed, from_disk), source.spec, tp_group, from_disk)
     await engine.freeze_heaps()
     return engine
 

@@ -1,9 +1,12 @@
 """What an engine is asked, and what it answers. Token ids go in and come out; text never does."""
 
+import hashlib
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+
+from spmd_rl.types import Sequence
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,16 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """The stop token is among the ids. Log-probs are after temperature, and before top-p and top-k."""
+    """The sampled tokens, stop token included. Any log-probs are after temperature, and before top-p and top-k."""
 
-    token_ids: list[int]
-    log_probs: list[float]  # empty unless asked for
+    tokens: Sequence
     finish_reason: str  # "stop", "length" or "abort"
-    weight_version: int
+
+    @classmethod
+    def of(cls, token_ids: list[int], finish_reason: str, version: int, **arrays: list[Any]) -> "Completion":
+        """`arrays` are any others that Sequence declares."""
+        count = len(token_ids)
+        return cls(Sequence(token_ids, loss_mask=[1] * count, weight_version=[version] * count, **arrays), finish_reason)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Engine(Protocol):
     """All methods run on one event loop. A sync is `begin_sync`, `load_weights` per bucket, `finish_sync`."""
 
     async def generate(self, request: Request) -> Completion:
-        """Raises unless the engine holds whole weights."""
+        """Samples a completion. Raises unless the engine holds whole weights."""
 
     async def prefill(self, prompt_ids: list[int]) -> None:
         """Computes a prompt that several requests are about to start with, so that they need not."""
@@ -64,10 +71,17 @@ class Engine(Protocol):
         """Wakes the memory for weights, and forgets the old ones."""
 
     async def load_weights(self, bucket: list[tuple[str, torch.Tensor]]) -> None:
-        """Tensors are named as in the checkpoint on disk. The caller may change them afterwards."""
+        """Takes tensors that are named as in the checkpoint on disk. The caller may change them afterwards."""
 
     async def finish_sync(self, version: int) -> None:
         """Raises if a tensor was missing or unknown; else wakes the KV cache, empty."""
+
+    def close(self) -> None:
+        """Frees all that it holds, once nothing runs on the loop any more."""
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 NO_WEIGHTS = "the engine has no weights: it was not synced after it started or slept"

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 
 from spmd_rl.errors import RunError
-from spmd_rl.models.instantiate import load_model, native_attention, skeleton, some_of
+from spmd_rl.models.instantiate import load_model, skeleton, some_of
 from spmd_rl.models.source import ModelSource
 from spmd_rl.rollout.backends.hf.token_choice import choose_token
 from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, Completion, Request
-from spmd_rl.runtime.status import status
+from spmd_rl.runtime.status import Progress
 
 _QUIET_SECONDS = 0.02
 
 
 @dataclass
-class _Sequence:
+class _Decoding:
     request: Request
     result: asyncio.Future[Completion]
     token_ids: list[int] = field(default_factory=list)
@@ -32,22 +32,23 @@ class _Sequence:
 
 class HFEngine:
     def __init__(
-        self, source: ModelSource, device: torch.device, dtype: torch.dtype, batch_size: int, from_disk: bool
+        self, source: ModelSource, device: torch.device, dtype: torch.dtype, batch_size: int, from_disk: bool, progress: Progress
     ) -> None:
         self._source, self._device, self._dtype, self._batch_size = source, device, dtype, batch_size
-        self._skeleton = skeleton(source.config, source.trust_remote_code)
+        self._skeleton = skeleton(source)
         self._model: Any = load_model(source, dtype).to(device) if from_disk else None
+        self._progress = progress
         self._version = 0
         self._incoming: dict[str, torch.Tensor] = {}
-        self._waiting: deque[_Sequence] = deque()
-        self._running: list[_Sequence] = []
+        self._waiting: deque[_Decoding] = deque()
+        self._running: list[_Decoding] = []
         self._server: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="rollout-hf")
 
     async def generate(self, request: Request) -> Completion:
         if self._model is None:
             raise RunError(NO_WEIGHTS)
-        self._waiting.append(sequence := _Sequence(request, asyncio.get_running_loop().create_future()))
+        self._waiting.append(sequence := _Decoding(request, asyncio.get_running_loop().create_future()))
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
         return await sequence.result
@@ -79,7 +80,7 @@ class HFEngine:
             config=copy.deepcopy(self._skeleton.config),
             state_dict=weights,
             dtype=self._dtype,
-            attn_implementation=native_attention(self._source.config),
+            attn_implementation=self._source.spec.attention_implementation,
             output_loading_info=True,
         )
         if report["missing_keys"]:
@@ -87,6 +88,10 @@ class HFEngine:
         if report["unexpected_keys"]:
             raise RunError(f"the engine does not know the tensors {some_of(sorted(report['unexpected_keys']))}")
         self._model, self._version = model.to(self._device).eval(), version
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._model = None
 
     async def _serve(self) -> None:
         while self._waiting:
@@ -111,17 +116,16 @@ class HFEngine:
             await asyncio.sleep(_QUIET_SECONDS)
 
     def _hand_back(self) -> None:
-        status.progress()
+        self._progress()
         for sequence in self._running:
             if sequence.finish_reason and not sequence.result.done():
                 log_probs = sequence.log_probs if sequence.request.sampling.log_probs else []
-                sequence.result.set_result(
-                    Completion(sequence.token_ids, log_probs, sequence.finish_reason, self._version)
-                )
+                completion = Completion.of(sequence.token_ids, sequence.finish_reason, self._version, log_probs=log_probs)
+                sequence.result.set_result(completion)
 
 
 @torch.no_grad()
-def _decode(model: Any, batch: list[_Sequence], decode: Callable[..., str], device: torch.device) -> Iterator[bool]:
+def _decode(model: Any, batch: list[_Decoding], decode: Callable[..., str], device: torch.device) -> Iterator[bool]:
     """Yields after each token. Equal prompts are prefilled once, and finished rows leave the cache."""
     if not (batch := [sequence for sequence in batch if not sequence.finish_reason]):
         return
@@ -155,7 +159,7 @@ def _forward(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> t
     return output.logits[:, -1], getattr(output, cache_name)
 
 
-def _extend(sequence: _Sequence, logits: torch.Tensor, decode: Callable[..., str]) -> None:
+def _extend(sequence: _Decoding, logits: torch.Tensor, decode: Callable[..., str]) -> None:
     request, sampling = sequence.request, sequence.request.sampling
     token, log_prob = choose_token(logits, request, sequence.token_ids)
     sequence.token_ids.append(token)

@@ -1,20 +1,15 @@
 """How the hf engine picks a token from logits."""
 
-import hashlib
 import math
 
 import torch
 
 from spmd_rl.errors import RunError
-from spmd_rl.rollout.backends.protocol import NOT_FINITE, Request, SamplingParams
-
-
-def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+from spmd_rl.rollout.backends.protocol import NOT_FINITE, Request, SamplingParams, derive_seed
 
 
 def choose_token(logits: torch.Tensor, request: Request, sampled: list[int]) -> tuple[int, float]:
-    """Gumbel-max, with noise fixed by (seed, position, token id): rounding in the logits rarely changes it."""
+    """A token and its log-prob. The Gumbel noise is fixed by the seed and position, so rounding rarely changes it."""
     sampling = request.sampling
     log_probs = (_penalise(logits.float(), sampling, sampled) / (sampling.temperature or 1)).log_softmax(-1)
     scores = log_probs

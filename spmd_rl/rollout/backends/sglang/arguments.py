@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -61,7 +63,7 @@ def engine_arguments(
 
 @contextmanager
 def engine_environment(rendezvous: dict[str, str]) -> Iterator[None]:
-    """Set while SGLang starts its processes, which inherit it."""
+    """Sets the environment while SGLang starts its processes, which inherit it."""
     defaults = {
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the spare positions, which stay unused
         "SGLANG_FORCE_STREAM_INTERVAL": str(2**30),  # nobody reads partial output
@@ -71,9 +73,12 @@ def engine_environment(rendezvous: dict[str, str]) -> Iterator[None]:
     changes = {name: value for name, value in defaults.items() if name not in os.environ} | rendezvous
     before = dict(os.environ)
     os.environ.update(changes)
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")  # or each process would run the caller's script again
     try:
         yield
     finally:
+        sys.modules["__main__"] = main
         # SGLang sets NCCL's variables here too. A rank that kept them could not talk to one without an engine.
         for name in [name for name in os.environ if name in changes or name.startswith("NCCL_")]:
             del os.environ[name]
@@ -81,6 +86,6 @@ def engine_environment(rendezvous: dict[str, str]) -> Iterator[None]:
 
 
 def _graph_sizes(sequences: int) -> list[int]:
-    """Up to the real batch, in steps of a quarter: SGLang's own list stops early, and takes long to capture."""
+    """Batch sizes for CUDA graphs, a quarter apart. SGLang's own list stops early, and takes long to capture."""
     sizes = {1, 2, 4, 8, 12} | {base * quarters for base in (2**n for n in range(2, 12)) for quarters in (4, 5, 6, 7)}
     return [*sorted(size for size in sizes if size < sequences), sequences]

@@ -12,7 +12,7 @@ _LANES, _WARPS = 4096, 16
 
 
 def draw_tokens(logits: torch.Tensor, temperatures: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ids and log-probs, the latter NaN for a row that holds NaN. Noise is torch's, so an engine's shards agree."""
+    """Returns ids and log-probs, which are NaN for a row with NaN. torch draws the noise, so that shards agree."""
     rows, size = logits.shape
     depth = triton.next_power_of_2(triton.cdiv(size, _LANES))
     waits = logits.new_empty(rows, _LANES + depth, dtype=torch.float32).exponential_()

@@ -1,6 +1,7 @@
 """The Engine protocol on `sglang.Engine`, which the rank owns. There is no HTTP server."""
 
 import asyncio
+import atexit
 import difflib
 import gc
 import inspect
@@ -16,12 +17,13 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import MultiprocessingSerializer
 
 from spmd_rl.errors import RunError, UsageError
+from spmd_rl.models.spec import ModelSpec
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, NOT_FINITE, Completion, Request
 from spmd_rl.rollout.backends.sglang.arguments import LOADER, engine_environment
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
 from spmd_rl.rollout.backends.sglang.patches.sampler import FusedEngine
-from spmd_rl.rollout.backends.sglang.shards import Meeting
+from spmd_rl.rollout.backends.sglang.shards import Rendezvous
 
 
 def check_engine_kwargs(names: list[str]) -> None:
@@ -39,17 +41,19 @@ class SGLangEngine:
 
     _launch: Any = FusedEngine
 
-    def __init__(self, arguments: dict[str, Any], tp_group: Ranks, from_disk: bool) -> None:
-        self._tp_group, self._device, self._meeting = tp_group, tp_group.device, Meeting(tp_group)
-        with engine_environment(self._meeting.environment):
-            self._engine = self._launch(**self._meeting.arguments | arguments)
-        util.Finalize(None, _remove_leftovers, [self._engine.port_args], exitpriority=0)
+    def __init__(self, arguments: dict[str, Any], spec: ModelSpec, tp_group: Ranks, from_disk: bool) -> None:
+        self._tp_group, self._device, self._rendezvous = tp_group, tp_group.device, Rendezvous(tp_group)
+        with engine_environment(self._rendezvous.environment):
+            self._engine = self._launch(**self._rendezvous.arguments | arguments)
+        atexit.unregister(self._engine.shutdown)  # it would kill all of the caller's children
+        self._towers = spec.tower_pattern
+        self._remove_leftovers = util.Finalize(None, _remove_leftovers, [self._engine.port_args], exitpriority=0)
         self._manager = self._engine.tokenizer_manager
         self._version: int | None = 0 if from_disk else None
         self._asleep: set[str] = set()
 
     async def freeze_heaps(self) -> None:
-        """Rollout is bound by the host, and a collection that walks all of torch and SGLang stalls it."""
+        """Takes what exists now out of garbage collection, whose walks over torch and SGLang would stall rollout."""
         gc.collect()
         await self._ask(lambda: self._manager.freeze_gc())
 
@@ -65,10 +69,10 @@ class SGLangEngine:
         log_probs = [entry[0] for entry in details.get("output_token_logprobs") or ()]
         if math.isnan(sum(log_probs)) or details["finish_reason"].get("matched") == "NaN happened":
             raise RunError(NOT_FINITE)
-        return Completion(token_ids, log_probs, _finish_reason(request, token_ids, details), version)
+        return Completion.of(token_ids, _finish_reason(request, token_ids, details), version, log_probs=log_probs)
 
     async def prefill(self, prompt_ids: list[int]) -> None:
-        """Requests that arrive together miss the prefix cache, which fills only once a prefill is over."""
+        """Fills the prefix cache. Requests that arrive together would all miss it."""
         if self._version is not None:
             await self._engine.async_generate(input_ids=prompt_ids, sampling_params={"max_new_tokens": 0})
 
@@ -88,13 +92,13 @@ class SGLangEngine:
         if "kv_cache" not in self._asleep:
             await self._flush_cache()
         await self._wake("weights")
-        await self._send(weight_loader.control_message("begin", self._device))
+        await self._send(weight_loader.control_message("begin", self._towers, self._device))
 
     async def load_weights(self, bucket: list[tuple[str, torch.Tensor]]) -> None:
         await self._send(weight_loader.bucket_message(bucket, self._device))
 
     async def finish_sync(self, version: int) -> None:
-        await self._send(message := weight_loader.control_message("finish", self._device))
+        await self._send(message := weight_loader.control_message("finish", self._towers, self._device))
         if problems := weight_loader.read_report(message[1]):
             raise RunError(problems)
         if self._device.type == "cuda":  # the KV cache needs the room that the buckets took
@@ -103,6 +107,13 @@ class SGLangEngine:
         await self._wake("kv_cache")
         self._version = version
 
+    def close(self) -> None:
+        """Lets go of SGLang's processes, which the job then ends with its other children."""
+        if watchdog := getattr(self._manager, "_subprocess_watchdog", None):
+            watchdog.stop()  # or it would answer their end with a signal to this process
+        self._remove_leftovers()
+        gc.unfreeze()
+
     async def _wake(self, part: str) -> None:
         if part in self._asleep:
             request = io_struct.ResumeMemoryOccupationReqInput(tags=[part])
@@ -110,7 +121,7 @@ class SGLangEngine:
             self._asleep.remove(part)
 
     async def _flush_cache(self) -> None:
-        """Also waits until the scheduler is idle: releasing memory a moment too early kills it."""
+        """Empties the prefix cache, and waits until the scheduler is idle: releasing memory too early kills it."""
         if not (await self._ask(lambda: self._manager.flush_cache(timeout_s=60))).success:
             raise RunError("SGLang could not flush its prefix cache, whose entries would outlive their weights")
 
@@ -139,7 +150,7 @@ class SGLangEngine:
 
 
 def _remove_leftovers(ports: Any) -> None:
-    """SGLang leaves its sockets and a file in /dev/shm behind."""
+    """Removes the sockets and the file in /dev/shm that SGLang leaves behind."""
     names = [value for value in vars(ports).values() if str(value).startswith("ipc://")]
     sockets = [Path(name.removeprefix("ipc://")) for name in names]
     for path in (*sockets, *Path("/dev/shm").glob(f"sglang_loads_{ports.instance_id}_*")):

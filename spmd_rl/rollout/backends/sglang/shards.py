@@ -14,8 +14,8 @@ from spmd_rl.parallel.rendezvous import ranks_per_gpu
 _JOIN_A_STORE = "TORCHELASTIC_USE_AGENT_STORE"  # tells torch that the store exists already
 
 
-class Meeting:
-    """Never a port that is only chosen now: another process could take it before SGLang binds it."""
+class Rendezvous:
+    """The shards' rendezvous: a file, or a port that is bound already, so that no other process can take it."""
 
     def __init__(self, tp_group: Ranks) -> None:
         self.arguments: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""SGLang 0.5 with a sampler of ours, through its `register_sampler_backend` hook.
+"""Replaces SGLang's sampler by one kernel, through its `register_sampler_backend` hook. For 0.5.17.
 
 Decoding is bound by the host, and SGLang's own sampler launches a kernel for each of its many small steps.
 """
@@ -15,7 +15,7 @@ from spmd_rl.rollout.backends.sglang.draw import draw_tokens
 
 class _FusedSampler(Sampler):
     def forward(self, output: Any, batch: Any, return_logprob: bool, *others: Any) -> torch.Tensor:
-        """Only where log-probs are returned, since they are what shows that the logits were not finite."""
+        """Uses the kernel only where log-probs are returned, since those show whether the logits were finite."""
         logits = output.next_token_logits
         has_kernel = logits.is_cuda or triton.knobs.runtime.interpret
         truncates = batch.need_top_k_sampling or batch.need_top_p_sampling or batch.need_min_p_sampling

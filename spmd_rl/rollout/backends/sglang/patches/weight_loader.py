@@ -1,29 +1,27 @@
-"""Weight syncs as SGLang's scheduler process sees them, through its `custom_weight_loader` hook.
+"""Loads and audits weights in SGLang's scheduler, through its `custom_weight_loader` hook. For 0.5.17 and 1.0.1.
 
 SGLang skips names that it does not know, and reports success. So every sync starts by filling the
 parameters with NaN and ends by looking for any that is left, and notes each tensor that nothing read.
 A message is a JSON header and a byte buffer shared with the rank; the last one's buffer takes the report.
 """
 
-import functools
 import json
 import re
-import sys
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from spmd_rl.parallel.buckets import Bucket, flatten, unflatten
+from spmd_rl.rollout.backends.sglang.patches.sleep import finish_kernels_before_sleep
 
-_OTHER_MODALITIES = re.compile(r"visual|vision|audio|multi_modal")  # never run on text, and not trained
 _problems: list[str] = []
 
 Message = tuple[str, torch.Tensor]
 
 
-def control_message(action: str, device: torch.device) -> Message:
-    return json.dumps({"action": action}), torch.zeros(4096, dtype=torch.uint8, device=device)
+def control_message(action: str, tower_pattern: str, device: torch.device) -> Message:
+    return json.dumps({"action": action, "towers": tower_pattern}), torch.zeros(4096, dtype=torch.uint8, device=device)
 
 
 def bucket_message(bucket: Bucket, device: torch.device) -> Message:
@@ -43,29 +41,16 @@ def handle_message(model: Any, messages: list[Message]) -> None:
     request = json.loads(header)
     if request["action"] == "begin":
         _problems.clear()
-        _finish_kernels_before_sleep()
-        for parameter in _text_parameters(model).values():
+        finish_kernels_before_sleep()
+        for parameter in _text_parameters(model, request["towers"]).values():
             parameter.fill_(torch.nan)
     elif request["action"] == "load":
         _load(model, unflatten(request["entries"], buffer))
     else:
-        report = ("; ".join(_problems + _unreached(model)) or "ok").encode()[: len(buffer)]
+        report = ("; ".join(_problems + _unreached(_text_parameters(model, request["towers"]))) or "ok").encode()[: len(buffer)]
         buffer[: len(report)] = torch.tensor(list(report), dtype=torch.uint8)
     if buffer.is_cuda:
         torch.cuda.synchronize()  # the rank frees or reads the buffer as soon as we return
-
-
-@functools.cache
-def _finish_kernels_before_sleep() -> None:
-    """SGLang queues a copy of the model's buffers and unmaps them at once: on a busy GPU, an illegal access."""
-    if library := sys.modules.get("torch_memory_saver"):
-        pause = library.torch_memory_saver.pause
-
-        def pause_when_idle(*args: Any, **kwargs: Any) -> None:
-            torch.cuda.synchronize()
-            pause(*args, **kwargs)
-
-        library.torch_memory_saver.pause = pause_when_idle
 
 
 class _Watched(torch.Tensor):
@@ -95,16 +80,15 @@ def _load(model: Any, tensors: Bucket) -> None:
         _problems.append(f"the engine does not know {len(unread)} tensors: {', '.join(unread[:4])}")
 
 
-def _unreached(model: Any) -> list[str]:
-    parameters = _text_parameters(model)
+def _unreached(parameters: dict[str, torch.Tensor]) -> list[str]:
     peaks = torch.stack([parameter.max().float() for parameter in parameters.values()])  # NaN wins a max
     names = [name for name, is_nan in zip(parameters, peaks.isnan().tolist(), strict=True) if is_nan]
     return [f"the weight sync did not reach {len(names)} tensors: {', '.join(names[:4])}"] if names else []
 
 
-def _text_parameters(model: Any) -> dict[str, torch.Tensor]:
+def _text_parameters(model: Any, tower_pattern: str) -> dict[str, torch.Tensor]:
     return {
         name: parameter
         for name, parameter in model.named_parameters()
-        if parameter.is_floating_point() and parameter.numel() and not _OTHER_MODALITIES.search(name)
+        if parameter.is_floating_point() and parameter.numel() and not re.search(tower_pattern, name)
     }
