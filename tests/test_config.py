@@ -1,7 +1,9 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -43,7 +45,6 @@ def test_later_values_win_under_any_name(tmp_path):
     "content",
     [
         CLEAN.replace("0.000002", "2e-6").replace("true", "True"),
-        CLEAN.replace("  ", "\t"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("cp1252"),
@@ -58,7 +59,12 @@ def test_yaml_as_people_save_it(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("rollout:\n  n: 2\n  n: 3\n", "line 3: n is given twice"),
+        ("rollout:\n  n: 2\n  n: 3\n", "line 3: found duplicate key n"),
+        (CLEAN.replace("  ", "\t"), "line 2.*no tabs here: use spaces"),
+        ("trainer: {experiment_name: 1.10}", "experiment_name takes text.*Put it in quotes"),
+        ("trainer: {experiment_name: 8_128}", "experiment_name takes text.*Put it in quotes"),
+        ("trainer: {experiment_name: привет}".encode("cp1251"), "line 1: not UTF-8"),
+        ("[" * 100_000, "not valid YAML.*depth"),
         ("rollout:\n  n: 2\nrollout.n: 3\n", "rollout.n is given twice"),
         ("rollout:\n  n: 2\n\ttop_k: 3\n", "line 3.*tabs"),
         ("rollout:\n  temprature: 2\n", "Did you mean rollout.temperature"),
@@ -66,10 +72,11 @@ def test_yaml_as_people_save_it(tmp_path, content):
         (
             "a: &a [x, x]\n"
             + "".join(f"{b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefg", "bcdefgh", strict=False)),
-            "more than",
+            "exceeds the configured limit",
         ),
-        ("rollout: &r {engine_kwargs: *r}\n", "nested too deeply"),
+        ("rollout: &r {engine_kwargs: *r}\n", "recursive aliases"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_ambiguous_yaml_names_the_cause(tmp_path, content, message):
     with pytest.raises(UsageError, match=message):
@@ -87,6 +94,7 @@ def test_ambiguous_yaml_names_the_cause(tmp_path, content, message):
         ("data.val_files=[a b.csv,'c,d.csv']", ["a b.csv", "c,d.csv"]),
         ("data.val_files=part[12].csv", ["part[12].csv"]),
         ("rollout.stop=####", ["####"]),
+        ("rollout.stop=[1.10,007,true]", ["1.10", "007", "true"]),
         ("rollout.stop_token_ids=7", [7]),
         ("data.max_prompt_length=1e3", 1000),
         ("data.shuffle=False", False),
@@ -120,6 +128,40 @@ def test_values_on_the_command_line(argument, expected):
 def test_bad_values_name_their_key(arguments, message):
     with pytest.raises(UsageError, match=message):
         load(*arguments.split())
+
+
+@pytest.mark.parametrize("text", ["007", "no", "2026-06-01", "1:30", "0x10", "${\\frac{1}{2}}$"])
+def test_text_in_a_file_stays_as_it_is_spelled(tmp_path, text):
+    config = load(saved(tmp_path, f"trainer:\n  experiment_name: {text}\nrollout: {{n: 010}}\n"))
+    assert (config.trainer.experiment_name, config.rollout.n) == (text, 10)
+
+
+def test_paths_and_mappings_mean_what_their_text_means(tmp_path):
+    file = saved(tmp_path, CLEAN, "lr=2e-6")
+    first = {"model.path": Path("m"), "data": {"train_files": (Path("a"), "b")}, "rollout": {"n": 2}}
+    second = {"rollout.n": np.int64(4), "actor.optim": {"betas": np.array([0.5, 0.75])}, "data.shuffle": np.False_}
+    line = "model.path=m data.train_files=[a,b] rollout.n=4 actor.optim.betas=[0.5,0.75] data.shuffle=false"
+    assert load_config([file, first, second]) == load(saved(tmp_path, CLEAN), *line.split())
+    assert load_config([first, "rollout.n=3"]).rollout.n == 3
+    assert load_config([first, {"trainer.experiment_name": "null"}]).trainer.experiment_name == "null"
+    verls = load_config([first, {"actor_rollout_ref": {"rollout": {"n": 5}}}])
+    assert (verls.rollout.n, verls.reward.grader) == (5, "verl")
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        (7, "a YAML file or a mapping, not 7"),
+        (["rollout.n=2"], "a YAML file or a mapping"),
+        ({"rollout": {"m": 2}}, "Did you mean rollout.n"),
+        ({"rollout": {"n": 2}, "rollout.n": 3}, "rollout.n is given twice"),
+        ({"model.path": len}, "model.path cannot take a builtin_function"),
+        ({"rollout.engine_kwargs.a": [{1, 2}]}, "rollout.engine_kwargs.a cannot take a set"),
+    ],
+)
+def test_bad_python_settings_name_the_cause(argument, message):
+    with pytest.raises(UsageError, match=message):
+        load_config([*REQUIRED, argument])
 
 
 def test_greedy_generation_refuses_several_samples():

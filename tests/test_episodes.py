@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 import yaml
@@ -15,6 +16,7 @@ from spmd_rl.parallel.loop import BackgroundLoop
 from spmd_rl.parallel.status import status
 from spmd_rl.pretrained.source import ModelSource
 from spmd_rl.records import Group, Prompt, Sample
+from spmd_rl.rollout.agent.user_calls import UserCalls
 from spmd_rl.rollout.episode import Recipe
 from spmd_rl.rollout.gate import Gate
 from spmd_rl.rollout.pool import RolloutPool, Writer
@@ -297,6 +299,29 @@ def test_a_tool_with_a_lock_stays_on_its_loop_when_it_blocks(stage):
     locking = [hermes(say="a", lock=True)] * 2
     samples = stage().play([locking[0], hermes(say="a", block=0.4), "ok"], *[[*locking, "ok"]] * 6)
     assert [replies(sample) for sample in samples] == [["a", "a"]] * 7
+
+
+def test_a_blocked_loop_is_reported_and_closing_leaves_no_thread(capsys):
+    before = set(threading.enumerate())
+    calls = UserCalls("probe", object(), timeout=60)
+    assert set(threading.enumerate()) <= before
+    released = threading.Event()
+
+    async def block():
+        await asyncio.to_thread(int)
+        asyncio.run_coroutine_threadsafe(calls(release), engine_loop.get_loop())
+        return released.wait(60)
+
+    async def release():
+        released.set()
+
+    with asyncio.Runner() as engine_loop:
+        assert engine_loop.run(calls(block))
+    assert "probe blocks its event loop, so each of its calls now gets a thread" in capsys.readouterr().err
+    calls.close()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
+        assert not thread.is_alive()
 
 
 def test_sft_refuses_tool_calls_that_the_template_would_drop(stage):

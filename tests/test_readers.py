@@ -83,6 +83,7 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, name, dra
     [
         ("windows.csv", as_csv(ROWS, ";").encode("cp1252")),
         ("windows.jsonl", as_jsonl(ROWS).encode("cp1252")),
+        ("unmarked.jsonl", as_jsonl(ROWS).encode("utf-32-be")),
         ("unmarked.tsv", as_csv(ROWS, "\t").encode("utf-16-le")),
         ("title.csv", "Maths set, June\nby the lab\n\n" + as_csv(ROWS, ";")),
         ("declared.csv", "sep=;\n" + as_csv(ROWS, ";")),
@@ -146,6 +147,8 @@ def test_verl_rows_mean_the_same_in_parquet_and_json_lines(tmp_path):
         ("a.csv", 'question,answer\n"open,2\nnext,3\n', "line 2: a quote is unclosed"),
         ("a.csv", "question,answer,answer\n1,2,3\n", "two columns are named 'answer'"),
         ("a.csv", "question,answer\n", "no rows"),
+        ("a.csv", b"question,answer\n\xe9,1\n" + b"a,2\n" * 5000 + "é,3\n".encode(), "line 2: not UTF-8"),
+        ("a.tsv", 'question\tanswer\n"To be" is by whom?\t1\n', "line 2: a quote is unclosed or not doubled"),
         ("a.tsv", 'question\tanswer\n"to be\t1\nor\t2\n5 ft 2"\t3\n', "line 2: a quote .* join 3 lines"),
         ("a.parquet", "version https://git-lfs", "cannot read .*a.parquet as parquet"),
         ("a.xlsx", "PK", "must end in one of .parquet"),

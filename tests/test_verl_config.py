@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+from spmd_rl.compat.verl.keys import native_name
 from spmd_rl.config.arguments import read_settings
 from spmd_rl.config.load import load_config, load_translated
 from spmd_rl.config.schema import leaves
-from spmd_rl.config.verl import native_name
 from spmd_rl.reward.grader import score_as_verl
 from tests.support.jobs import read_jsonl, shared_data
 

@@ -1,91 +1,119 @@
-"""Reads a command's arguments, and the YAML files among them, as one flat list of settings."""
+"""Reads a command's arguments, and the YAML files and mappings among them, as one flat list of settings."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from spmd_rl.config.hydra import Tree, read_named, read_with_defaults
+from spmd_rl.compat.verl.hydra import FOLDER_FLAGS, NAME_FLAGS, read_named, read_with_defaults
+from spmd_rl.compat.verl.keys import native_name
 from spmd_rl.config.keys import NAMED_REWARD, Setting, is_key, type_of
 from spmd_rl.config.schema import ALIASES
-from spmd_rl.config.verl import native_name
 from spmd_rl.config.yaml_text import parse_yaml
 from spmd_rl.errors import UsageError
 
-_FLAGS = {"--config-name": "name", "-cn": "name"} | dict.fromkeys(("--config-path", "-cp", "--config-dir", "-cd"), "in")
+Argument = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def read_settings(arguments: Sequence[str]) -> list[Setting]:
-    """Under the names that they were given. Hydra's config comes first, wherever its flags stand."""
-    flags, others = _take_flags(arguments)
-    settings: list[Setting] = []
-    if flags:
-        folders = [Path(folder).expanduser() for flag, folder in flags if flag == "in"] or [Path()]
-        if not (name := dict(flags).get("name", "")) and not folders[0].is_dir():
-            raise UsageError(f"--config-path: there is no folder {folders[0]}")
-        settings += _from_trees(read_named(folders, name or "ppo_trainer"), name)
+def read_settings(arguments: Sequence[Argument]) -> list[Setting]:
+    """Returns the settings in order, under the names that they were given. What Hydra's flags name comes first."""
+    settings, others = _read_flags(arguments)
     for argument in others:
-        name, equals, text = argument.partition("=")
-        is_yaml = argument.endswith((".yaml", ".yml"))
-        if re.fullmatch(r"~[\w.]+", name) and not is_yaml:  # Hydra's way to take a setting back
-            settings = [setting for setting in settings if not f"{setting.name}.".startswith(f"{name[1:]}.")]
-        elif equals and not (is_yaml and Path(argument).is_file()):
-            name = name.strip().lstrip("+")
-            settings += (Setting(*leaf, is_typed=True) for leaf in _flatten({name: _parse_value(name, text)}))
+        if isinstance(argument, Mapping):
+            settings += _from_trees([argument], "a mapping of settings", is_typed=True)
+        elif not isinstance(argument, str | os.PathLike):
+            raise UsageError(f"a setting is key=value, a YAML file or a mapping, not {argument!r}")
+        elif isinstance(argument, os.PathLike) or _names_a_file(argument):
+            settings += _from_trees(read_with_defaults(os.fspath(argument)), os.fspath(argument))
+        elif argument.startswith("~"):  # Hydra's way to take a setting back
+            name = argument[1:].partition("=")[0]
+            settings = [setting for setting in settings if not f"{setting.name}.".startswith(f"{name}.")]
         else:
-            settings += _from_trees(read_with_defaults(argument), argument)
+            name, _, text = argument.partition("=")
+            name = name.strip().lstrip("+")
+            settings += _from_trees([{name: _parse_value(name, text)}], name, is_typed=True)
     return settings
 
 
-def _take_flags(arguments: Sequence[str]) -> tuple[list[tuple[str, str]], list[str]]:
-    flags, others, remaining = [], [], iter(arguments)
-    for argument in remaining:
-        flag, equals, value = argument.partition("=")
-        if not argument.startswith("-"):
+def _names_a_file(argument: str) -> bool:
+    if argument.endswith((".yaml", ".yml")):
+        return "=" not in argument or Path(argument).is_file()
+    return "=" not in argument and not re.fullmatch(r"~[\w.]+", argument)
+
+
+def _read_flags(arguments: Sequence[Any]) -> tuple[list[Setting], list[Any]]:
+    """Returns the settings of the config that Hydra's flags name, and the other arguments."""
+    name = ""
+    folders = []
+    others = []
+    for argument in (remaining := iter(arguments)):
+        if not (isinstance(argument, str) and argument.startswith("-")):
             others.append(argument)
-        elif flag not in _FLAGS:
+            continue
+        flag, equals, value = argument.partition("=")
+        if flag not in (*NAME_FLAGS, *FOLDER_FLAGS):
             raise UsageError(f"unknown option {flag}. Set keys as key=value; --help lists them")
-        elif value := value if equals else next(remaining, ""):
-            flags.append((_FLAGS[flag], value))
-        else:
+        if not (value := value if equals else str(next(remaining, ""))):
             raise UsageError(f"{flag} needs a value")
-    return flags, others
+        if flag in NAME_FLAGS:
+            name = value
+        else:
+            folders.append(Path(value).expanduser())
+    if folders and not name and not folders[0].is_dir():
+        raise UsageError(f"--config-path: there is no folder {folders[0]}")
+    trees = read_named(folders or [Path()], name or "ppo_trainer") if name or folders else []
+    return list(_from_trees(trees, name)), others
 
 
-def _from_trees(trees: Iterable[Tree], source: str) -> Iterator[Setting]:
+def _from_trees(trees: Iterable[Mapping[str, Any]], source: str, is_typed: bool = False) -> Iterator[Setting]:
     for tree in trees:
         seen = set()
         for name, value in _flatten(tree):
             if (key := ALIASES.get(name, name)) in seen:
                 raise UsageError(f"{source}: {key} is given twice")
             seen.add(key)
-            yield Setting(name, value)
+            yield Setting(name, _plain(value, name), is_typed)
+
+
+def _plain(value: Any, key: str) -> Any:
+    """Returns mappings, tuples, paths and numpy's values as the dicts, lists, text and numbers of a YAML file."""
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item, key) for name, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(item, key) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if not isinstance(value, str | int | float | os.PathLike | None):
+        raise UsageError(f"{key} cannot take a {type(value).__name__}: give text, a number, a list or a dict")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _parse_value(name: str, text: str) -> Any:
-    """A shell has taken the quotes off, so text is read as YAML only where the key wants more than text."""
+    """Reads a value as YAML, unless its key takes text: the shell has removed the quotes that would keep `007` text."""
     kind = type_of(native_name(name))
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    if quoted or text.lower() in ("", "null", "none"):
-        return parse_yaml(text, name)
-    if kind in (str, str | None) or (kind == list[str] and not (text[0] == "[" and text[-1] == "]")):
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    if is_quoted or text.lower() in ("", "null", "none"):
+        return parse_yaml(text, name) if is_quoted else None
+    if kind == list[str] and text[0] == "[" and text[-1] == "]":
+        return parse_yaml(text, name, as_text=True)
+    if kind in (str, str | None, list[str]):
         return text
-    if text[0] in "[{":
-        # Hydra's {a:1} has no space after the colon.
-        return parse_yaml(re.sub(r"([{,]\s*\w+):(?=\S)", r"\1: ", text) if text[0] == "{" else text, name)
-    return parse_yaml(text, name) if re.fullmatch(r"[\w.+~][\w.+-]*|-[\d.][\w.+-]*", text) else text
+    if text[0] == "{":  # Hydra's {a:1} has no space after the colon
+        return parse_yaml(re.sub(r"([{,]\s*\w+):(?=\S)", r"\1: ", text), name)
+    return parse_yaml(text, name) if text[0] == "[" or re.fullmatch(r"[\w.+~][\w.+-]*|-[\d.][\w.+-]*", text) else text
 
 
-def _flatten(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for part, value in tree.items():
-        name = prefix + part
-        if isinstance(value, dict) and value and _is_section(native_name(name)):
+        name = f"{prefix}{part}"
+        if isinstance(value, Mapping) and value and _is_section(native_name(name)):
             yield from _flatten(value, f"{name}.")
         else:
             yield name, value
 
 
 def _is_section(name: str) -> bool:
-    """The keys that take free-form keys keep their dicts whole, but for those whose entries have rules."""
+    """False for a key whose free-form dict stays whole. Dicts whose entries are checked one by one are sections."""
     has_rules = name in ("reward.functions", "rollout.engine_kwargs", "model.override_config")
     return has_rules or bool(NAMED_REWARD.fullmatch(name)) or not is_key(name)

@@ -14,17 +14,17 @@ _TYPES: dict[str, Any] = {name: definition.type for name, definition, _ in leave
 
 class Setting(NamedTuple):
     name: str
-    value: Any  # as `parse_yaml` gives it
-    is_typed: bool = False  # on the command line, and not in a file
+    value: Any
+    is_typed: bool = False  # given on the command line or in Python, and not in a file
 
 
 def type_of(name: str) -> Any:
-    """None for all but the schema's own keys."""
+    """Returns a key's type, or None for a name that the schema does not declare."""
     return _TYPES.get(_schema_name(name))
 
 
 def is_key(name: str) -> bool:
-    """Also for any name under a key that takes free-form keys."""
+    """True for the schema's keys, and for any name under a key that takes free-form keys."""
     name = _schema_name(name)
     free_form = (known for known, kind in _TYPES.items() if get_origin(kind) is dict)
     return name in _TYPES or any(name.startswith(f"{known}.") for known in free_form)

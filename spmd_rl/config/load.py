@@ -1,22 +1,22 @@
-"""Turns YAML files and key=value arguments into a checked Config, and a Config back into YAML."""
+"""Turns YAML files, key=value arguments and mappings into a checked Config, and a Config back into YAML."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, fields
-from itertools import starmap
+from functools import reduce
+from operator import getitem
 from typing import Any, get_args, get_origin
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from spmd_rl.config.arguments import read_settings
+from spmd_rl.compat.verl.translate import Translation, translate
+from spmd_rl.config.arguments import Argument, read_settings
 from spmd_rl.config.checks import check_config
 from spmd_rl.config.combinations import changed_keys
-from spmd_rl.config.keys import NAMED_REWARD, Setting, is_key, keys_under, nearest_key, type_of
+from spmd_rl.config.keys import NAMED_REWARD, is_key, keys_under, nearest_key, type_of
 from spmd_rl.config.schema import Config, RewardFunctionConfig
-from spmd_rl.config.verl import Translation, translate
-from spmd_rl.config.yaml_text import Scalar, plain
 from spmd_rl.errors import UsageError
 
 _SECTIONS = "|".join(definition.name for definition in fields(Config))
@@ -26,13 +26,13 @@ _LITERAL_BRACE = re.compile(rf"(\\*)\$\{{(?!{_REFERENCE})")
 _REFERRING_BRACE = re.compile(rf"(\\*)\$\{{(?={_REFERENCE})")
 
 
-def load_config(arguments: Sequence[str], command: str = "train") -> Config:
-    """Later arguments win."""
+def load_config(arguments: Sequence[Argument], command: str = "train") -> Config:
+    """Returns the checked config. Later arguments win."""
     return load_translated(arguments, command)[0]
 
 
-def load_translated(arguments: Sequence[str], command: str) -> tuple[Config, Translation]:
-    """Also says what became of verl's keys."""
+def load_translated(arguments: Sequence[Argument], command: str) -> tuple[Config, Translation]:
+    """Returns the checked config, and what became of verl's keys."""
     translation = translate(read_settings(arguments), command)
     config = _merge(translation, command)
     try:
@@ -46,28 +46,23 @@ def load_translated(arguments: Sequence[str], command: str) -> tuple[Config, Tra
 
 
 def dump_config(config: Config, only_changes: bool = False) -> str:
-    """YAML that `load_config` reads back unchanged."""
+    """Returns YAML that `load_config` reads back unchanged."""
     tree = whole = asdict(config)
     if only_changes:
         tree = {}
         for name in changed_keys(config):
             *sections, last = name.split(".")
-            source, target = whole, tree
-            for section in sections:
-                source, target = source[section], target.setdefault(section, {})
-            target[last] = source[last]
+            section = reduce(lambda node, part: node.setdefault(part, {}), sections, tree)
+            section[last] = reduce(getitem, sections, whole)[last]
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 
 class _Dumper(yaml.SafeDumper):
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        is_word = re.fullmatch(r"[a-z_][\w/.-]*", text) and text.lower() != "none"
-        return self.represent_scalar(
-            "tag:yaml.org,2002:str", _quote(_REFERRING_BRACE, text), style=None if is_word else '"'
-        )
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
+    def represent_data(self, data: Any) -> yaml.Node:
+        """Quotes all text but simple words, so that none reads back as a number, a null or a reference."""
+        if isinstance(data, str) and (data == "none" or not re.fullmatch(r"[a-z_][\w/.-]*", data)):
+            return self.represent_scalar("tag:yaml.org,2002:str", _quote(_REFERRING_BRACE, data), style='"')
+        return super().represent_data(data)
 
 
 def _merge(translation: Translation, command: str) -> Config:
@@ -75,7 +70,7 @@ def _merge(translation: Translation, command: str) -> Config:
     if command in ("generate", "eval"):
         merged.rollout.n = 1
     try:
-        for name, value, _ in (*starmap(Setting, translation.defaults.items()), *translation.settings):
+        for name, value, *_ in (*translation.defaults.items(), *translation.settings):
             _assign(merged, name, value)
         config = OmegaConf.to_object(merged)
     except OmegaConfBaseException as error:
@@ -86,7 +81,7 @@ def _merge(translation: Translation, command: str) -> Config:
 
 def _assign(merged: Any, name: str, value: Any) -> None:
     if keys := keys_under(name):
-        if plain(value) not in (None, {}):
+        if value not in (None, {}):
             raise UsageError(f"{name} is a section, and takes no value. Its keys: {', '.join(keys)}")
         return
     if not is_key(name):
@@ -98,26 +93,27 @@ def _assign(merged: Any, name: str, value: Any) -> None:
 
 
 def _coerce(name: str, value: Any, kind: Any) -> Any:
-    meant = plain(value)
+    """Fits a value to its key's type, and refuses what OmegaConf would convert silently."""
     if get_origin(kind) is list:
-        items = [] if meant is None else value if isinstance(value, list) else [value]
+        items = [] if value is None else value if isinstance(value, list) else [value]
         return [_coerce(name, item, get_args(kind)[0]) for item in items]
     if get_origin(kind) is dict:
-        if not isinstance(meant, dict | None):
+        if not isinstance(value, dict | None):
             raise UsageError(f"{name} takes keys of its own, as in {name}.some_key=value")
-        return meant or {}
-    if kind is not None and isinstance(meant, list | dict):
-        raise UsageError(f"{name} takes one value, not {meant}")
-    if kind in (str, str | None) and isinstance(value, Scalar) and meant is not None:
-        return str(value)
-    if kind in (int, int | None) and isinstance(meant, float) and meant.is_integer():
-        return int(meant)
-    if kind is bool and isinstance(meant, int | float) and meant not in (0, 1):
-        raise UsageError(f"{name} takes true or false, not {meant}")
-    return meant
+        return value or {}
+    if kind is not None and isinstance(value, list | dict):
+        raise UsageError(f"{name} takes one value, not {value}")
+    if kind in (str, str | None) and isinstance(value, int | float):
+        raise UsageError(f"{name} takes text, but its value reads as {value}. Put it in quotes")
+    if kind in (int, int | None) and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if kind is bool and isinstance(value, int | float) and value not in (0, 1):
+        raise UsageError(f"{name} takes true or false, not {value}")
+    return value
 
 
 def _escape(value: Any) -> Any:
+    """Keeps OmegaConf from interpreting text, other than references to keys and to the environment."""
     if isinstance(value, dict):
         return {name: _escape(item) for name, item in value.items()}
     if isinstance(value, list):

@@ -2,6 +2,7 @@
 
 import glob
 import gzip
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class DataFile:
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        """Bytes, unzipped if they are gzipped, whatever the name says."""
+        """Opens the file's bytes, unzipped if they are gzipped: pandas' `a.parquet.gz` is not, despite its name."""
         with self.system.open(self.path, "rb") as file:
             is_zipped = file.read(2) == b"\x1f\x8b"
             file.seek(0)
@@ -46,7 +47,7 @@ class DataFile:
 
 
 def find_files(patterns: Sequence[str], key: str, skip: Skip | None = None) -> list[DataFile]:
-    """In the order given, and by name within a folder or glob. Only there does `skip` leave files out."""
+    """Returns files in the order of `patterns`. Within a folder or glob they are sorted, and `skip` leaves some out."""
     files = []
     for pattern in patterns:
         try:
@@ -69,23 +70,12 @@ def _expand(pattern: str, skip: Skip | None) -> list[DataFile]:
     if is_url(pattern) and not glob.has_magic(path):
         system.info(path)  # raises with the cause, where `isfile` says only no
     matches = [path] if system.isdir(path) else system.glob(path) if glob.has_magic(path) else []
-    paths = {
-        inner
-        for match in matches
-        for inner in (system.find(match) if system.isdir(match) else [match])
-        if not _is_hidden(inner[len(_fixed_part(path, is_folder=matches == [path])) :])
-    }
+    # A hidden folder counts only where the user spelled it out, before any wildcard.
+    spelled = path if matches == [path] else re.split(r"[*?\[]", path)[0].rpartition("/")[0]
+    paths = {inner for match in matches for inner in system.find(match) if not _is_hidden(inner[len(spelled) :])}
     files = [DataFile(system, p, system.unstrip_protocol(p) if is_url(pattern) else p) for p in sorted(paths)]
     return [file for file in files if file.format and not (skip and skip(system, file.path))]
 
 
-def _fixed_part(path: str, is_folder: bool) -> str:
-    """The part that the user spelled out, in which a hidden name is meant."""
-    while not is_folder and glob.has_magic(path):
-        path = path.rpartition("/")[0]
-    return path
-
-
 def _is_hidden(relative: str) -> bool:
-    parts = PurePosixPath(relative).parts
-    return any(part.startswith((".", "_")) or part in _DATASET_NOTES for part in parts)
+    return any(part.startswith((".", "_")) or part in _DATASET_NOTES for part in relative.split("/"))

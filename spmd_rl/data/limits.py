@@ -9,7 +9,7 @@ TOO_DEEP = f"a row is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
 class RowError(Exception):
-    """A fault in one row. Whoever knows the file and the row's number adds them."""
+    """A fault in one row. The caller that knows the file and the row's number adds them to the message."""
 
 
 def check_depth(value: Any) -> None:

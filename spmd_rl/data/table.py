@@ -13,10 +13,9 @@ import pyarrow.parquet as pq
 
 from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.columns import expected_names
-from spmd_rl.data.csv_rows import csv_rows
 from spmd_rl.data.files import DataFile, Skip, find_files
-from spmd_rl.data.json_rows import json_rows
 from spmd_rl.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_LARGE, RowError, check_depth
+from spmd_rl.data.readers import read_rows
 from spmd_rl.errors import UsageError
 from spmd_rl.parallel.status import status
 
@@ -66,10 +65,7 @@ class Table:
         return bisect.bisect_right(self._file_starts, row) - 1
 
     def _read(self, file: DataFile, expected: frozenset[str]) -> None:
-        if file.format == "parquet":
-            rows = self._parquet_rows(file)
-        else:
-            rows = csv_rows(file, expected) if file.format in ("csv", "tsv") else json_rows(file)
+        rows = self._parquet_rows(file) if file.format == "parquet" else read_rows(file, expected)
         for line, row in rows:
             self._lines.append(line)
             try:

@@ -10,7 +10,7 @@ from typing import Any
 from transformers.utils import chat_template_utils
 
 from spmd_rl.config.schema import MultiTurnConfig
-from spmd_rl.config.yaml_text import plain, read_yaml
+from spmd_rl.config.yaml_text import read_yaml
 from spmd_rl.errors import UsageError
 from spmd_rl.rollout.agent.user_calls import UserCalls
 from spmd_rl.tool_api import FunctionTool, OpenAIFunctionToolSchema
@@ -54,7 +54,7 @@ def load_interactions(config: MultiTurnConfig) -> dict[str, Plugin]:
 def _entries(path: str | None, key: str, section: str) -> list[dict[str, Any]]:
     if not path:
         return []
-    entries = plain(read_yaml(path)).get(section)
+    entries = read_yaml(path).get(section)
     if not (entries and isinstance(entries, list)):
         raise UsageError(f"{_KEY}.{key}: {path} needs a list under `{section}:`")
     for number, entry in enumerate(entries):

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from spmd_rl.config.arguments import read_settings
-from spmd_rl.config.yaml_text import plain
 from spmd_rl.errors import UsageError
 from spmd_rl.run.folder import RunFolder
 from spmd_rl.run.metrics import MetricsLog
@@ -45,7 +44,7 @@ def _runs_inside(paths: list[str]) -> str:
 
 def _settings(file: Path) -> dict[str, str]:
     try:
-        return {name: json.dumps(plain(value), ensure_ascii=False) for name, value, _ in read_settings([str(file)])}
+        return {name: json.dumps(value, ensure_ascii=False) for name, value, _ in read_settings([str(file)])}
     except UsageError as error:
         return {file.name: str(error)}
 

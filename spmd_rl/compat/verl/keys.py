@@ -1,30 +1,24 @@
 """verl's keys: each is mapped to one of ours, ignored as having no meaning here, or refused with the reason.
 
 Names in the tables lack the `actor_rollout_ref.` prefix. A name also covers the keys under it, `*` is any text, and
-spaces part several names.
+spaces separate several names.
 """
 
-import re
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
-from spmd_rl.config.combinations import idle_keys
-from spmd_rl.config.keys import DEFAULTS, Setting, is_key, keys_under
-from spmd_rl.config.schema import ALIASES, LOGGERS, Config, leaves
-from spmd_rl.config.yaml_text import parse_yaml, plain
-from spmd_rl.errors import UsageError
+from spmd_rl.config.schema import ALIASES
 
 PREFIX = "actor_rollout_ref."
-# With one of these a line is verl's, and verl's defaults hold.
-_MARKS = "actor_rollout_ref data.response_key data.data_source_key data.reward_model_key"
-# verl's own config files need not be here. Each stands for what marks a line as verl's, or gets it refused.
+# A command line that sets one of these is verl's, so verl's defaults hold.
+MARKS = "actor_rollout_ref data.response_key data.data_source_key data.reward_model_key"
+# Stand-ins for verl's own config files, which need not exist. Each marks the line as verl's, or gets it refused.
 VERL_FILES: dict[str, dict[str, Any]] = {
     **{name: {"actor_rollout_ref": None} for name in ("ppo_trainer", "_generated_ppo_trainer", "evaluation")},
     "generation": {},
     "ppo_megatron_trainer": {"model_engine": "megatron"},
 }
-_DEFAULTS_BY_COMMAND = {"generate": "rollout", "eval": "rollout reward", "sft": ""}
+DEFAULTS_BY_COMMAND = {"generate": "rollout", "eval": "rollout reward", "sft": ""}
 _NO_BOUND = 100  # batches that dynamic sampling may draw: with none at all, a step could go on for ever
 VERL_DEFAULTS: dict[str, Any] = {
     "rollout.n": 1,
@@ -80,9 +74,9 @@ IMPLIED = {
     ("rollout.do_sample", False): ("rollout.temperature", 0),
     ("rollout.agent.default_agent_loop", "tool_agent"): ("rollout.multi_turn.enable", True),
 }
-_LISTS = "data.train_files data.val_files data.path trainer.logger model.target_modules"  # which may come in quotes
-_EMPTY_COUNTS = "trainer.max_actor_ckpt_to_keep trainer.logger data.val_files"  # elsewhere null is "not given"
-_OTHER_LOGGERS = ("mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "rl_insight", "file")
+LISTS = "data.train_files data.val_files data.path trainer.logger model.target_modules"  # which may come in quotes
+EMPTY_COUNTS = "trainer.max_actor_ckpt_to_keep trainer.logger data.val_files"  # elsewhere null is "not given"
+OTHER_LOGGERS = ("mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "rl_insight", "file")
 _FORMATS = ("dummy_dtensor", "dummy_hf", "dummy_megatron", "dtensor", "hf", "megatron")
 VALUES: dict[str, dict[Any, Any]] = {
     "rollout.name": {"vllm": "auto", "trtllm": "auto", "sglang_async": "sglang"},
@@ -195,9 +189,8 @@ IGNORED = (
     rollout.quantization_config_file data.image_patch_size data.mm_processor_kwargs data.custom_cls data.sampler
     data.datagen""",
 )
-_REFERENCE = re.compile(r"\$\{(?:oc\.select:([\w.]+)(?:,\s*([^{}]*))?|(\w+\.[\w.]+))\}")
-_HYDRAS_OWN_REFERENCE = re.compile(r"\$\{(\.|now:|hydra:)")
-_DEEPEST_REFERENCE, _MOST_LISTED = 8, 40
+NOT_OURS = " ".join((PREFIX[:-1], MEDIA, *IGNORED, *(names for names, _, _ in ONLY)))
+CHECKED_LAST = (*TIED, *SWITCHES, "critic.enable")  # against the merged config
 
 
 def native_name(name: str) -> str:
@@ -206,187 +199,5 @@ def native_name(name: str) -> str:
     return RENAMED[old] + name.removeprefix(old) if old else name
 
 
-class _Entry(NamedTuple):
-    given: Setting
-    name: str  # ours, or as the tables have it
-    value: Any
-
-    @property
-    def is_set(self) -> bool:
-        return self.value not in (None, {}, [], "???")
-
-
-@dataclass
-class Translation:
-    """Our own keys pass through unchanged, and so do unknown ones."""
-
-    command: str
-    is_verl_line: bool
-    settings: list[Setting] = field(default_factory=list)
-    defaults: dict[str, Any] = field(default_factory=dict)  # those of verl's that the line leaves to hold
-    ignored: list[Setting] = field(default_factory=list)
-    unused: list[Setting] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
-    tied: dict[str, Any] = field(default_factory=dict)
-
-    def drop_unused(self, config: Config) -> bool:
-        """verl lets a line set what the run does not use. True if `config` must be merged again without that."""
-        keys = _unused_keys(config) if self.is_verl_line else []
-        dropped = [setting for setting in self.settings if _matches(setting.name, " ".join(keys))]
-        self.settings = [setting for setting in self.settings if setting not in dropped]
-        self.defaults = {name: value for name, value in self.defaults.items() if name not in keys}
-        self.unused += dropped
-        return bool(keys)
-
-    def check_ties(self, config: Config) -> None:
-        ours, reward = {name: value for name, _, value in leaves(config)}, config.reward
-        has_critic, has_model = config.algorithm.adv_estimator == "gae", bool(reward.reward_model.model_path)
-        for name, value in self.tied.items():
-            is_used = has_critic if "critic" in name else reward.overlong_buffer.len if "resp_len" in name else True
-            if name in TIED and is_used and value != ours[TIED[name]]:
-                raise UsageError(f"{name}={value} is refused: here it is always {TIED[name]} ({ours[TIED[name]]})")
-        if self.tied.get("critic.enable", has_critic) != has_critic:
-            raise UsageError(f"critic.enable={not has_critic} is refused: there is a critic with gae, and only then")
-        if self.tied.get("reward.reward_model.enable") and not has_model:
-            raise UsageError("the reward model is enabled, but reward.reward_model.model_path names none")
-        if self.is_verl_line and has_model and reward.custom_reward_function.path and not reward.weights:
-            raise UsageError(
-                "verl lets a reward function call the reward model; here their scores add up. "
-                "If that is meant, give one of them a weight, as in reward.weights.model=1"
-            )
-
-    def describe_defaults(self) -> str:
-        shown = (f"{name}={'null' if value is None else value}" for name, value in self.defaults.items())
-        return f"this is read as a verl line, so verl's defaults hold: {', '.join(shown)}" if self.defaults else ""
-
-    def notice(self) -> str:
-        lists = {"they have no meaning here": self.ignored, "this run does not turn on what they set": self.unused}
-        lines = [f"ignored, as {reason}: {_listed(settings)}" for reason, settings in lists.items() if settings]
-        return "\n".join(f"note: {line}" for line in (self.describe_defaults(), *self.remarks, *lines) if line)
-
-
-def translate(given: list[Setting], command: str) -> Translation:
-    result = Translation(command, is_verl_line=any(_matches(setting.name, _MARKS) for setting in given))
-    given = _as_hydra_merges(given) if result.is_verl_line else given
-    entries = [_Entry(setting, native_name(setting.name), plain(setting.value)) for setting in given]
-    if refusals := [f"{e.given.name}={e.value} is refused: {why}" for e in entries if (why := _refusal(e))]:
-        raise UsageError("\n".join(refusals))
-    values = {entry.name: entry.value for entry in entries if entry.is_set}
-    result.tied = {name: value for name, value in values.items() if name in (*TIED, *SWITCHES, "critic.enable")}
-    is_on = {name: values.get(name, default or not result.is_verl_line) for name, default in SWITCHES.items()}
-    turned_off = " ".join(name.removesuffix(".enable") for name in SWITCHES if not is_on[name])
-    implied = {name: Setting(*IMPLIED[name, value]) for name, value in IMPLIED if values.get(name) == value}
-    for entry in entries:
-        if entry.name not in (*TIED, *SWITCHES, *STAND_INS, *implied, "critic.enable"):
-            _place(entry, turned_off, result)
-    stand_ins = [Setting(key, values[name]) for name, keys in STAND_INS.items() if name in values for key in keys]
-    result.settings = [*stand_ins, *result.settings, *implied.values()]
-    if result.is_verl_line:
-        named, sections = {setting.name for setting in result.settings}, _DEFAULTS_BY_COMMAND.get(command, "*")
-        result.defaults = {n: value for n, value in VERL_DEFAULTS.items() if _matches(n, sections) and n not in named}
-    return result
-
-
-def _matches(name: str, patterns: str) -> bool:
+def matches(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns.split())
-
-
-def _listed(settings: list[Setting]) -> str:
-    """A whole config of verl's has hundreds."""
-    shown = settings if len(settings) <= _MOST_LISTED else [setting for setting in settings if setting.is_typed]
-    more = [f"{len(settings) - len(shown)} keys from files"] if len(shown) < len(settings) else []
-    return ", ".join([*(setting.name for setting in shown), *more])
-
-
-def _refusal(entry: _Entry) -> str | None:
-    name, value = entry.name, entry.value
-    if name.endswith(".rollout_is_threshold") and isinstance(value, str) and "_" in value:
-        return "importance weights are only capped, not dropped outside two bounds"
-    if not entry.is_set or is_key(name) or _matches(name, "*_target_ reward.reward_model.rollout reward_model.rollout"):
-        return None
-    if entry.given.is_typed and _matches(name, MEDIA):
-        return "only text is supported, not images, video or audio"
-    if name in SWITCHES and not isinstance(value, bool):
-        return "it takes true or false"
-    allowed, reason = next(((values, why) for names, values, why in ONLY if _matches(name, names)), ((value,), ""))
-    return None if value in allowed else reason
-
-
-def _place(entry: _Entry, turned_off: str, result: Translation) -> None:
-    name = entry.name
-    is_ours = is_key(name) or keys_under(name)
-    tables = (IGNORED_INSIDE,) if is_ours else (PREFIX[:-1], MEDIA, *IGNORED, *(names for names, _, _ in ONLY))
-    is_ignored = any(_matches(name, names) for names in tables)
-    if is_ignored or (is_ours and _matches(name, turned_off)):
-        if entry.is_set:
-            (result.ignored if is_ignored else result.unused).append(entry.given)
-        return
-    is_verls = result.is_verl_line or name != entry.given.name
-    if entry.is_set or not is_verls or name not in DEFAULTS or _matches(name, _EMPTY_COUNTS):
-        if name == "data.train_files" and result.is_verl_line and result.command == "generate":
-            name = "data.path"
-        result.settings.append(entry.given._replace(name=name, value=_our_value(entry, result)))
-
-
-def _our_value(entry: _Entry, result: Translation) -> Any:
-    name, value = entry.name, entry.given.value
-    others = next((table for names, table in VALUES.items() if _matches(name, names)), {})
-    if isinstance(value, str) and result.is_verl_line and _HYDRAS_OWN_REFERENCE.search(value):
-        raise UsageError(f"{entry.given.name}: {value} needs Hydra. Refer to a key by its whole name, or use the shell")
-    if isinstance(value, str) and _matches(name, _LISTS) and re.fullmatch(r"\[.*\]", value, re.DOTALL):
-        value = parse_yaml(value, name)
-    if name == "trainer.logger" and entry.is_set:
-        names = [others.get(each, each) for each in map(str, value if isinstance(value, list) else [value])]
-        if missing := [each for each in names if each in _OTHER_LOGGERS]:
-            result.remarks.append(f"{name}: there is no {' or '.join(missing)}, only {', '.join(LOGGERS)}")
-        return [each for each in names if each not in missing]
-    if name == "rollout.name" and value in ("vllm", "trtllm"):
-        result.remarks.append(f"{entry.given.name}={value}: our own engine samples instead, SGLang on a GPU")
-    if name == "rollout.load_format" and result.is_verl_line and value == "dummy":
-        return None  # verl loads real weights later, whatever the command
-    return value if isinstance(value, list | dict) else others.get(entry.value, value)
-
-
-def _unused_keys(config: Config) -> list[str]:
-    keys, actor = list(idle_keys(config)), config.actor
-    budget = (actor.ppo_max_token_len_per_gpu or 0) * actor.ulysses_sequence_parallel_size
-    if 0 < budget < config.data.max_prompt_length + config.data.max_response_length:
-        keys.append("actor.ppo_max_token_len_per_gpu")  # verl reads it only with use_dynamic_bsz
-    if config.rollout.name == "hf" and config.rollout.tensor_model_parallel_size > 1:
-        keys.append("rollout.tensor_model_parallel_size")
-    for role, optim in (("actor", config.actor.optim), ("critic", config.critic.optim)):
-        if optim.lr_warmup_steps and optim.lr_warmup_steps_ratio:
-            keys.append(f"{role}.optim.lr_warmup_steps_ratio")
-    return keys
-
-
-def _as_hydra_merges(given: list[Setting]) -> list[Setting]:
-    """Each name's last value, with references filled in.
-
-    A file may hold two names for one key, of which its author changed one. So a file's defaults come first.
-    """
-    last = {setting.name: setting for setting in given}
-    kept = [s for s in given if last[s.name] is s or isinstance(s.value, dict)]
-    values = {name: setting.value for name, setting in last.items()}
-    kept = [s._replace(value=_resolved(s.value, values)) for s in kept]
-    defaults = DEFAULTS | VERL_DEFAULTS
-    return sorted(kept, key=lambda s: s.is_typed or plain(s.value) != defaults.get(native_name(s.name), {}))
-
-
-def _resolved(value: Any, values: dict[str, Any], depth: int = 0) -> Any:
-    """A reference to a key that the line leaves out is left to OmegaConf, under our name for it."""
-
-    def target(match: re.Match[str]) -> Any:
-        name = match[1] or match[3]
-        if name in values and depth < _DEEPEST_REFERENCE:
-            return _resolved(values[name], values, depth + 1)
-        if match[1]:
-            return parse_yaml(match[2] or "null", name)
-        return f"${{{native_name(name)}}}" if is_key(native_name(name)) else match[0]
-
-    if isinstance(value, list):
-        return [_resolved(item, values, depth) for item in value]
-    if not isinstance(value, str) or "${" not in value:
-        return value
-    whole = _REFERENCE.fullmatch(value)
-    return target(whole) if whole else _REFERENCE.sub(lambda match: str(target(match)), value)

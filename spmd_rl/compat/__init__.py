@@ -1,0 +1,1 @@
+"""What lets files and command lines of other frameworks run here."""

@@ -1,0 +1,1 @@
+"""verl's keys, Hydra's flags, and verl's rewards and tool classes."""
