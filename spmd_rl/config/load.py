@@ -70,7 +70,7 @@ def _merge(translation: Translation, command: str) -> Config:
     if command in ("generate", "eval"):
         merged.rollout.n = 1
     try:
-        for name, value, *_ in (*translation.defaults.items(), *translation.settings):
+        for name, value in (*translation.defaults.items(), *(setting[:2] for setting in translation.settings)):
             _assign(merged, name, value)
         config = OmegaConf.to_object(merged)
     except OmegaConfBaseException as error:

@@ -1,4 +1,7 @@
-"""Hydra's flags, `defaults:` lists and references. No stable release of Hydra works with OmegaConf 2.4."""
+"""Hydra's flags, `defaults:` lists and references.
+
+Hydra itself reads `010` as 8 and fails on LaTeX's `${`, and no stable release of it works with OmegaConf 2.4.
+"""
 
 import re
 from collections.abc import Iterator
