@@ -58,8 +58,9 @@ def main(settings: list[str]) -> None:
 
 
 def _rollout_seconds(folder: Path, scale: int, ranks: Any, settings: list[str]) -> float:
-    from spmd_rl.config.load import load_config
     from spmd_rl.jobs.generate import generate
+
+    from spmd_rl.config.load import load_config
     from spmd_rl.runtime.status import status
 
     tool = {

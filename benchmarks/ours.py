@@ -79,6 +79,7 @@ def _step_figures(row: dict[str, float]) -> dict[str, float]:
 def _generate(folder: Path, config: Any, ranks: Any) -> None:
     """Counts everything after the engine's start: tokenising, sampling, decoding, the journal and the output."""
     from spmd_rl.jobs.generate import generate
+
     from spmd_rl.runtime.status import status
 
     generate(config, ranks, CASES["generate"].workload.episode)

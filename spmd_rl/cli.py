@@ -1,19 +1,24 @@
 """The command line. torch is imported only inside a command, so that help and config errors are quick."""
 
+import json
+import multiprocessing.util
 import os
 import signal
+import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from spmd_rl.config.schema import Config, leaves
-from spmd_rl.console import say_here
+from spmd_rl.console import say_here, show
 from spmd_rl.errors import UsageError
+from spmd_rl.jobs.launch import launch
+from spmd_rl.runtime.cleanup import kill_children
 
 app = typer.Typer(
     help="RL post-training for language models. Run a command alone, or once per GPU under torchrun.",
@@ -48,13 +53,13 @@ _takes_settings = partial(app.command, epilog=_keys_by_section(), context_settin
 @_takes_settings()
 def train(settings: Settings = None) -> None:
     """Train model.path on data.train_files. The same command again goes on from the last checkpoint."""
-    _launch("train", settings or [])
+    _launch("train", settings)
 
 
 @_takes_settings()
 def sft(settings: Settings = None) -> None:
     """Train model.path to say the assistant's turns in data.train_files. Resumes as `train` does."""
-    _launch("sft", settings or [])
+    _launch("sft", settings)
 
 
 @_takes_settings()
@@ -65,19 +70,19 @@ def check(
 ) -> None:
     """Check a `train` command, fetch its model and print its plan. Needs no GPU."""
     sizes = {"gpus": gpus or 1, "gpu_gib": gpu_memory or 80} if gpus or gpu_memory else {}
-    _launch("check", settings or [], **sizes)
+    _launch("check", settings, **sizes)
 
 
 @_takes_settings()
 def generate(settings: Settings = None) -> None:
     """Sample responses to data.path into data.output_path."""
-    _launch("generate", settings or [])
+    _launch("generate", settings)
 
 
 @_takes_settings("eval")
 def evaluate(settings: Settings = None) -> None:
     """Score the responses in data.path, sampling them first if it has none, and print figures as JSON."""
-    _launch("eval", settings or [])
+    _launch("eval", settings, job=_print_figures)
 
 
 @app.command()
@@ -112,22 +117,35 @@ def report(
         print(write_report(run_dirs, output))
 
 
-def _launch(command: str, settings: list[str], **options: Any) -> None:
-    from spmd_rl.runtime.environment import prepare_environment
-    from spmd_rl.runtime.status import status
-
-    # Until the supervisor takes over: a warning is remembered, and Ctrl-C needs no traceback.
-    signal.signal(signal.SIGUSR1, lambda *_: status.stop_requested.set())
+def _launch(command: str, settings: list[str] | None, **options: Any) -> None:
+    # Until the supervisor takes over, a warning is kept pending, and Ctrl-C needs no traceback.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    prepare_environment()
-    if "RANK" not in os.environ:  # under torchrun, the ranks must first meet to agree on who prints
-        from spmd_rl.config.load import load_config
+    with _usage_errors():
+        launch(command, settings or [], exit=_exit, **options)
 
-        with _usage_errors():
-            load_config(settings, command)
-    from spmd_rl.jobs.launch import launch
 
-    launch(command, settings, **options)
+def _exit(code: int) -> NoReturn:
+    """Ends the process from any thread. Process groups are not torn down, since that can block on a dead peer."""
+    try:
+        kill_children()
+        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # removes temporary files
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code)
+
+
+def _print_figures(*arguments: Any) -> None:
+    """Runs `eval`. Standard output is for the figures alone, whatever the engine's or the reward's processes print."""
+    from spmd_rl.jobs.offline import evaluate
+
+    original = os.dup(1)
+    os.dup2(2, 1)
+    figures = evaluate(*arguments)
+    sys.stdout.flush()
+    os.dup2(original, 1)
+    show(json.dumps(figures))
 
 
 @contextmanager

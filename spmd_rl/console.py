@@ -16,6 +16,12 @@ def say_here(message: str) -> None:
     sys.stderr.flush()
 
 
+def show(result: str) -> None:
+    """Prints once per job, to standard output."""
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(result), flush=True)
+
+
 def warn(message: str) -> None:
     say(f"warning: {message}")
 

@@ -15,11 +15,12 @@ from typing import IO, Any
 
 from spmd_rl.errors import UsageError
 
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 1 << 14
+_SAMPLED_BLOCKS = 1024
+_BLOCK_BYTES = 1 << 14
 
 
 def cache_dir() -> Path:
-    """Under the home folder, which a requeued job finds again on any node."""
+    """The cache folder. It is under the home folder, which a requeued job finds again on any node."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "spmd_rl"
     return Path(os.environ.get("SPMD_RL_CACHE") or default).expanduser()
 
@@ -44,13 +45,13 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+def write_json(path: Path, value: Any) -> None:
     with atomic_file(path) as file:
-        file.write(json.dumps(value, indent=indent).encode())
+        file.write(json.dumps(value, indent=1).encode())
 
 
 def read_json(path: Path) -> Any:
-    """None where the file is missing."""
+    """The file's content, or None if it is missing."""
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
@@ -62,7 +63,7 @@ def json_line(row: dict[str, Any]) -> bytes:
 
 
 def whole_json_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Leaves out a line that a kill cut short. NaN and infinity become None."""
+    """The file's rows, without any that a kill cut short. NaN and infinity become None."""
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):
             if isinstance(row := json.loads(line, parse_constant=lambda _: None), dict):
@@ -105,14 +106,14 @@ def _flush(path: Path) -> None:
 
 
 def require_writable(folder: Path, key: str) -> None:
-    """It need not exist yet."""
+    """Raises UsageError unless the folder can be written, or made."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UsageError(f"{key}: cannot write in {folder}: {nearest} is not a writable folder")
 
 
 def lock_folder(folder: Path, advice: str) -> IO[str] | None:
-    """Held until the returned file closes or the process dies. None where the file system has no locks."""
+    """Locks until the returned file closes or the process dies. Returns None if the file system has no locks."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("a+")

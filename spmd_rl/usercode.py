@@ -14,7 +14,8 @@ from typing import Any
 from spmd_rl.errors import UsageError
 from spmd_rl.in_memory import InMemory
 
-_PACKAGE, _FILE = "pkg://", "file://"
+_PACKAGE = "pkg://"
+_FILE = "file://"
 _INSTEAD_OF_VERL = (
     ". Change the import line to `from spmd_rl import BaseTool, BaseInteraction, ToolResponse`; "
     "OpenAIFunctionToolSchema, function_tool and rollout_trace_op are there too. "

@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -32,33 +33,26 @@ def digits(tmp_path_factory):
     return write_jsonl(tmp_path_factory.mktemp("data") / "digits.jsonl", digit_rows(12))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def ranks():
     """This process as a job's only rank."""
     from spmd_rl.parallel.rendezvous import join
+    from spmd_rl.runtime.status import Status
 
-    return join()
+    with join(Status(), collective_timeout=600) as ranks:
+        yield ranks
 
 
 @pytest.fixture
-def here(ranks, capfd):
+def here(capfd):
     """Runs a command in this process, which saves the imports of a launch. Returns what it printed."""
-    import psutil
-
-    from spmd_rl.config.load import load_config
-    from spmd_rl.jobs.launch import find_job
-    from spmd_rl.runtime.status import status
+    from spmd_rl.jobs.launch import launch
 
     def here(command, *arguments, **options):
         capfd.readouterr()
-        status.stop_requested.clear()
-        before = set(psutil.Process().children())
-        try:
-            find_job(command)(load_config([*map(str, arguments), "reward.num_workers=1"], command), ranks, **options)
-        finally:
-            for child in set(psutil.Process().children()) - before:
-                if "spmd_rl.reward.worker" in child.cmdline():
-                    child.kill()
+        result = launch(command, [*map(str, arguments), "reward.num_workers=1"], **options)
+        if command == "eval":
+            print(json.dumps(result))
         return capfd.readouterr()
 
     return here

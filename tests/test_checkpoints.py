@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from spmd_rl.errors import Stopped, UsageError
-from spmd_rl.run.export_checkpoint import export
 from spmd_rl.run.checkpoint import Checkpoint
+from spmd_rl.run.export_checkpoint import export
 from spmd_rl.storage import lock_folder
 from tests.support.jobs import (
     Job,

@@ -11,16 +11,16 @@ from spmd_rl.config.load import load_config
 from spmd_rl.data.conversations import ConversationTokeniser
 from spmd_rl.data.limits import RowError
 from spmd_rl.errors import UsageError
-from spmd_rl.rollout.agent.user_calls import UserCalls
-from spmd_rl.rollout.agent.setup import Script
 from spmd_rl.models.source import ModelSource
+from spmd_rl.rollout.agent.setup import Script
+from spmd_rl.rollout.agent.user_calls import UserCalls
 from spmd_rl.rollout.backends.protocol import Completion, SamplingParams
 from spmd_rl.rollout.episode import SamplingSettings
 from spmd_rl.rollout.gate import Gate
 from spmd_rl.rollout.pool import RolloutPool, Writer
 from spmd_rl.runtime.event_loop import BackgroundLoop
 from spmd_rl.runtime.status import status
-from spmd_rl.types import Group, Prompt, Sample
+from spmd_rl.types import Group, Sample, Task
 from tests.support import plugins
 from tests.support.chat_models import FAMILIES, make_chat_model
 from tests.support.plugins import EVENTS
@@ -63,7 +63,7 @@ class Stage:
         groups = []
         for draw, turns in enumerate(scripts):
             messages = [{"role": "user", "content": f"{draw:03}"}] if len(scripts) > 1 else QUESTION
-            prompt = Prompt(draw, messages, self.ids(self.script.chat.render(messages)), "", "", extra_info or {})
+            prompt = Task(draw, messages, self.ids(self.script.chat.render(messages)), "", "", extra_info or {})
             groups.append(Group(draw, prompt, [Sample()]))
             prompt.turns = iter(turns)
         self._prompts, self.prompt = {tuple(g.prompt.token_ids): g.prompt for g in groups}, groups[0].prompt
@@ -138,7 +138,7 @@ def test_the_ids_are_those_of_the_whole_conversation_in_rl_and_in_sft(stage, cap
     )
     assert capsys.readouterr().err == ""
     for_sft = ConversationTokeniser(played.script.chat, played.config.data, 4000)
-    ids, mask = for_sft.tokens_and_mask(Prompt(0, conversation, [], "", None, {}))
+    ids, mask = for_sft.tokens_and_mask(Task(0, conversation, [], "", None, {}))
     assert (ids, mask) == (played.ids(expected), [0] * len(played.prompt.token_ids) + sample.mask)
 
 
@@ -329,7 +329,7 @@ def test_sft_refuses_tool_calls_that_the_template_would_drop(stage):
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "probe", "arguments": {}}}]}
     with pytest.raises(RowError, match="ignores tool calls"):
         ConversationTokeniser(played.script.chat, played.config.data, 99).render(
-            Prompt(0, [*QUESTION, call], [], "", 0, {})
+            Task(0, [*QUESTION, call], [], "", 0, {})
         )
 
 

@@ -9,8 +9,8 @@ from peft import PeftModel
 
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import Stopped, UsageError
-from spmd_rl.run.export_checkpoint import export
 from spmd_rl.models.lora import add_adapters, merge_adapters
+from spmd_rl.run.export_checkpoint import export
 from tests.support.jobs import largest_difference, read_jsonl, run, small_run, stopping_at, weights
 from tests.support.models import make_model, plain_model
 

@@ -9,10 +9,10 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from spmd_rl.jobs.generate import generate
 
 from spmd_rl.config.load import load_config
 from spmd_rl.errors import RunError, Stopped, UsageError
-from spmd_rl.jobs.generate import generate
 from tests.support.jobs import (
     REWARDS,
     Job,

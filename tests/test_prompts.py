@@ -1,14 +1,14 @@
 """From rows to token ids, and the order in which they are drawn."""
 
 import pytest
+from spmd_rl.data.order import index_of_draw
+from spmd_rl.jobs.inputs import load_prompts
 
 from spmd_rl.config.load import load_config
-from spmd_rl.data.order import index_of_draw
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
-from spmd_rl.jobs.inputs import load_prompts
-from spmd_rl.rollout.agent.setup import Script
 from spmd_rl.models.source import ModelSource
+from spmd_rl.rollout.agent.setup import Script
 from tests.support.jobs import REWARDS, shared_data, write_jsonl
 from tests.support.models import BOS, SYMBOLS, make_model
 
@@ -96,7 +96,7 @@ def test_empty_ground_truths_are_reported_and_do_not_block(load, capsys):
         ({"prompt": '[{"role": "user", "con', "answer": "1"}, "field prompt starts like JSON"),
         ({"prompt": "a", "answer": "1", "decoded_image": {"bytes": "a"}}, "column 'decoded_image' holds images"),
         ({"prompt": " ", "answer": "1"}, "field prompt is empty"),
-        ({"Prompt": "a", "PROMPT": "b", "answer": "1"}, "could each be 'prompt'"),
+        ({"Task": "a", "PROMPT": "b", "answer": "1"}, "could each be 'prompt'"),
         ({"prompt": "a", "answer": "1", "extra_info": 3}, "field extra_info must be an object"),
     ],
 )

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spmd_rl.config.schema import DataConfig
-from spmd_rl.data.encoding import RowReader
 from spmd_rl.data.files import find_files
 from spmd_rl.data.limits import MAX_ROW_BYTES
+from spmd_rl.data.rows import TaskReader
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 
@@ -50,7 +50,7 @@ def save(folder, name, content):
 
 
 def meaning(table):
-    reader = RowReader(DataConfig(), needs_prompt=True, needs_truth=False)
+    reader = TaskReader(DataConfig(), needs_prompt=True, needs_truth=False)
     return [reader.prompt(number, row) for number, row in enumerate(table)]
 
 

@@ -12,7 +12,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.reward.scorer import Scorer
 from spmd_rl.run.tally import Tally
 from spmd_rl.runtime.environment import cores_per_rank
-from spmd_rl.types import Prompt, Sample, Score
+from spmd_rl.types import Sample, Score, Task
 from tests.support.jobs import REWARDS
 
 KEY = "reward.custom_reward_function"
@@ -21,7 +21,7 @@ KEY = "reward.custom_reward_function"
 def score_all(name, texts, truth="1", path=REWARDS, extra=None, **kwargs):
     async def work():
         scorer = Scorer(RewardConfig(timeout=1.5, num_workers=2), RewardFunctionConfig(path, name, kwargs), KEY)
-        prompt = Prompt(0, [{"role": "user", "content": "q"}], [], "source", truth, extra or {})
+        prompt = Task(0, [{"role": "user", "content": "q"}], [], "source", truth, extra or {})
         await scorer.start()
         return await asyncio.gather(*(scorer.score(prompt, Sample(text=t, finish_reason="stop")) for t in texts))
 

@@ -46,6 +46,12 @@ def skips_zero_advantages(algorithm: AlgorithmConfig, actor: ActorConfig) -> boo
     return not (changes_later or has_other_terms or algorithm.adv_estimator == "distillation")
 
 
+def describe_algorithm(algorithm: AlgorithmConfig, actor: ActorConfig) -> str:
+    estimator = algorithm.custom_advantage.name if algorithm.custom_advantage.path else algorithm.adv_estimator
+    loss = actor.custom_loss.name if actor.custom_loss.path else actor.policy_loss.loss_mode
+    return f"{estimator} with the {loss} loss"
+
+
 def _load(plugin: PluginConfig, key: str, *keywords: str) -> Callable[..., Any] | None:
     return load_function(plugin.path, plugin.name, key, keywords) if plugin.path else None
 

@@ -77,5 +77,6 @@ def _bounded(ratio: Tensor, settings: ActorConfig) -> Tensor:
 
 
 def _pessimistic(ratio: Tensor, advantages: Tensor, settings: ActorConfig) -> Clipped:
-    plain, bounded = -advantages * ratio, -advantages * _bounded(ratio, settings)
+    plain = -advantages * ratio
+    bounded = -advantages * _bounded(ratio, settings)
     return torch.maximum(plain, bounded), bounded > plain

@@ -22,7 +22,10 @@ def next_in_sequence(values: Tensor, lengths: Tensor) -> Tensor:
 def discounted_sums(values: Tensor, lengths: Tensor, discount: float) -> Tensor:
     """The discounted sum from each token to its sequence's end. Each round doubles the span that is summed."""
     sums = values.double()
-    decay, span = next_in_sequence(torch.full_like(sums, discount), lengths), 1
+    decay = next_in_sequence(torch.full_like(sums, discount), lengths)
+    span = 1
     while span < len(sums):
-        sums, decay, span = sums + decay * sums.roll(-span), decay * decay.roll(-span), 2 * span
+        sums = sums + decay * sums.roll(-span)
+        decay = decay * decay.roll(-span)
+        span = 2 * span
     return sums.to(values.dtype)

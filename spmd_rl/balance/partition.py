@@ -58,7 +58,8 @@ def _deal_greedily(weights: np.ndarray, order: np.ndarray, k: int) -> list[list[
 
 
 def _deal_in_rounds(weights: np.ndarray, order: np.ndarray, k: int) -> list[list[int]]:
-    rounds, loads = order.reshape(-1, k), np.zeros(k)
+    rounds = order.reshape(-1, k)
+    loads = np.zeros(k)
     dealt = np.empty_like(rounds)
     for number, items in enumerate(rounds):
         lightest_first = np.argsort(loads, kind="stable")

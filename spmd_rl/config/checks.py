@@ -108,7 +108,8 @@ def _train_sampling_problems(rollout: RolloutConfig) -> Iterator[str]:
 
 
 def _update_problems(config: Config) -> Iterator[str]:
-    actor, batch = config.actor, config.data.train_batch_size
+    actor = config.actor
+    batch = config.data.train_batch_size
     if batch % (actor.ppo_mini_batch_size or batch):
         yield f"actor.ppo_mini_batch_size ({actor.ppo_mini_batch_size}) must divide data.train_batch_size ({batch})"
     yield from _optimizer_problems("actor.optim", actor.optim)
@@ -138,7 +139,8 @@ def _run_problems(config: Config) -> Iterator[str]:
 
 
 def _offline_problems(config: Config, command: str) -> Iterator[str]:
-    data, rollout = config.data, config.rollout
+    data = config.data
+    rollout = config.rollout
     if not data.path:
         yield "data.path is required: the prompt files"
     if command == "generate" and not config.model.path:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from spmd_rl.config.derived import loads_reference, reward_weights
 from spmd_rl.config.schema import Config, leaves
 
-_BUILT_IN_REWARDS = ("custom", "grader", "episode", "model", "group", "acc", "score")
+BUILT_IN_REWARDS = ("custom", "grader", "episode", "model", "group", "acc", "score")
 
 
 def changed_keys(config: Config) -> list[str]:
@@ -45,8 +45,8 @@ def algorithm_problems(config: Config) -> Iterator[str]:
 def reward_problems(config: Config) -> Iterator[str]:
     in_use = reward_weights(config.reward, config.rollout)
     for name, function in config.reward.functions.items():
-        if name in _BUILT_IN_REWARDS:
-            yield f"reward.functions.{name}: the names {', '.join(_BUILT_IN_REWARDS)} are taken"
+        if name in BUILT_IN_REWARDS:
+            yield f"reward.functions.{name}: the names {', '.join(BUILT_IN_REWARDS)} are taken"
         if not function.path:
             yield f"reward.functions.{name} needs a path"
     for name, weight in config.reward.weights.items():
@@ -58,8 +58,10 @@ def reward_problems(config: Config) -> Iterator[str]:
 
 def _conditions(config: Config) -> list[tuple[str | tuple[str, ...], object, str]]:
     """(how keys begin, whether they have an effect, why not)."""
-    algorithm, actor = config.algorithm, config.actor
-    own_advantage, own_loss = algorithm.custom_advantage.path, actor.custom_loss.path
+    algorithm = config.algorithm
+    actor = config.actor
+    own_advantage = algorithm.custom_advantage.path
+    own_loss = actor.custom_loss.path
     estimator = None if own_advantage else algorithm.adv_estimator
     loss = None if own_loss else actor.policy_loss.loss_mode
     return [
@@ -96,6 +98,10 @@ def _conditions(config: Config) -> list[tuple[str | tuple[str, ...], object, str
             config.rollout.multi_turn.enable,
             "it needs rollout.multi_turn.enable=true",
         ),
-        ("reward.grader", "grader" in reward_weights(config.reward, config.rollout), "another reward replaces the grader"),
+        (
+            "reward.grader",
+            "grader" in reward_weights(config.reward, config.rollout),
+            "another reward replaces the grader",
+        ),
         (("model.lora_alpha", "model.target_modules"), config.model.lora_rank, "model.lora_rank is 0"),
     ]

@@ -1,7 +1,7 @@
 """Turns YAML files, key=value arguments and mappings into a checked Config, and a Config back into YAML."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from functools import reduce
 from operator import getitem
@@ -16,7 +16,7 @@ from spmd_rl.config.arguments import Argument, read_settings
 from spmd_rl.config.checks import check_config
 from spmd_rl.config.combinations import changed_keys
 from spmd_rl.config.keys import NAMED_REWARD, is_key, keys_under, nearest_key, type_of
-from spmd_rl.config.schema import Config, RewardFunctionConfig
+from spmd_rl.config.schema import Config, RewardFunctionConfig, set_key
 from spmd_rl.errors import UsageError
 
 _SECTIONS = "|".join(definition.name for definition in fields(Config))
@@ -31,14 +31,16 @@ def load_config(arguments: Sequence[Argument], command: str = "train") -> Config
     return load_translated(arguments, command)[0]
 
 
-def load_translated(arguments: Sequence[Argument], command: str) -> tuple[Config, Translation]:
-    """Returns the checked config, and what became of verl's keys."""
+def load_translated(
+    arguments: Sequence[Argument], command: str, given: Mapping[str, Any] | None = None
+) -> tuple[Config, Translation]:
+    """Returns the checked config, and what became of verl's keys. `given` sets keys last, to the very objects in it."""
     translation = translate(read_settings(arguments), command)
-    config = _merge(translation, command)
+    config = _merge(translation, command, given or {})
     try:
         translation.check_ties(config)
         while translation.drop_unused(config):
-            config = _merge(translation, command)
+            config = _merge(translation, command, given or {})
         check_config(config, command)
     except UsageError as error:
         raise UsageError("\n".join(filter(None, (str(error), translation.describe_defaults())))) from None
@@ -65,7 +67,7 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_data(data)
 
 
-def _merge(translation: Translation, command: str) -> Config:
+def _merge(translation: Translation, command: str, given: Mapping[str, Any]) -> Config:
     merged = OmegaConf.structured(Config())
     if command in ("generate", "eval"):
         merged.rollout.n = 1
@@ -76,6 +78,11 @@ def _merge(translation: Translation, command: str) -> Config:
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     assert isinstance(config, Config)
+    for name, value in given.items():
+        if name.startswith("reward.functions."):
+            config.reward.functions[name.split(".", 2)[2]] = value
+        else:
+            set_key(config, name, value)
     return config
 
 
@@ -104,7 +111,7 @@ def _coerce(name: str, value: Any, kind: Any) -> Any:
     if kind is not None and isinstance(value, list | dict):
         raise UsageError(f"{name} takes one value, not {value}")
     if kind in (str, str | None) and isinstance(value, int | float):
-        raise UsageError(f"{name} takes text, but its value reads as {value}. Put it in quotes")
+        return getattr(value, "text", str(value))
     if kind in (int, int | None) and isinstance(value, float) and value.is_integer():
         return int(value)
     if kind is bool and isinstance(value, int | float) and value not in (0, 1):
@@ -118,6 +125,8 @@ def _escape(value: Any) -> Any:
         return {name: _escape(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_escape(item) for item in value]
+    if isinstance(value, float):
+        return float(value)  # OmegaConf takes no subclass
     if isinstance(value, str):
         return re.sub(r"^(?=\\*\?\?\?\Z)", r"\\", _quote(_LITERAL_BRACE, value))  # ??? is OmegaConf's "missing"
     return value

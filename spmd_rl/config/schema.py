@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
+from functools import reduce
 from typing import Any
 
 LOGGERS = ("console", "tensorboard", "wandb")
@@ -43,6 +44,11 @@ def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]
             yield prefix + definition.name, definition, value
 
 
+def set_key(node: Any, name: str, value: Any) -> None:
+    *sections, last = name.split(".")
+    setattr(reduce(getattr, sections, node), last, value)
+
+
 @dataclass
 class PluginConfig:
     path: str | None = option(None, "A Python file with [your own](algorithms.md#your-own).")
@@ -69,9 +75,9 @@ class TransformConfig:
 
 @dataclass
 class DataConfig:
-    train_files: list[str] = option([], "Prompt files for `train`: paths, globs, folders or URLs.")
-    val_files: list[str] = option([], "Prompt files for validation.")
-    path: list[str] = option([], "Prompt files for `generate` and `eval`.")
+    train_files: list[str] = option([], "Task files for `train`: paths, globs, folders or URLs.")
+    val_files: list[str] = option([], "Task files for validation.")
+    path: list[str] = option([], "Task files for `generate` and `eval`.")
     output_path: str | None = option(None, "The .parquet or .jsonl that `generate` or `eval` writes.")
     overwrite: bool = option(False, "Let `generate` or `eval` replace another job's output.")
     output_fields: list[str] = key(

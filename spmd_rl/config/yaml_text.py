@@ -16,6 +16,21 @@ from spmd_rl.text import read_lines
 _Constructor = get_yaml_loader(max_yaml_expanded_nodes=100_000)  # refuses repeated keys and runaway aliases
 
 
+class _Float(float):
+    """Remembers its spelling, for a key that takes text: a run named 1e-6 must not become 1e-06."""
+
+    text: str
+
+
+def _construct_float(constructor: Any, node: yaml.ScalarNode) -> _Float:
+    number = _Float(constructor.construct_yaml_float(node))
+    number.text = node.value
+    return number
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:float", _construct_float)
+
+
 class _Typed(yaml.BaseLoader):
     """Types unquoted values much as YAML 1.2 does. PyYAML's own rules make `1e-6` text, `010` 8 and `no` false."""
 

@@ -1,1 +1,1 @@
-"""Prompt files: finding them, reading them, checking their rows, tokenising and ordering them."""
+"""Task files: finding them, reading them, checking their rows, tokenising and ordering them."""

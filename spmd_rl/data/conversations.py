@@ -3,67 +3,79 @@
 import json
 from typing import Any
 
+from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.columns import MISSING, lookup, structured
-from spmd_rl.data.encoding import RowReader, Tokeniser, is_empty_truth
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import without_nulls
-from spmd_rl.types import Message, Prompt
+from spmd_rl.data.rows import TaskReader, Tokeniser, is_empty_truth
+from spmd_rl.errors import UsageError
+from spmd_rl.models.chat import ChatFormat
+from spmd_rl.types import Group, Message, Sequence, Task, Trajectory
 
 
-class ConversationReader(RowReader):
-    def prompt(self, number: int, row: dict[str, Any]) -> Prompt:
-        """Its messages end with the assistant's: the row's answer, if they did not."""
-        prompt = super().prompt(number, row)
-        if prompt.messages[-1]["role"] != "assistant" and not is_empty_truth(prompt.ground_truth):
-            if isinstance(prompt.ground_truth, list | dict):
+class ConversationReader(TaskReader):
+    def _task(self, task_id: int | str, row: dict[str, Any]) -> Task:
+        """A task whose messages end with the assistant's, which is the row's answer if they did not."""
+        task = super()._task(task_id, row)
+        if task.messages[-1]["role"] != "assistant" and not is_empty_truth(task.ground_truth):
+            if isinstance(task.ground_truth, list | dict):
                 raise RowError("sft needs one answer as text, not a list or a struct")
-            prompt.messages.append({"role": "assistant", "content": str(prompt.ground_truth)})
-        turns = [place for place, message in enumerate(prompt.messages) if message["role"] == "assistant"]
+            task.messages.append({"role": "assistant", "content": str(task.ground_truth)})
+        turns = [place for place, message in enumerate(task.messages) if message["role"] == "assistant"]
         if not turns or turns[0] == 0:
             raise RowError("sft needs an assistant's message after the prompt, or an answer column (data.answer_key)")
-        prompt.messages = list(map(_with_parsed_arguments, prompt.messages[: turns[-1] + 1]))
-        tools = structured(lookup(row, "tools"), "tools")
-        prompt.tools = None if tools is MISSING else without_nulls(tools) or None
-        return prompt
+        task.messages = list(map(_with_parsed_arguments, task.messages[: turns[-1] + 1]))
+        return task
 
 
 class ConversationTokeniser(Tokeniser):
     limit_keys = "data.max_prompt_length or data.max_response_length"
 
-    def render(self, prompt: Prompt) -> Any:
-        return self.tokens_and_mask(prompt)[0]
+    def __init__(self, chat: ChatFormat, config: DataConfig, limit: int) -> None:
+        if not chat.source.tokenizer.chat_template:
+            raise UsageError("sft needs a chat template: set model.custom_chat_template")
+        super().__init__(chat, config, limit)
+
+    def group(self, draw: int, task: Task) -> Group:
+        """The conversation as a trajectory of one sequence, without log-probs or a score."""
+        sequence = Sequence(*self.tokens_and_mask(task))[: self.limit]
+        return Group(draw, task, sequence.token_ids[: sequence.loss_mask.index(1)], [Trajectory([sequence])])
+
+    def render(self, task: Task) -> Any:
+        return self.tokens_and_mask(task)[0]
 
     def encode(self, rendered: list[Any]) -> list[list[int]]:
         return rendered
 
-    def tokens_and_mask(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+    def tokens_and_mask(self, task: Task) -> tuple[list[int], list[int]]:
         """The mask is 1 on what the assistant says, its stop token included."""
-        messages, chat = prompt.messages, self._chat
+        messages = task.messages
+        chat = self._chat
+        tools = structured(lookup(task.row, "tools"), "tools")
+        tools = None if tools is MISSING else without_nulls(tools) or None
         turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         try:
-            opening = chat.render(messages[: turns[0]], prompt.tools)
-            if any(tool.get("function", tool)["name"] not in opening for tool in prompt.tools or ()):
+            opening = chat.render(messages[: turns[0]], tools)
+            if any(tool.get("function", tool)["name"] not in opening for tool in tools or ()):
                 raise ValueError("it ignores tools")
             [ids] = super().encode([opening])
             mask = [0] * len(ids)
             for place, following in zip(turns, [*turns[1:], None], strict=True):
                 between = messages[place + 1 : following]
-                said = chat.assistant_turn(messages[: place + 1], prompt.tools, between)
+                said = chat.assistant_turn(messages[: place + 1], tools, between)
                 replies = chat.between_turns(said[-1], between) if following else []
-                ids, mask = ids + said + replies, mask + [1] * len(said) + [0] * len(replies)
+                ids += said + replies
+                mask += [1] * len(said) + [0] * len(replies)
         except Exception as error:
             raise RowError(f"the chat template refuses the conversation: {error}") from error
-        if (
-            1 not in mask[: self.limit]
-            and self._config.truncation == "right"
-            and not self._config.filter_overlong_prompts
-        ):
+        is_cut = self.config.truncation == "right" and not self.config.filter_overlong_prompts
+        if is_cut and 1 not in mask[: self.limit]:
             raise RowError(f"the assistant says nothing within the limit of {self.limit} tokens")
         return ids, mask
 
 
 def _with_parsed_arguments(message: Message) -> Message:
-    """OpenAI's format stores them as JSON text, which a template would quote again."""
+    """Parses the arguments of its tool calls. OpenAI stores them as JSON text, which a template would quote again."""
     calls = structured(message.get("tool_calls") or [], "tool_calls")
     for call in calls if isinstance(calls, list) else [None]:
         function = call.get("function", call) if isinstance(call, dict) else None

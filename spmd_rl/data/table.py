@@ -5,7 +5,7 @@ import hashlib
 import pickle
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -14,18 +14,24 @@ import pyarrow.parquet as pq
 from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.columns import expected_names
 from spmd_rl.data.files import DataFile, Skip, find_files
+from spmd_rl.data.in_memory import rows_in_memory
 from spmd_rl.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_LARGE, RowError, check_depth
 from spmd_rl.data.readers import read_rows
 from spmd_rl.errors import UsageError
-from spmd_rl.runtime.status import status
+from spmd_rl.in_memory import InMemory
+from spmd_rl.runtime.status import Progress
 
 
 class Table:
     """Rows are kept pickled: a fraction of the memory of Python objects, and each reader gets its own copy."""
 
-    def __init__(self, patterns: Sequence[str], key: str, config: DataConfig, skip: Skip | None = None) -> None:
-        self.key, self.files = key, find_files(patterns, key, skip)
-        self.schemas: list[pa.Schema] = []  # of the Parquet files
+    def __init__(
+        self, patterns: Sequence[str], key: str, config: DataConfig, progress: Progress, skip: Skip | None = None
+    ) -> None:
+        self.key = key
+        is_given = isinstance(patterns[0], InMemory)
+        self.files = [DataFile(None, "", patterns[0])] if is_given else find_files(patterns, key, skip)
+        self.schemas: list[pa.Schema] = []  # of the files, if each has one
         self._rows: list[bytes] = []
         self._lines = array("Q")
         self._file_starts: list[int] = []
@@ -33,9 +39,16 @@ class Table:
         for file in self.files:
             self._file_starts.append(len(self._rows))
             try:
-                self._read(file, expected_names(config))
+                for line, row in self._read(file, config):
+                    self._lines.append(line)
+                    self._add(row)
+                    progress()
+            except RowError as error:
+                raise UsageError(f"{self.locate(len(self._rows))}: {error}") from None
             except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
-                raise UsageError(f"{key}: cannot read {file.name} as {file.format}: {error}") from error
+                raise UsageError(f"{key}: cannot read {file.name} as {file.format or 'rows'}: {error}") from error
+        if len(self.schemas) < len(self.files):
+            self.schemas = []
         if not self._rows:
             raise UsageError(f"{key}: no rows in {', '.join(file.name for file in self.files)}")
 
@@ -49,11 +62,11 @@ class Table:
         return map(pickle.loads, self._rows)
 
     def fingerprint(self) -> str:
-        """Of the rows, so a file may be moved or compressed."""
+        """A hash of the rows, so that a file may be moved or compressed."""
         return f"{len(self)} rows, {self._digest.hexdigest()[:16]}"
 
     def locate(self, row: int) -> str:
-        """Rows count from 0 in each file, as in pandas; lines from 1, as in an editor."""
+        """Where a row came from. Rows count from 0 in each file, as in pandas; lines from 1, as in an editor."""
         index = self._file_of(row)
         line = f" (line {self._lines[row]})" if self._lines[row] else ""
         return f"{self.files[index].name}, row {row - self._file_starts[index]}{line}"
@@ -64,14 +77,18 @@ class Table:
     def _file_of(self, row: int) -> int:
         return bisect.bisect_right(self._file_starts, row) - 1
 
-    def _read(self, file: DataFile, expected: frozenset[str]) -> None:
-        rows = self._parquet_rows(file) if file.format == "parquet" else read_rows(file, expected)
-        for line, row in rows:
-            self._lines.append(line)
-            try:
-                self._add(row)
-            except RowError as error:
-                raise UsageError(f"{self.locate(len(self._rows))}: {error}") from None
+    def _read(self, file: DataFile, config: DataConfig) -> Iterator[tuple[int, Any]]:
+        """Yields each row with its line, or with 0 where there are no lines."""
+        if isinstance(file.name, InMemory):
+            rows = rows_in_memory(file.name.value, self.key, config)
+            is_arrow = isinstance(rows, pa.Table)
+            yield from self._arrow_rows(rows.schema, rows.to_batches(256)) if is_arrow else ((0, row) for row in rows)
+        elif file.format == "parquet":
+            with file.open() as raw:
+                parquet = pq.ParquetFile(raw, pre_buffer=False)
+                yield from self._arrow_rows(parquet.schema_arrow, parquet.iter_batches(256, use_threads=False))
+        else:
+            yield from read_rows(file, expected_names(config))
 
     def _add(self, row: Any) -> None:
         if not isinstance(row, dict):
@@ -85,22 +102,20 @@ class Table:
             spelled = "[" * (MAX_DEPTH + 1)
         if spelled.count("[") + spelled.count("{") > MAX_DEPTH:
             check_depth(row)
-        self._rows.append(pickled := pickle.dumps(row))
+        try:
+            pickled = pickle.dumps(row)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise RowError(f"a row must hold plain data: {error}") from None
         if len(pickled) > MAX_ROW_BYTES:
-            self._rows.pop()
             raise RowError(TOO_LARGE)
+        self._rows.append(pickled)
         self._digest.update(spelled.encode())
-        status.progress()
 
-    def _parquet_rows(self, file: DataFile) -> Iterator[tuple[int, Any]]:
-        with file.open() as raw:
-            parquet = pq.ParquetFile(raw, pre_buffer=False)
-            self.schemas.append(parquet.schema_arrow)
-            for batch in parquet.iter_batches(batch_size=256, use_threads=False):
-                columns = [
-                    _values(column, name) for name, column in zip(batch.schema.names, batch.columns, strict=True)
-                ]
-                yield from ((0, dict(zip(batch.schema.names, row, strict=True))) for row in zip(*columns, strict=True))
+    def _arrow_rows(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Any]]:
+        self.schemas.append(schema)
+        for batch in batches:
+            columns = map(_values, batch.columns, schema.names)
+            yield from ((0, dict(zip(schema.names, row, strict=True))) for row in zip(*columns, strict=True))
 
 
 def _values(column: pa.Array, name: str) -> list[Any]:

@@ -1,21 +1,22 @@
-"""PromptSet: a table whose rows have all been checked, and that gives any of them as a Prompt."""
+"""TableSource: a table whose rows have all been checked, as a source of tasks."""
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
-from spmd_rl.data.columns import MISSING, lookup, structured
-from spmd_rl.data.encoding import RowReader, Tokeniser, is_empty_truth
+from spmd_rl.compat.verl.rewards import needs_own_reward
+from spmd_rl.console import warn
 from spmd_rl.data.limits import RowError
-from spmd_rl.data.messages import without_nulls
+from spmd_rl.data.responses import stored_responses, stored_trajectories
+from spmd_rl.data.rows import TaskReader, Tokeniser, is_empty_truth
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.runtime.status import status
-from spmd_rl.types import Prompt, Sample
+from spmd_rl.types import Group, Task, TaskSource
 
 _BATCH = 512
 _DECIMAL_COMMA = re.compile(r"-?(\d[\d.\s]*,(\d{1,2}|\d{4,})|0,\d+)")
@@ -23,134 +24,140 @@ _DECIMAL_COMMA = re.compile(r"-?(\d[\d.\s]*,(\d{1,2}|\d{4,})|0,\d+)")
 
 @dataclass
 class _Survey:
+    """What one rank found in its share of the rows."""
+
     kept: list[int] = field(default_factory=list)
     empty_truths: list[int] = field(default_factory=list)
     comma_truths: list[int] = field(default_factory=list)
     sources: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     longest: int = 0
-    problem: tuple[int, str] | None = None
+    problem: str = ""
+
+    def keep(self, row: int, task: Task) -> None:
+        self.kept.append(row)
+        self.sources[task.data_source] += 1
+        if is_empty_truth(task.ground_truth):
+            self.empty_truths.append(row)
+        elif _DECIMAL_COMMA.fullmatch(str(task.ground_truth)):
+            self.comma_truths.append(row)
 
 
-class PromptSet:
+class TableSource(TaskSource):
     """Each rank checks and measures its share of the rows. Token ids are not kept: a draw makes them again."""
 
-    def __init__(self, table: Table, reader: RowReader, tokeniser: Tokeniser | None, ranks: Ranks) -> None:
+    def __init__(self, table: Table, reader: TaskReader, tokeniser: Tokeniser | None, ranks: Ranks, seed: int) -> None:
         """Without a tokeniser the rows must hold `responses`, which are to be scored."""
-        self.table, self._reader, self._tokeniser = table, reader, tokeniser
+        self.table = table
+        self.tokeniser = tokeniser
+        self.fingerprint = table.fingerprint()
+        self._reader = reader
+        self._seed = seed
         bounds = np.linspace(0, len(table), ranks.size + 1).astype(int)
-        surveys = ranks.gather(self._survey(range(bounds[ranks.rank], bounds[ranks.rank + 1])))
+        surveys = ranks.gather(self._survey(range(bounds[ranks.rank], bounds[ranks.rank + 1]), ranks))
         if problems := [survey.problem for survey in surveys if survey.problem]:
-            raise UsageError(f"{table.locate(problems[0][0])}: {problems[0][1]}")
+            raise UsageError(problems[0])
         self.rows = np.concatenate([np.array(survey.kept, dtype=np.int64) for survey in surveys])
-        self.empty_truths = [row for survey in surveys for row in survey.empty_truths]
-        self.comma_truths = [row for survey in surveys for row in survey.comma_truths if table.is_spreadsheet(row)]
-        self.sources: Counter[str] = sum((survey.sources for survey in surveys), Counter())
-        self.notes: Counter[str] = sum((survey.notes for survey in surveys), Counter())
-        self.longest = max(survey.longest for survey in surveys)
-        if not len(self.rows):
-            raise UsageError(f"{table.key}: no row is left: {self.describe_notes()}")
+        self.size = len(self.rows)
+        self.data_sources: Counter[str] = sum((survey.sources for survey in surveys), Counter())
+        notes: Counter[str] = sum((survey.notes for survey in surveys), Counter())
+        self.notes = ", ".join(f"{count} {note}" for note, count in notes.items())
+        self._longest = max(survey.longest for survey in surveys)
+        if not self.size:
+            raise UsageError(f"{table.key}: no row is left: {self.notes}")
+        if reader.needs_truth:
+            self._check_truths(surveys)
 
-    def __len__(self) -> int:
-        return len(self.rows)
+    def get(self, draw: int) -> Task:
+        """Draws run on through the epochs, so a batch may span two and no row is ever left out."""
+        epoch, index = divmod(draw, self.size)
+        return self[_permutation(self.size, self._seed, epoch)[index] if self._reader.config.shuffle else index]
 
-    def __getitem__(self, index: int) -> Prompt:
+    def __getitem__(self, index: int) -> Task:
         """`index` counts the rows that were kept."""
         row = int(self.rows[index])
-        prompt = self._read(row)
-        if prompt and self._tokeniser:
-            [ids] = self._tokeniser.encode([self._tokeniser.render(prompt)])
-            prompt.token_ids = self._tokeniser.fit(ids) or []
-        if prompt is None or (self._tokeniser and not prompt.token_ids):
-            raise UsageError(f"{self.table.locate(row)}: data.transform gave another result than before")
-        return prompt
+        if task := self._reader.read(row, self.table[row]):
+            return task
+        raise UsageError(f"{self.table.locate(row)}: data.transform gave another result than before")
 
-    def responses(self, row: int) -> list[str]:
-        changed = self._reader.transformed(self.table[row]) or {}
-        return _responses(changed if has_responses(changed) else self.table[row])
+    def group(self, index: int, n: int) -> Group:
+        """A row's group for a single pass over the table: `n` trajectories to sample, or else its stored responses."""
+        row = int(self.rows[index])
+        task = self[index]
+        if self.tokeniser:
+            return Group.new(row, task, self.tokeniser.token_ids(task), n)
+        return Group(row, task, [], stored_trajectories(task, self.table[row]))
 
-    def stored_samples(self, prompt: Prompt) -> list[Sample]:
-        """With what else `generate` wrote about them, so that a reward sees what it would have seen then."""
-        samples, row = [Sample(text=text) for text in self.responses(prompt.row)], self.table[prompt.row]
-        for sample, reason in zip(samples, _list_in(row, "finish_reasons"), strict=False):
-            sample.finish_reason = reason
-        for sample, transcript in zip(samples, _list_in(row, "transcripts"), strict=False):
-            sample.messages = transcript[len(prompt.messages) :]
-        for sample, details in zip(samples, _list_in(row, "turn_details"), strict=False):
-            sample.extra_info = without_nulls(details)
-        return samples
+    def describe(self, scored_by: Callable[[str], str] | None = None) -> list[str]:
+        """`scored_by` names the rewards of a data_source."""
+        longest = f", the longest prompt {self._longest} tokens" if self._longest else ""
+        lines = [f"{self.table.key}: {self.size} rows{longest}" + (f" ({self.notes})" if self.notes else "")]
+        if scored_by:
+            lines += [
+                f"  {name}: {n} rows, scored by {scored_by(name)}" for name, n in self.data_sources.most_common(30)
+            ]
+        return lines
 
-    def describe_notes(self) -> str:
-        return ", ".join(f"{count} {note}" for note, count in self.notes.items())
-
-    def _read(self, row: int) -> Prompt | None:
-        fields = self._reader.transformed(self.table[row])
-        return None if fields is None else self._reader.prompt(row, fields)
-
-    def _survey(self, rows: range) -> _Survey:
+    def _survey(self, rows: range, ranks: Ranks) -> _Survey:
         survey = _Survey()
         for start in range(0, len(rows), _BATCH):
             self._survey_batch(rows[start : start + _BATCH], survey)
-            status.progress()
+            ranks.status.progress()
             if survey.problem:
                 break
         return survey
 
     def _survey_batch(self, rows: range, survey: _Survey) -> None:
-        prompts, texts = [], []
+        tasks = {}
+        texts = []
         try:
             for row in rows:
-                if (prompt := self._read(row)) is None:
+                if (task := self._reader.read(row, self.table[row])) is None:
                     survey.notes["dropped by data.transform"] += 1
-                elif self._tokeniser:
-                    texts.append(self._tokeniser.render(prompt))
-                    prompts.append(prompt)
-                elif self.responses(row):
-                    _keep(prompt, survey)
+                elif self.tokeniser:
+                    texts.append(self.tokeniser.render(task))
+                    tasks[row] = task
+                elif stored_responses(task, self.table[row]):
+                    survey.keep(row, task)
                 else:
                     survey.notes["without responses"] += 1
-            if self._tokeniser and texts:
-                for prompt, ids in zip(prompts, self._tokeniser.encode(texts), strict=True):
-                    row = prompt.row
-                    self._measure(prompt, ids, self._tokeniser, survey)
+            if self.tokeniser and texts:
+                for row, ids in zip(tasks, self.tokeniser.encode(texts), strict=True):
+                    self._measure(row, tasks[row], ids, self.tokeniser, survey)
         except RowError as error:
-            survey.problem = row, str(error)
+            survey.problem = f"{self.table.locate(row)}: {error}"
 
-    def _measure(self, prompt: Prompt, ids: list[int], tokeniser: Tokeniser, survey: _Survey) -> None:
+    def _measure(self, row: int, task: Task, ids: list[int], tokeniser: Tokeniser, survey: _Survey) -> None:
         fitted = tokeniser.fit(ids)
         if fitted is not ids:
             survey.notes[f"over {tokeniser.limit} tokens {'truncated' if fitted else 'dropped'}"] += 1
-        if fitted and self._reader.lacks_template(prompt):
+        if fitted and self._reader.lacks_template(task):
             survey.notes["in chat form, so without data.prompt_template"] += 1
         if fitted:
             survey.longest = max(survey.longest, len(fitted))
-            _keep(prompt, survey)
+            survey.keep(row, task)
+
+    def _check_truths(self, surveys: list[_Survey]) -> None:
+        """Refuses, or warns of, ground truths that the built-in grader cannot judge."""
+        table = self.table
+        if others := list(filter(needs_own_reward, self.data_sources)):
+            raise UsageError(
+                f"{table.key}: the built-in grader checks maths, and cannot judge the data_source {', '.join(others)}. "
+                "Set reward.custom_reward_function.path"
+            )
+        if empty := [row for survey in surveys for row in survey.empty_truths]:
+            if len(empty) == self.size:
+                raise UsageError(f"{table.key}: every ground truth is empty. Set data.answer_key")
+            listed = "; ".join(map(table.locate, empty[:10])) + ("; ..." if len(empty) > 10 else "")
+            warn(f"{len(empty)} rows have an empty ground truth, and can never score: {listed}")
+        if commas := [row for survey in surveys for row in survey.comma_truths if table.is_spreadsheet(row)]:
+            warn(
+                f"{len(commas)} ground truths look like numbers with a decimal comma, first in "
+                f"{table.locate(commas[0])}. The grader reads 3,5 as a list: write 3.5"
+            )
 
 
-def _keep(prompt: Prompt, survey: _Survey) -> None:
-    survey.kept.append(prompt.row)
-    survey.sources[prompt.data_source] += 1
-    if is_empty_truth(prompt.ground_truth):
-        survey.empty_truths.append(prompt.row)
-    elif _DECIMAL_COMMA.fullmatch(str(prompt.ground_truth)):
-        survey.comma_truths.append(prompt.row)
-
-
-def _list_in(row: dict[str, Any], column: str) -> list[Any]:
-    return row[column] if isinstance(row.get(column), list) else []
-
-
-def has_responses(row: dict[str, Any]) -> bool:
-    return lookup(row, "responses") is not MISSING
-
-
-def _responses(row: dict[str, Any]) -> list[str]:
-    stored = lookup(row, "responses")
-    if stored is MISSING:
-        raise RowError("no column 'responses' to score")
-    if isinstance(stored, str):
-        is_list = stored.lstrip().replace(" ", "").startswith(('["', "['", "[]", '[\n"'))
-        stored = structured(stored, "responses") if is_list else [stored]
-    if stored is not None and not (isinstance(stored, list) and all(isinstance(text, str) for text in stored)):
-        raise RowError(f"field responses must be a list of texts, not {stored!r:.80}")
-    return stored or []
+@lru_cache(maxsize=2)
+def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy promises that RandomState's stream never changes; Generator's may.
+    return np.random.RandomState([seed % 2**32, seed >> 32 & 0xFFFFFFFF, epoch]).permutation(rows)

@@ -26,7 +26,12 @@ class Actor(Learner):
     config: ActorConfig
 
     def __init__(
-        self, model: ShardedModel, config: ActorConfig, loss: PolicyLoss, correction: CorrectionConfig, rollout: RolloutConfig
+        self,
+        model: ShardedModel,
+        config: ActorConfig,
+        loss: PolicyLoss,
+        correction: CorrectionConfig,
+        rollout: RolloutConfig,
     ) -> None:
         super().__init__(model, config, config.max_skipped_updates)
         self._loss = loss

@@ -48,8 +48,10 @@ def packed_attention(
     operator.index(getattr(module, "head_dim", None) or 0)
     split: Whole = arguments["token_split"]
     varlen: VarlenMetadata = arguments["varlen_metadata"]
-    scale, window = arguments.get("scaling"), arguments.get("sliding_window")
-    softcap, sinks = arguments.get("softcap"), arguments.get("s_aux")
+    scale = arguments.get("scaling")
+    window = arguments.get("sliding_window")
+    softcap = arguments.get("softcap")
+    sinks = arguments.get("s_aux")
     query, key, value = split.by_heads(*(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))
     query, key, value = query.contiguous(), *(states.index_select(0, varlen.key_index) for states in (key, value))
     output: Any

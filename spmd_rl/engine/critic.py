@@ -18,7 +18,9 @@ class Critic(Learner):
 
     def _objective(self, micro: MicroBatch, metrics: Metrics) -> torch.Tensor:
         values = micro.counted(self.model.predict(micro.packed)[0])
-        losses, clipped = value_loss(values, micro.arrays["values"], micro.arrays["returns"], self.config.cliprange_value)
+        losses, clipped = value_loss(
+            values, micro.arrays["values"], micro.arrays["returns"], self.config.cliprange_value
+        )
         loss = (losses * micro.weights).sum()
         metrics.add_loss("critic/vf_loss", loss)
         metrics.add_tokens("critic/vf_clipfrac", clipped)

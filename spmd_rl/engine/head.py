@@ -26,7 +26,8 @@ class LogProbHead:
     def __init__(self, spec: ModelSpec, temperature: float) -> None:
         self._scale = spec.logit_scale
         self._softcap = spec.logit_softcap
-        self._temperature, self._is_compiled = temperature, False
+        self._temperature = temperature
+        self._is_compiled = False
         self.summarise: Callable[..., tuple[Tensor, Tensor, Tensor]] = self._summarise
         self.differentiate: Callable[..., Tensor] = self._differentiate
 

@@ -52,6 +52,8 @@ def to_device(
         rows=dict(rows.batch.items()),
         lengths=counts.to(device),
         weights=weights(config.loss_agg_mode),
-        policy_weights=weights("seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode),
+        policy_weights=weights(
+            "seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode
+        ),
         arrays={name: trained(name) for name in TOKEN_ARRAYS} | {"advantages": advantages},
     )

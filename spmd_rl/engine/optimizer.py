@@ -33,7 +33,10 @@ class Optimizer:
         self, parameters: Mapping[str, DTensor], config: OptimConfig, ranks: Ranks, is_offloaded: bool
     ) -> None:
         """`ranks` hold one copy of the weights. Offloaded moments visit the device a piece at a time."""
-        self._parameters, self._config, self._ranks, self._is_offloaded = parameters, config, ranks, is_offloaded
+        self._parameters = parameters
+        self._config = config
+        self._ranks = ranks
+        self._is_offloaded = is_offloaded
         zeros = zeros_on_host if is_offloaded else torch.zeros_like
         self.moments: dict[str, dict[str, Any]] = {
             kind: {name: zeros(parameter) for name, parameter in parameters.items()}

@@ -32,7 +32,9 @@ def check_head(model: Any, spec: ModelSpec, head: LogProbHead, device: torch.dev
         )
 
 
-def packing_obstacle(model: Any, spec: ModelSpec, hidden_states: Callable[..., torch.Tensor], device: torch.device) -> str | None:
+def packing_obstacle(
+    model: Any, spec: ModelSpec, hidden_states: Callable[..., torch.Tensor], device: torch.device
+) -> str | None:
     """Why the model cannot be packed, or None. `hidden_states(row, packed)` runs its decoder."""
     if obstacle := spec.packing_obstacle(model):
         return obstacle

@@ -18,8 +18,8 @@ from spmd_rl.engine.probe import check_head, packing_obstacle
 from spmd_rl.engine.ulysses import Whole, split_among
 from spmd_rl.models.instantiate import as_on_disk, compute_dtype, saved_tensors, trained_tensors
 from spmd_rl.models.lora import adapter_tensors
-from spmd_rl.parallel.topology import Trainers
 from spmd_rl.models.spec import ModelSpec
+from spmd_rl.parallel.topology import Trainers
 
 
 class _Root(nn.Module):
@@ -34,17 +34,24 @@ class _Root(nn.Module):
 
 
 class ShardedModel:
-    """A model on all trainers. It stays in eval mode: dropout would make the trainer's log-probs differ from the sampler's."""
+    """A model on all trainers. It stays in eval mode, since dropout would make its log-probs unlike the engine's."""
 
     def __init__(self, model: Any, head: Head, trainers: Trainers, keep_gathered: bool, is_offloaded: bool) -> None:
         """Parameters that require a gradient get float32 master weights."""
-        self.model, self._head, self.trainers, self.keeps_gathered = model.eval(), head, trainers, keep_gathered
-        self.device, self.dtype = trainers.everyone.device, compute_dtype(trainers.everyone.device)
+        self.model = model.eval()
+        self._head = head
+        self.trainers = trainers
+        self.keeps_gathered = keep_gathered
+        self.device = trainers.everyone.device
+        self.dtype = compute_dtype(trainers.everyone.device)
         self.spec = ModelSpec.of(model.config)
-        self._layers, self._root = self.spec.layers(model), _Root(model)
+        self._layers = self.spec.layers(model)
+        self._root = _Root(model)
         self._shard()
         # Taken now: while a forward runs, the modules hold gathered copies under the same names.
-        tensors, trained, parameters = saved_tensors(model), trained_tensors(model), dict(model.named_parameters())
+        tensors = saved_tensors(model)
+        trained = trained_tensors(model)
+        parameters = dict(model.named_parameters())
         self.parameters: dict[str, Any] = {name: p for name, p in parameters.items() if p.requires_grad}
         self.packing_obstacle = self._probe()
         self._offloaded = OffloadedWeights(parameters) if is_offloaded else None
@@ -77,13 +84,14 @@ class ShardedModel:
         def work() -> tuple[torch.Tensor, ...]:
             hidden = self._decode(row, packed=not self.packing_obstacle)
             split = split_among(self.trainers.sp_group, len(row.targets))
-            hidden, targets = hidden.index_select(0, split.own(row.predictors)), split.own(row.targets)
+            hidden = hidden.index_select(0, split.own(row.predictors))
+            targets = split.own(row.targets)
             return tuple(map(split.joined, self._head(hidden, self.model.get_output_embeddings(), targets)))
 
         return self._root(work)
 
     def expect_more(self, more: bool) -> None:
-        """Tells FSDP whether another micro-batch follows, so that it can put off resharding and reducing until the last."""
+        """Tells FSDP whether another micro-batch follows, so that it reshards and reduces only after the last."""
         root: Any = self._root
         if self.keeps_gathered:
             root.set_reshard_after_backward(not more)
@@ -107,13 +115,15 @@ class ShardedModel:
 
     def _gather(self, name: str) -> torch.Tensor:
         self.trainers.everyone.status.progress()
-        tensor, dtype = self._tensors[name].detach(), torch.float32 if name in self._adapters else self.dtype
+        tensor = self._tensors[name].detach()
+        dtype = torch.float32 if name in self._adapters else self.dtype
         if not isinstance(tensor, DTensor):
             return tensor
         shard = tensor.to_local().to(self.device).to(dtype)
         if self.trainers.shards.size == 1:
             return shard
-        mesh, placements = self.trainers.mesh, tensor.placements
+        mesh = self.trainers.mesh
+        placements = tensor.placements
         return DTensor.from_local(shard, mesh, placements, shape=tensor.shape, stride=tensor.stride()).full_tensor()
 
     def _shard(self) -> None:
@@ -136,7 +146,8 @@ class ShardedModel:
 
     @torch.no_grad()
     def _probe(self) -> str | None:
-        device, native = self.device, self.model.config._attn_implementation
+        device = self.device
+        native = self.model.config._attn_implementation
         if isinstance(head := self._head, LogProbHead):
             self._root(lambda: check_head(self.model, self.spec, head, device))
         found = packing_obstacle(self.model, self.spec, lambda *args: self._root(lambda: self._decode(*args)), device)

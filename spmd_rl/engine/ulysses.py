@@ -35,7 +35,9 @@ class Split(Whole):
     """Equal parts of `length` values. Copies of the last value fill them up, and nothing depends on those."""
 
     def __init__(self, sp_group: Ranks, length: int) -> None:
-        self._rank, self._size, self._group = sp_group.rank, sp_group.size, sp_group.compute.group_name
+        self._rank = sp_group.rank
+        self._size = sp_group.size
+        self._group = sp_group.compute.group_name
         _GROUPS[self._group] = sp_group.compute
         # Index tensors, since compiled code would specialise on whether a slice cuts anything.
         self._padded = torch.arange(-(-length // sp_group.size) * sp_group.size, device=sp_group.device).clamp(

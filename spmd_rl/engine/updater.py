@@ -31,7 +31,7 @@ class Updater:
     critic: Critic | None
     reference: ShardedModel | None  # with LoRA, the policy itself
     teacher: ShardedModel | None
-    estimator: AdvantageEstimator
+    estimator: AdvantageEstimator | None  # `sft` has none
     total_steps: int
     critic_warmup: int
     max_response_length: int
@@ -46,8 +46,9 @@ class Updater:
 
     def update(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
         steps = [self._prepare(mini_batch) for mini_batch in mini_batches]
-        self._run_frozen_passes(steps)
-        metrics = self._add_token_advantages(_flat(steps)) if self.estimator.needs_tokens else {}
+        assert self.estimator
+        self._run_frozen_passes(steps, self.estimator.config.use_kl_in_reward)
+        metrics = self._add_token_advantages(self.estimator, _flat(steps)) if self.estimator.needs_tokens else {}
         metrics |= self._update_critic(steps, step) | self._update_actor(steps, step)
         return metrics | average({"perf/rank_imbalance": mini_batch.imbalance} for mini_batch in mini_batches)
 
@@ -69,7 +70,7 @@ class Updater:
 
     def counters(self) -> dict[str, Any]:
         counters: dict[str, Any] = {learner.name: learner.counters() for learner in self.learners}
-        if self.estimator.config.kl_ctrl.type == "adaptive":
+        if self.estimator and self.estimator.config.kl_ctrl.type == "adaptive":
             counters["kl_coef"] = self.estimator.kl_coef
         return counters
 
@@ -78,32 +79,38 @@ class Updater:
         state = {name: state.get(name, value) for name, value in self.counters().items()}
         for learner in self.learners:
             learner.restore_counters(state[learner.name])
-        self.estimator.kl_coef = state.get("kl_coef", self.estimator.kl_coef)
+        if self.estimator and "kl_coef" in state:
+            self.estimator.kl_coef = state["kl_coef"]
 
     def _prepare(self, step: MiniBatch) -> list[MicroBatch]:
         config = self.actor.config
-        return [to_device(rows, step, config, self.max_response_length, self._ranks.device) for rows in step.micro_batches]
+        return [
+            to_device(rows, step, config, self.max_response_length, self._ranks.device) for rows in step.micro_batches
+        ]
 
     def _lr(self, learner: Learner, step: int) -> float:
         return learning_rate(learner.config.optim, step, self.total_steps)
 
-    def _run_frozen_passes(self, steps: Steps) -> None:
+    def _run_frozen_passes(self, steps: Steps, kl_in_reward: bool) -> None:
         # The first mini-batch's own forward gives its old log-probs, unless its rewards depend on them.
-        if later := _flat(steps if self.estimator.config.use_kl_in_reward else steps[1:]):
+        if later := _flat(steps if kl_in_reward else steps[1:]):
             with self._phase("old_log_prob"):
                 _add_outputs("old", self.policy, later)
         if self.reference:
-            with self._phase("ref"), adapters_off(self.policy.model) if self.reference is self.policy else nullcontext():
+            with (
+                self._phase("ref"),
+                adapters_off(self.policy.model) if self.reference is self.policy else nullcontext(),
+            ):
                 _add_outputs("reference", self.reference, _flat(steps))
         for name, model in (("teacher", self.teacher), ("values", self.critic and self.critic.model)):
             if model:
                 with self._phase(name):
                     _add_outputs(name, model, _flat(steps))
 
-    def _add_token_advantages(self, micro_batches: list[MicroBatch]) -> dict[str, float]:
+    def _add_token_advantages(self, estimator: AdvantageEstimator, micro_batches: list[MicroBatch]) -> dict[str, float]:
         rows = _joined([micro.rows for micro in micro_batches])
         tokens = _joined([micro.arrays for micro in micro_batches])
-        added, metrics = self.estimator.per_token(rows, tokens, self._ranks.gather)
+        added, metrics = estimator.per_token(rows, tokens, self._ranks.gather)
         for name, values in added.items():
             parts = values.to(self._ranks.device).split([len(micro.weights) for micro in micro_batches])
             for micro, part in zip(micro_batches, parts, strict=True):

@@ -1,79 +1,139 @@
 """`spmd_rl train`."""
 
 import time
+from dataclasses import replace
 from functools import partial
 
-import torch
-
-from spmd_rl.balance.distribute import MiniBatch
+from spmd_rl.algorithms.choice import describe_algorithm, group_filter, policy_loss, skips_zero_advantages
+from spmd_rl.algorithms.estimator import AdvantageEstimator
+from spmd_rl.columns import to_batch
+from spmd_rl.config.derived import batches_under_way, reward_weights
 from spmd_rl.config.schema import Config
-from spmd_rl.jobs.experience import add_advantages, to_batch
-from spmd_rl.run.loop import Loop, run_loop
-from spmd_rl.jobs.train_plan import TrainPlan
-from spmd_rl.run.validation import validate
-from spmd_rl.models.instantiate import NamedTensors
+from spmd_rl.console import warn
+from spmd_rl.data.rows import Tokeniser
+from spmd_rl.jobs.parts import scored_by, start_rewards, task_reader
+from spmd_rl.jobs.training import TrainingJob
+from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.rollout.agent.setup import EpisodeSetup
+from spmd_rl.rollout.backends.choice import choose_engine, tp_size
 from spmd_rl.rollout.collector import Collector
 from spmd_rl.rollout.episode import EpisodeFunction
+from spmd_rl.rollout.settings import sampling_settings, validation_settings
 from spmd_rl.rollout.weight_sync import WeightSync
-from spmd_rl.run.recorder import Recorder
-from spmd_rl.run.resume import Start
-from spmd_rl.run.review import Reviewer
+from spmd_rl.rollout.worker import RolloutWorker
+from spmd_rl.run.folder import RunFolder
+from spmd_rl.run.review import Reviewer, speed_metrics
+from spmd_rl.run.samples import write_step_samples
+from spmd_rl.run.validation import validate
+from spmd_rl.runtime.event_loop import BackgroundLoop
 
 
-def train(config: Config, ranks: Ranks, episode: EpisodeFunction | None = None) -> None:
-    """`episode` replaces the config's, for benchmarks and tests."""
-    plan = TrainPlan(config, ranks)
-    with plan.sampler.ending_episodes():
-        run_loop(plan, lambda start: Trainer(plan, start, episode))
+def train(config: Config, ranks: Ranks, loop: BackgroundLoop, episode: EpisodeFunction | None = None) -> RunFolder:
+    """`episode` replaces the single turn, for benchmarks and tests."""
+    trainer = Trainer(config, ranks, loop)
+    trainer.episodes.function = episode or trainer.episodes.function
+    with trainer.worker.ending_episodes():
+        return trainer.run()
 
 
-class Trainer(Loop):
-    def __init__(self, plan: TrainPlan, start: Start, episode: EpisodeFunction | None) -> None:
-        super().__init__(plan)
-        self.weight_sync = _start_engine(plan, start, episode)
-        self.collector, self.reviewer = Collector(plan), Reviewer(plan.config, plan.ranks)
-        self.recorder = Recorder(plan, self.updater, self.collector, partial(validate, plan), start)
-        self.weight_sync.sync(self._weights(), version=start.step)
+class Trainer(TrainingJob):
+    command = "train"
+    estimator: AdvantageEstimator
+
+    def __init__(self, config: Config, ranks: Ranks, loop: BackgroundLoop, dry_run: bool = False) -> None:
+        rollout = config.rollout
+        self.engine_name = choose_engine(rollout, ranks.device, dry_run)
+        dims = replace(ParallelDims.of(rollout, config.actor, ranks.size), tp_size=tp_size(rollout, self.engine_name))
+        super().__init__(config, ranks, dims, dry_run)
+        self.policy = self.sources.policy
+        self.settings = sampling_settings(rollout, config.data, self.policy, config.trainer.seed, log_probs=True)
+        if config.algorithm.adv_estimator == "remax":
+            self.settings = self.settings.with_greedy_baseline()
+        self.val_settings = validation_settings(rollout, config.data, self.policy, config.trainer.seed)
+        self.estimator = AdvantageEstimator(config.algorithm, config.reward.overlong_buffer, self.settings.room)
+        self.keeps = group_filter(config.algorithm, list(reward_weights(config.reward, rollout)))
+        policy_loss(config.actor)  # checks the user's own
+        self.episodes = EpisodeSetup(rollout, self.policy, config.data.apply_chat_template_kwargs, ranks)
+        self.tokeniser = Tokeniser.for_prompts(self.episodes.chat, config.data, rollout.max_model_len)
+        read = partial(task_reader, config, self.episodes, is_graded=True)
+        self.open_tasks(read(is_training=True), read(), self.tokeniser)
+        self.worker = RolloutWorker(
+            rollout, self.topology, loop, self.episodes, start_rewards(config, self.topology, loop)
+        )
+        self.reviewer = Reviewer(config.algorithm, config.data.train_batch_size, rollout.n, ranks)
+        self._warn()
 
     def step(self, step: int) -> dict[str, float]:
         began = time.perf_counter()
         rollout = self.collector.collect(version=step - 1)
         metrics = self.reviewer.review(rollout)
+        self.collector.report(rollout)
         self.weight_sync.sleep()
-        batch = add_advantages(to_batch(rollout, self.config, self.plan.longest), self.plan.algorithm)
+        batch = self.to_batch(self.estimator.per_trajectory(rollout.groups), rollout.draws)
         mini_batches = self.balancer.distribute(batch)
         with self.collector.sampling_ahead(version=step - 1):
-            metrics |= self._update(mini_batches, step)
-        self.weight_sync.sync(self._weights(), version=step)
-        metrics |= self.performance(self._tokens(len(rollout.draws), metrics), time.perf_counter() - began)
-        self.recorder.write_samples(rollout)
-        self.recorder.end_step(metrics)
+            metrics |= self.updater.update(mini_batches, step) if self.updater else {}
+        self.sync_weights(step)
+        metrics |= speed_metrics(metrics["perf/total_num_tokens"], began, self.ranks)
+        write_step_samples(self.config.trainer, rollout, self.policy.decode, self.ranks)
         return metrics
 
-    def headline(self, metrics: dict[str, float]) -> str:
-        reward = metrics.get("filter/score", metrics["critic/score/mean"])  # the kept groups' says little
-        teacher = f"  KL to teacher {metrics['distillation/kl']:.3f}" if "distillation/kl" in metrics else ""
-        failed = sum(count for name, count in metrics.items() if name.startswith("reward/failed_"))
-        failures = f" ({failed} failed)" if failed else ""
-        return f"reward {reward:.3f}{failures}{teacher}  length {metrics['response_length/mean']:.0f}"
+    def start(self, step: int) -> None:
+        config = self.config
+        batch = config.data.train_batch_size
+        loads = [(batches_under_way(config.rollout) * batch, self.settings)]
+        loads += [(self.val_tasks.size, self.val_settings)] if self.val_tasks else []
+        self.worker.start_engine(self.engine_name, loads, step, from_disk=False)
+        self.ranks.barrier()
+        self.weight_sync = WeightSync(self.worker.engine, self.worker.loop, config.rollout, self.topology)
+        drawing = (
+            self.tasks,
+            self.tokeniser.token_ids,
+            batch,
+            self.total_steps,
+            config.algorithm.filter_groups,
+            self.keeps,
+        )
+        self.position = self.collector = Collector(self.worker, self.settings, *drawing)
+        skips = skips_zero_advantages(config.algorithm, config.actor)
+        self.to_batch = partial(
+            to_batch, mini_batch_size=config.actor.ppo_mini_batch_size or batch, skips_zero_advantages=skips
+        )
 
-    def _update(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
-        return self.updater.update(mini_batches, step) if self.updater else {}
+    def sync_weights(self, version: int) -> None:
+        self.weight_sync.sync(self.updater.policy.named_weights() if self.updater else None, version)
 
-    def _weights(self) -> NamedTensors | None:
-        return self.updater.policy.named_weights() if self.updater else None
+    def validate(self, step: int) -> tuple[dict[str, float], float]:
+        assert self.val_tasks
+        n = self.val_settings.n
+        new_group = partial(self.val_tasks.group, n=n)
+        sweep = partial(
+            self.worker.sweep, new_group, self.val_tasks.size, self.val_settings, self.config.data.batch_size
+        )
+        return validate(sweep, n, self.config.trainer.validation_data_dir, self.policy.decode, self.ranks, step)
 
-    def _tokens(self, groups: int, metrics: dict[str, float]) -> int:
-        samples = groups * self.config.rollout.n
-        return round(samples * (metrics["prompt_length/mean"] + metrics["response_length/mean"]))
+    def describe_work(self) -> list[str]:
+        config = self.config
+        batch = config.data.train_batch_size
+        updates = batch // (config.actor.ppo_mini_batch_size or batch) * config.actor.ppo_epochs
+        return [
+            f"sampling: with the {self.engine_name} engine, {self.episodes.describe()}",
+            *(
+                line
+                for tasks in (self.tasks, self.val_tasks)
+                if tasks
+                for line in tasks.describe(partial(scored_by, config))
+            ),
+            f"{describe_algorithm(config.algorithm, config.actor)}: {self.total_steps} steps, "
+            f"each of {batch} prompts x {config.rollout.n} samples and {updates} update(s)",
+            f"tokens: {self.settings.max_response_length} per response, {self.sources.max_length} with its prompt",
+        ]
 
-
-def _start_engine(plan: TrainPlan, start: Start, episode: EpisodeFunction | None) -> WeightSync:
-    loads = [(plan.groups_under_way, plan.recipe)]
-    if plan.val_prompts:
-        loads.append((len(plan.val_prompts), plan.val_recipe))
-    torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free
-    engine = plan.sampler.start_engine(plan.engine_name, loads, episode, start.step, from_disk=False)
-    plan.ranks.barrier()
-    return WeightSync(engine, plan.sampler.loop, plan.config.rollout, plan.topology)
+    def _warn(self) -> None:
+        if self.config.rollout.n == 1 and self.estimator.of_group:
+            warn("with rollout.n=1 there is no group to compare with: each reward is its own advantage")
+        if self.tasks.size and self.tasks.size < self.config.data.train_batch_size:
+            warn(f"data.train_batch_size is above the {self.tasks.size} training rows, so a step repeats rows")
+        if self.config.trainer.critic_warmup > self.total_steps:
+            warn(f"trainer.critic_warmup outlasts the run's {self.total_steps} steps, so only the critic will train")

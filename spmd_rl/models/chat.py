@@ -16,7 +16,10 @@ _QUESTION: Message = {"role": "user", "content": "?"}
 
 class ChatFormat:
     def __init__(self, source: ModelSource, options: dict[str, Any], tools: list[Any] | None = None) -> None:
-        self.source, self.tools, self._tokenizer, self._options = source, tools, source.tokenizer, options
+        self.source = source
+        self.tools = tools
+        self._tokenizer = source.tokenizer
+        self._options = options
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, is_open: bool = True) -> str:
         """An open conversation ends where the assistant's next turn begins."""
@@ -47,13 +50,15 @@ class ChatFormat:
 
     def assistant_turn(self, messages: list[Message], tools: list[Any] | None, replies: list[Message]) -> list[int]:
         """The last message as the model would have sampled it, up to its stop token."""
-        before, after = self.render(messages[:-1], tools), self.render(messages, tools, is_open=False)
+        before = self.render(messages[:-1], tools)
+        after = self.render(messages, tools, is_open=False)
         if not after.startswith(before):
             raise ValueError("its generation prompt is not how it begins an assistant's turn")
         calls = messages[-1].get("tool_calls") or ()
         if any(call.get("function", call)["name"] not in after[len(before) :] for call in calls):
             raise ValueError("it ignores tool calls")
-        ids, stops = self._encode(after[len(before) :]), self.source.eos_token_ids
+        ids = self._encode(after[len(before) :])
+        stops = self.source.eos_token_ids
         if stops.isdisjoint(ids):  # some models stop on the token that opens the reply
             opening = self.between_turns(None, replies or [_QUESTION])
             return ids + ([token for token in opening[:1] if token in stops] or [self._tokenizer.eos_token_id])

@@ -11,12 +11,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM
 
+from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.models.fetch import weight_files
-from spmd_rl.models.lora import add_adapters, adapter_tensors, merge_adapters, plain_name
+from spmd_rl.models.lora import adapter_tensors, add_adapters, merge_adapters, plain_name
 from spmd_rl.models.source import ModelSource, ModelSources
 from spmd_rl.models.spec import ModelSpec
-from spmd_rl.config.schema import ModelConfig
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -28,7 +28,7 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 def load_model(
     source: ModelSource, dtype: torch.dtype | None = None, kind: Any = AutoModelForCausalLM, needs_head: bool = True
 ) -> Any:
-    """Loads the model on the host. In its stored dtype (None) it is a map of the files, which all ranks of a node share."""
+    """Loads the model on the host. In its stored dtype (None) it maps the files, which a node's ranks then share."""
     try:
         model, report = kind.from_pretrained(
             source.folder,

@@ -79,7 +79,8 @@ def merge_adapters(model: Any, tensors: Tensors) -> Tensors:
     adapters = adapter_tensors(tensors)
     merged = {plain_name(name): tensor for name, tensor in tensors.items() if name not in adapters}
     for name in {plain_name(name).removesuffix(".weight") for name in adapters}:
-        layer, weight = model.get_submodule(name), merged[f"{name}.weight"]
+        layer = model.get_submodule(name)
+        weight = merged[f"{name}.weight"]
         down, up = (adapters[f"{name}.lora_{half}.default.weight"].float() for half in "AB")
         change = (up * layer.scaling["default"]) @ down
         merged[f"{name}.weight"] = _rounded(weight + (change.T if layer.fan_in_fan_out else change), weight.dtype)

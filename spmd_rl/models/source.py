@@ -19,7 +19,10 @@ from spmd_rl.models.spec import ModelSpec
 from spmd_rl.storage import fingerprint, read_json
 
 _IDENTIFYING_FILES: tuple[str, ...] = ("config.json", "generation_config.json", "tokenizer.json")
-_IDENTIFYING_FILES += ("tokenizer_config.json", "chat_template.jinja",)
+_IDENTIFYING_FILES += (
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -29,8 +32,10 @@ class ModelSource:
     def __init__(self, settings: ModelConfig, key: str = "model.path", is_causal: bool = True) -> None:
         """`key` is the one that named the model, for messages."""
         assert settings.path
-        self.key, self._is_causal = key, is_causal
-        self.name, self.trust_remote_code = settings.path, settings.trust_remote_code
+        self.key = key
+        self._is_causal = is_causal
+        self.name = settings.path
+        self.trust_remote_code = settings.trust_remote_code
         self.folder = self._fetch(with_weights=False)
         try:
             stored = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
@@ -86,10 +91,13 @@ class ModelSource:
             )
         return min(filter(None, (wanted, max_model_len, self.context_length)))
 
-    def companion(self, path: str, key: str, longest: int) -> "ModelSource":
-        """Opens another model, and checks that it can read this one's token ids."""
+    def companion(self, path: str | None, key: str, longest: int) -> "ModelSource | None":
+        """Opens another model, if one is named, and checks that it can read this one's token ids."""
+        if not path:
+            return None
         other = ModelSource(ModelConfig(path, self.trust_remote_code), key)
-        ours, theirs = self.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+        ours = self.tokenizer.get_vocab()
+        theirs = other.tokenizer.get_vocab()
         if odd := min((token for token in ours if ours[token] != theirs.get(token)), key=ours.get, default=None):
             raise UsageError(f"{key}: {path} has another tokenizer than model.path: id {ours[odd]} is not {odd!r}")
         if other.text_config.vocab_size < self.text_config.vocab_size:
@@ -147,6 +155,11 @@ class ModelSources:
 
     def each(self) -> list[ModelSource]:
         return list(dict.fromkeys(filter(None, (self.policy, self.critic, self.teacher))))
+
+    def describe(self, lora_rank: int) -> list[str]:
+        adapters = f", with LoRA of rank {lora_rank}" if lora_rank else ""
+        others = [f"{role}: {source.name}" for role in ("critic", "teacher") if (source := getattr(self, role))]
+        return [f"model: {self.policy.name} ({self.policy.config.model_type}){adapters}", *others]
 
 
 def _overridden(config: Any, overrides: dict[str, Any]) -> Any:

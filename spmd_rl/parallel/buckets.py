@@ -26,7 +26,8 @@ def in_buckets(tensors: Iterable[tuple[str, torch.Tensor]], megabytes: int) -> I
 
 
 def flatten(bucket: Bucket, device: torch.device) -> tuple[list[Entry], torch.Tensor]:
-    entries, start = [], 0
+    entries = []
+    start = 0
     for name, tensor in bucket:
         dtype = str(tensor.dtype).removeprefix("torch.")
         entries.append((name, dtype, list(tensor.shape), start, start + tensor.nbytes))

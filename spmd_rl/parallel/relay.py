@@ -16,7 +16,8 @@ from spmd_rl.parallel.topology import Topology
 
 
 def send_weights(topology: Topology, buckets: Iterable[Bucket]) -> None:
-    world, dims = topology.world, topology.dims
+    world = topology.world
+    dims = topology.dims
     fed = {sampler: feeders for sampler in dims.rollout_ranks if world.rank in (feeders := dims.feeders(sampler))}
 
     def announce(entries: list[Entry]) -> None:
@@ -33,7 +34,8 @@ def send_weights(topology: Topology, buckets: Iterable[Bucket]) -> None:
 
 
 def receive_weights(topology: Topology) -> Iterator[tuple[str, torch.Tensor]]:
-    world, feeders = topology.world, topology.dims.feeders(topology.world.rank)
+    world = topology.world
+    feeders = topology.dims.feeders(topology.world.rank)
     message: list[Any] = [None]
     while True:
         with world.status.waiting():
@@ -41,7 +43,9 @@ def receive_weights(topology: Topology) -> Iterator[tuple[str, torch.Tensor]]:
         if not (entries := message[0]):
             return
         buffer = empty_buffer(entries, world.device)
-        _complete(world, [dist.irecv(part, feeder, group=world.compute) for feeder, part in _parts(buffer, feeders).items()])
+        _complete(
+            world, [dist.irecv(part, feeder, group=world.compute) for feeder, part in _parts(buffer, feeders).items()]
+        )
         yield from unflatten(entries, buffer)
 
 

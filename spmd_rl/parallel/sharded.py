@@ -22,7 +22,8 @@ def map_sharded(fn: Callable[[DataProto], DataProto], data: DataProto) -> DataPr
     try:
         outcome = _to_host(fn(share)) if len(share) else None
     except Exception as error:  # the other ranks must hear of it, or they would wait for ever
-        failure, outcome = error, f"{type(error).__name__}: {error}"
+        failure = error
+        outcome = f"{type(error).__name__}: {error}"
     outcomes: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(outcomes, outcome)
     if failure:

@@ -1,7 +1,7 @@
 """The process groups of a job's parallel dimensions, as one rank sees them."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 from torch.distributed.device_mesh import DeviceMesh
@@ -59,5 +59,3 @@ class Topology:
     def takes_prompts(self) -> bool:
         """Whether this is an engine's first rank, which runs its episodes. The others only lend it their GPUs."""
         return self.tp_group is not None and self.tp_group.rank == 0
-
-

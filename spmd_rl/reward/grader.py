@@ -6,8 +6,8 @@ from typing import Any
 
 import math_verify
 
-from spmd_rl.reward.answers import as_number, expected_answer, final_answer, literal_answer
 from spmd_rl.compat.verl.rewards import verl_rule
+from spmd_rl.reward.answers import as_number, expected_answer, final_answer, literal_answer
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
@@ -18,7 +18,8 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     said = [message["content"] for message in extra_info.get("messages", ()) if message["role"] == "assistant"]
     response = said[-1] if said else solution_str
     expected = _expected(ground_truth)
-    answer, literal = final_answer(response), literal_answer(response)
+    answer = final_answer(response)
+    literal = literal_answer(response)
     if literal and literal.casefold() in (truth.casefold().rstrip(".") for truth in expected):
         return {"score": 1.0, "pred": literal}
     return {"score": float(_is_right(answer, expected)), "pred": answer}
@@ -28,7 +29,8 @@ def score_as_verl(data_source: str, solution_str: str, ground_truth: Any, extra_
     """verl's marks and scores for its maths sets, and `compute_score` for any other source."""
     if not (rule := verl_rule(data_source)):
         return compute_score(data_source, solution_str, ground_truth, extra_info)
-    answer, expected = rule.find(solution_str), _expected(ground_truth)
+    answer = rule.find(solution_str)
+    expected = _expected(ground_truth)
     is_right = answer in expected if rule.is_literal else _is_right(answer, expected)
     return {"score": 1.0 if is_right else rule.wrong, "pred": answer} | ({"acc": is_right} if rule.wrong else {})
 

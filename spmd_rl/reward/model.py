@@ -13,7 +13,7 @@ from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.instantiate import compute_dtype, load_model
 from spmd_rl.models.source import ModelSource
 from spmd_rl.reward.worker import as_score
-from spmd_rl.types import Task, Trajectory, Score
+from spmd_rl.types import Score, Task, Trajectory
 
 _KEY = "reward.reward_model.model_path"
 # One at a time on a CPU: rounding depends on what shares a batch, and a run there must repeat bit for bit.
@@ -23,14 +23,16 @@ Request = tuple[dict[str, list[int]], asyncio.Future[float]]
 
 class RewardModel:
     def __init__(self, path: str, trust_remote_code: bool, device: torch.device) -> None:
-        self._source, self._device = ModelSource(ModelConfig(path, trust_remote_code), _KEY, is_causal=False), device
+        self._source = ModelSource(ModelConfig(path, trust_remote_code), _KEY, is_causal=False)
+        self._device = device
         config = self._source.config
         if not any("Classification" in name or "Reward" in name for name in config.architectures or ()):
             raise UsageError(f"{_KEY}: {path} is no sequence classifier, but {config.architectures}")
         if config.num_labels != 1:
             raise UsageError(f"{_KEY}: {path} has {config.num_labels} outputs, and a reward is one number")
         self._source.fetch_weights()
-        self._chat, self._pad = ChatFormat(self._source, {}), self._source.text_config.pad_token_id
+        self._chat = ChatFormat(self._source, {})
+        self._pad = self._source.text_config.pad_token_id
         self._model: Any = None
         self._waiting: deque[Request] = deque()
         self._turn = asyncio.Lock()
@@ -59,7 +61,8 @@ class RewardModel:
 
     def _encode(self, task: Task, trajectory: Trajectory) -> dict[str, list[int]]:
         """Without a chat template, prompt and response are a pair of texts."""
-        tokenizer, limit = self._source.tokenizer, self._source.context_length
+        tokenizer = self._source.tokenizer
+        limit = self._source.context_length
         if tokenizer.chat_template:
             inputs = {"input_ids": self._chat.whole_conversation(trajectory.transcript(task))}
         else:

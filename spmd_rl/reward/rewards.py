@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from spmd_rl.compat.verl.rewards import verl_rule
 from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.in_memory import InMemory
-from spmd_rl.usercode import describe_function
 from spmd_rl.reward.answers import final_answer
 from spmd_rl.reward.model import RewardModel
 from spmd_rl.reward.scorer import Scorer
-from spmd_rl.compat.verl.rewards import verl_rule
 from spmd_rl.reward.worker import as_score
-from spmd_rl.types import Group, Task, Trajectory, Score
+from spmd_rl.types import Group, Score, Task, Trajectory
+from spmd_rl.usercode import describe_function
 
 # The first of these says what is right, and an episode's own reward stands in for it.
 _MAIN = ("custom", "grader", "episode")
@@ -22,7 +22,9 @@ _GRADERS = {"builtin": "compute_score", "verl": "score_as_verl"}
 
 
 class Rewards:
-    def __init__(self, config: RewardConfig, weights: dict[str, float], trust_remote_code: bool, device: torch.device) -> None:
+    def __init__(
+        self, config: RewardConfig, weights: dict[str, float], trust_remote_code: bool, device: torch.device
+    ) -> None:
         """`weights` names the rewards in use."""
         self._weights = weights
         from_python = [name for name, function in config.functions.items() if isinstance(function.path, InMemory)]
@@ -53,7 +55,9 @@ class Rewards:
         async def part(name: str) -> Score:
             if name == "episode" or (name == self._main and from_episode is not None):
                 return as_score(0 if from_episode is None else from_episode, trajectory.text)
-            return await (self._model if self._model and name == "model" else self._scorers[name]).score(task, trajectory)
+            return await (self._model if self._model and name == "model" else self._scorers[name]).score(
+                task, trajectory
+            )
 
         names = [name for name in self._weights if name != "group"]
         parts = [await part(names[0])] if len(names) == 1 else await asyncio.gather(*map(part, names))
@@ -88,7 +92,9 @@ class Rewards:
 def describe_rewards(config: RewardConfig, weights: dict[str, float], data_source: str) -> str:
     rule = verl_rule(data_source) if config.grader == "verl" else None
     grader = f"verl's rule ({rule.summary})" if rule else "the built-in grader"
-    names = {name: describe_function(function.path, function.name) for name, (function, _) in _functions(config).items()}
+    names = {
+        name: describe_function(function.path, function.name) for name, (function, _) in _functions(config).items()
+    }
     names |= {"grader": grader, "episode": "0", "model": str(config.reward_model.model_path)}
     return " + ".join(names[name] if weight == 1 else f"{weight:g} x {names[name]}" for name, weight in weights.items())
 

@@ -14,7 +14,7 @@ from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.reward.worker import WorkerSpec, frame, receive, timed_out
 from spmd_rl.runtime.environment import cores_per_rank
-from spmd_rl.types import Task, Trajectory, Score
+from spmd_rl.types import Score, Task, Trajectory
 
 _MOST_DEFAULT_WORKERS = 8
 _GRACE_SECONDS = 1  # lets an async call report its own timeout
@@ -84,7 +84,8 @@ class _Worker:
         if isinstance(greeting, UsageError):
             _kill_group(process)
             raise greeting
-        self._process, self.is_async = process, greeting
+        self._process = process
+        self.is_async = greeting
         self._listener = asyncio.create_task(self._listen(reader))
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
@@ -119,7 +120,8 @@ class Scorer:
         """Raises UsageError if the function cannot be loaded or called."""
         await self._workers[0].start()
         if self._workers[0].is_async:
-            self._shared, self._workers[0] = self._workers[0], _Worker(self._spec)
+            self._shared = self._workers[0]
+            self._workers[0] = _Worker(self._spec)
         else:
             await asyncio.gather(*(worker.start() for worker in self._workers))
         for worker in self._workers:
@@ -133,7 +135,8 @@ class Scorer:
         return await self._call(task, solution_str=trajectory.text, extra_info=_extra_info(task, trajectory))
 
     async def score_group(self, task: Task, trajectories: list[Trajectory]) -> list[Score]:
-        texts, details = [trajectory.text for trajectory in trajectories], [_extra_info(task, trajectory) for trajectory in trajectories]
+        texts = [trajectory.text for trajectory in trajectories]
+        details = [_extra_info(task, trajectory) for trajectory in trajectories]
         result = await self._call(task, solution_strs=texts, extra_infos=details)
         return [result] * len(trajectories) if isinstance(result, Score) else result
 

@@ -16,9 +16,13 @@ from typing import Any
 
 from spmd_rl.config.schema import RewardFunctionConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.in_memory import InMemory, keywords_taken
 from spmd_rl.reward.answers import final_answer
 from spmd_rl.types import Score
 from spmd_rl.usercode import load_function
+
+KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_GROUP_KEYWORDS = ("data_source", "solution_strs", "ground_truth", "extra_infos")
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,17 @@ class _Caller:
     """Calls the user's function. A call gives a score per response, or one failure for all."""
 
     def __init__(self, spec: WorkerSpec) -> None:
-        self._timeout, self._extra = spec.timeout, spec.function.reward_kwargs
+        self._timeout = spec.timeout
+        self._extra = spec.function.reward_kwargs
         self._function = _load(spec)
         self.is_async = inspect.iscoroutinefunction(self._function)
+        self._left_out: set[str] = set()  # a function from Python need name only the keywords that it uses
+        if isinstance(spec.function.path, InMemory):
+            self._left_out = set(KEYWORDS) - set(keywords_taken(self._function, KEYWORDS))
 
     def call(self, arguments: dict[str, Any]) -> Score | list[Score]:
         try:
-            result = self._function(**arguments, **self._extra)
+            result = self._invoke(arguments)
             return _read(asyncio.run(result) if inspect.iscoroutine(result) else result, arguments)
         except (Exception, SystemExit):
             return Score(failure="error", detail=traceback.format_exc())
@@ -58,11 +66,14 @@ class _Caller:
     async def call_async(self, arguments: dict[str, Any]) -> Score | list[Score]:
         try:
             async with asyncio.timeout(self._timeout) as limit:
-                return _read(await self._function(**arguments, **self._extra), arguments)
+                return _read(await self._invoke(arguments), arguments)
         except Exception:
             if limit.expired():
                 return timed_out(self._timeout)
             return Score(failure="error", detail=traceback.format_exc())
+
+    def _invoke(self, arguments: dict[str, Any]) -> Any:
+        return self._function(**{n: value for n, value in arguments.items() if n not in self._left_out}, **self._extra)
 
 
 def timed_out(seconds: float) -> Score:
@@ -75,8 +86,7 @@ def _load(spec: WorkerSpec) -> Callable[..., Any]:
         from spmd_rl.reward import grader
 
         return getattr(grader, custom.name)
-    plural = "s" if spec.is_for_groups else ""
-    keywords = ["data_source", f"solution_str{plural}", "ground_truth", f"extra_info{plural}", *custom.reward_kwargs]
+    keywords = [*(_GROUP_KEYWORDS if spec.is_for_groups else KEYWORDS), *custom.reward_kwargs]
     return load_function(custom.path, custom.name, spec.key, keywords)
 
 

@@ -35,7 +35,7 @@ class Gate:
             await asyncio.sleep(_ABORT_AGAIN_SECONDS)
 
     async def generate(self, request: Request) -> Completion:
-        """Samples a completion, which ends as "abort" if the gate closes meanwhile. The next call then waits until it opens."""
+        """Samples a completion, which ends as "abort" if the gate closes. The next call then waits until it opens."""
         while not self._is_open.is_set():
             await self._is_open.wait()
         completion = await self._counted(self._engine.generate(request))
@@ -45,8 +45,7 @@ class Gate:
         # Weights a step old move log-probs less than rounding does, so the gap check cannot see them.
         if self.version is not None and (others := set(completion.tokens.weight_version) - {self.version}):
             raise RunError(
-                f"the engine sampled with the weights of step {min(others)}, "
-                f"not step {self.version}: it was not synced"
+                f"the engine sampled with the weights of step {min(others)}, not step {self.version}: it was not synced"
             )
         return completion
 

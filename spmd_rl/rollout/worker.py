@@ -1,4 +1,4 @@
-"""This rank's part in sampling: its engine, episodes and rewards. Training, validation, generate and eval all use it."""
+"""This rank's part in sampling: its engine, episodes and rewards. Every command that samples uses it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +24,12 @@ _ROWS_IN_FLIGHT_TO_SCORE = 256
 
 class RolloutWorker:
     def __init__(
-        self, config: RolloutConfig, topology: Topology, loop: BackgroundLoop, episodes: EpisodeSetup | None, judge: Judge | None
+        self,
+        config: RolloutConfig,
+        topology: Topology,
+        loop: BackgroundLoop,
+        episodes: EpisodeSetup | None,
+        judge: Judge | None,
     ) -> None:
         """Without `episodes` it only scores, and without `judge` it only samples. The engine is started later."""
         self.config = config
@@ -36,8 +41,12 @@ class RolloutWorker:
         self._episodes = episodes
         self._judge = judge
         self._capacity = 0
+        if episodes:
+            loop.closers.append(episodes.close)
 
-    def start_engine(self, name: str, loads: Sequence[tuple[int, SamplingSettings]], start: int, from_disk: bool) -> None:
+    def start_engine(
+        self, name: str, loads: Sequence[tuple[int, SamplingSettings]], start: int, from_disk: bool
+    ) -> None:
         """`loads` has the groups at once over all ranks, for each of the settings that the engine will serve.
 
         `start` is how far a resumed job has got, so that it does not draw the same random numbers again.
@@ -52,7 +61,9 @@ class RolloutWorker:
         self._capacity = min(busiest, max_sequences(self.config, name))
         limits = EngineLimits(self._capacity, max(settings.max_total_length for _, settings in loads))
         seed = derive_seed(loads[0][1].seed, start, self.topology.engine_number)
-        torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free
+        if self._judge:
+            self._judge.load_model()
+        torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free now
         with self._ranks.status.phase("start_engine"):
             source = self._episodes.chat.source
             self.engine = self.loop.run(start_engine(name, self.config, source, tp_group, limits, seed, from_disk))
@@ -60,6 +71,8 @@ class RolloutWorker:
 
     def new_pool(self, settings: SamplingSettings | None) -> RolloutPool:
         """Without settings the pool only scores."""
+        if self._judge:
+            self._judge.load_model()
         runner = None
         if settings and self.engine and (episodes := self._episodes):
             gate = Gate(self.engine, self._ranks.status)

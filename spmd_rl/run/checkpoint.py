@@ -15,10 +15,9 @@ from spmd_rl.errors import UsageError
 from spmd_rl.run.folder import RunFolder
 from spmd_rl.storage import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 METADATA_FOLDER = "huggingface"
-CARRIED_FOLDER = "rollouts"  # groups that were sampled, or begun, but not yet trained on
 
 
 class DamagedCheckpoint(Exception):
@@ -51,14 +50,14 @@ class Checkpoint:
 
     @classmethod
     def named_by_user(cls, path: str, key: str) -> "Checkpoint":
-        """A checkpoint's folder, or a run folder for its newest one."""
+        """Opens a checkpoint's folder, or the newest checkpoint of a run folder."""
         folder = Path(path).expanduser()
         if not folder.is_dir():
             raise UsageError(f"{key}: {path} is not a folder")
         run = RunFolder(folder)
         found = list_checkpoints(folder) + list_checkpoints(run.checkpoints)
         if not found and run.record.exists():
-            model = f". Its final model is in {run.model}" * run.model.exists()
+            model = f". Its final model is in {run.model}" if run.model.exists() else ""
             raise UsageError(f"{key}: the run in {path} has saved no checkpoint (trainer.save_freq){model}")
         *older, newest = (each.resolve() for each in found or [folder])
         try:
@@ -68,7 +67,7 @@ class Checkpoint:
 
     @classmethod
     def newest_whole(cls, folders: list[Path]) -> tuple["Checkpoint | None", list[Path]]:
-        """And the damaged ones that are newer."""
+        """The newest whole checkpoint, and the damaged ones that are newer."""
         damaged: list[Path] = []
         for folder in reversed(folders):
             try:
@@ -91,11 +90,6 @@ class Checkpoint:
             if stored and (odd := sorted(name.removeprefix("model.") for name, _ in stored ^ wanted)):
                 raise UsageError(f"{self.folder} holds another architecture than this run's: {odd[0]} differs")
 
-    def carried(self, engine: int, engines: int) -> list[Any]:
-        """One engine's share of them."""
-        parts = sorted((self.folder / CARRIED_FOLDER).glob("*.json"))
-        return [group for part in parts[engine::engines] for group in read_json(part)]
-
     @torch.no_grad()
     def load_into(self, tensors: dict[str, Any], group: dist.ProcessGroup | None) -> None:
         """Fills the given tensors, however they are sharded. Without a group this process reads alone."""
@@ -110,7 +104,7 @@ def manifest_for(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def list_checkpoints(parent: Path) -> list[Path]:
-    """Oldest first. One that is still being written has another name."""
+    """The checkpoints' folders, oldest first. One that is still being written has another name."""
     return sorted((path for path in parent.glob("step_*") if re.fullmatch(r"step_\d+", path.name)), key=step_of)
 
 

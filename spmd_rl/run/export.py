@@ -13,7 +13,6 @@ from spmd_rl.models.instantiate import NamedTensors
 from spmd_rl.models.lora import save_adapter_config, save_adapters
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.runtime.status import status
 from spmd_rl.storage import publish
 
 NOTE = "spmd_rl.json"  # says which step of a run the folder holds
@@ -22,7 +21,8 @@ SHARD_BYTES = 2 << 30
 
 def save_metadata(folder: Path, source: ModelSource, model: Any, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], dtype
+    config.architectures = [type(model).__name__]
+    config.dtype = dtype
     source.save_metadata(folder, config)
     save_adapter_config(folder, model)
 
@@ -66,7 +66,6 @@ def _write_shards(folder: Path, weights: NamedTensors, rank: int, size: int) -> 
         if held:
             save_file(held, folder / str(len(shards) - 1), metadata={"format": "pt"})
             held.clear()
-            status.progress()
 
     for name, tensor in weights:
         if used and used + tensor.nbytes > SHARD_BYTES:
@@ -74,7 +73,8 @@ def _write_shards(folder: Path, weights: NamedTensors, rank: int, size: int) -> 
             shards.append([])
             used = 0
         shards[-1].append(name)
-        used, total = used + tensor.nbytes, total + tensor.nbytes
+        used = used + tensor.nbytes
+        total = total + tensor.nbytes
         if (len(shards) - 1) % size == rank:
             held[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
     flush()

@@ -35,11 +35,13 @@ def export(
     elif base:
         raise UsageError(f"--base-model is for a LoRA run, and {checkpoint.folder} holds all weights itself")
     else:
-        model = skeleton(source.config, trust_remote_code)
-    tensors, parameters, stored = saved_tensors(model), dict(model.named_parameters()), trained_tensors(model)
+        model = skeleton(source)
+    tensors = saved_tensors(model)
+    parameters = dict(model.named_parameters())
+    stored = trained_tensors(model)
 
     def read(names: list[str]) -> dict[str, torch.Tensor]:
-        """Frozen weights are the base model's."""
+        """Those tensors from the checkpoint, or from the base model if they are frozen."""
         dtypes = {name: dtype if name in parameters else tensors[name].dtype for name in names}
         dtypes |= dict.fromkeys(adapter_tensors(dtypes), torch.float32)
         loaded = {name: torch.empty(tensors[name].shape, dtype=dtypes[name]) for name in names if name in stored}
@@ -47,7 +49,8 @@ def export(
             checkpoint.load_into({"model": loaded}, group=None)
         return {name: loaded[name] if name in loaded else tensors[name].detach().to(dtypes[name]) for name in names}
 
-    weights, adapters = as_on_disk(model, tensors, read), read(list(adapter_tensors(tensors)))
+    weights = as_on_disk(model, tensors, read)
+    adapters = read(list(adapter_tensors(tensors)))
     export_model(folder, weights, adapters, source, model, dtype, {"step": checkpoint.step})
     say(f"wrote the model of step {checkpoint.step} to {output}")
 

@@ -1,72 +1,40 @@
 """The layout of a run folder."""
 
 import itertools
-from dataclasses import dataclass
 from pathlib import Path
 
 from spmd_rl.config.schema import TrainerConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.storage import require_writable
+
+NEW_FOLDER = "For a new run, set trainer.experiment_name or trainer.default_local_dir"
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.record = path / "run.json"  # says which job the folder belongs to
+        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.best = path / "best"
+        self.snapshots = path / "snapshots"
+        self.samples = path / "samples"
+        self.tensorboard = path / "tensorboard"
+        self.wandb_id = path / "wandb_id.json"  # makes the jobs of one run continue one run in Weights & Biases
+        self.stop_file = path / "STOP"
 
     @classmethod
     def of(cls, trainer: TrainerConfig) -> "RunFolder":
         default = Path("checkpoints", trainer.project_name, trainer.experiment_name)
         return cls(Path(trainer.default_local_dir or default).expanduser())
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def record(self) -> Path:
-        """Which job the folder belongs to."""
-        return self.path / "run.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def best(self) -> Path:
-        return self.path / "best"
-
-    @property
-    def snapshots(self) -> Path:
-        return self.path / "snapshots"
-
-    @property
-    def samples(self) -> Path:
-        return self.path / "samples"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def wandb_id(self) -> Path:
-        """Makes the jobs of one run continue one run in Weights & Biases."""
-        return self.path / "wandb_id.json"
-
     def trace(self, step: int, rank: int) -> Path:
         return self.path / "traces" / f"step_{step}_rank_{rank}.json.gz"
 
-    @property
-    def stop_file(self) -> Path:
-        return self.path / "STOP"
-
     def contents(self) -> list[Path]:
-        """The record comes last, so that a half-moved run is still known for what it is."""
+        """What a run has written. The record comes last, so that a half-moved run is still known for what it is."""
         results = self.checkpoints, self.model, self.best, self.snapshots, self.samples, self.metrics
         return [path for path in (*results, self.tensorboard, self.wandb_id, self.config, self.record) if path.exists()]
 
@@ -78,3 +46,15 @@ class RunFolder:
             target.parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)
         return aside
+
+
+def check_folders(trainer: TrainerConfig, models: dict[str, Path]) -> None:
+    """Refuses folders that a run could not write, and models (by key) that it would write over."""
+    folder = RunFolder.of(trainer)
+    require_writable(folder.path, "trainer.default_local_dir")
+    for name in ("rollout_data_dir", "validation_data_dir"):
+        if path := getattr(trainer, name):
+            require_writable(Path(path).expanduser(), f"trainer.{name}")
+    for key, model in models.items():
+        if any(model.resolve().is_relative_to(path.resolve()) for path in folder.contents()):
+            raise UsageError(f"{key} lies where this run writes, in {folder.path}. {NEW_FOLDER}")

@@ -5,10 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from spmd_rl.config.schema import Config, leaves
+from spmd_rl.in_memory import InMemory
+from spmd_rl.models.source import ModelSource, ModelSources
 from spmd_rl.storage import fingerprint
 from spmd_rl.usercode import source_file
 
 Identity = dict[str, Any]
+TRAINING_TASKS = "content of data.train_files"
+_ROW_KEYS = ("data.prompt_", "data.answer_key", "data.transform", "data.output_fields")
+_SAMPLING_KEYS = ("model.", "rollout.", "trainer.seed", "data.max_", "data.apply_", "data.filter_", "data.truncation")
 _USER_FILES = (
     *("data.transform.path", "reward.custom_reward_function.path", "rollout.custom_episode.path"),
     *("reward.custom_group_function.path", "actor.custom_loss.path"),
@@ -17,7 +22,25 @@ _USER_FILES = (
 )
 
 
-def identity_of(config: Config, prefixes: tuple[str, ...], contents: Mapping[str, Any]) -> Identity:
+def run_identity(config: Config, command: str, sources: ModelSources, tasks: str, total_steps: int) -> Identity:
+    """Identifies a `train` or `sft` job. `tasks` is the fingerprint of its training tasks."""
+    optims = config.actor.optim, config.critic.optim
+    follows_total = any(optim.lr_scheduler_type != "constant" or optim.lr_warmup_steps_ratio for optim in optims)
+    models = dict.fromkeys(("model.path", "critic.model.path", "distillation.teacher_path"))
+    models |= {source.key: source.fingerprint() for source in sources.each()}
+    contents = {"command": command, **{f"content of {key}": content for key, content in models.items()}}
+    contents |= {TRAINING_TASKS: tasks, "steps of the learning-rate schedule": total_steps if follows_total else None}
+    return _identity(config, ("",), contents)
+
+
+def output_identity(config: Config, source: ModelSource | None, rows: str, is_graded: bool) -> Identity:
+    """Identifies a `generate` or `eval` job. It has a `source` if it samples."""
+    keys = _ROW_KEYS + (_SAMPLING_KEYS if source else ()) + (("reward.",) if is_graded else ())
+    contents = {"content of data.path": rows, "content of model.path": source and source.fingerprint()}
+    return _identity(config, keys, {"command": "eval" if is_graded else "generate", **contents})
+
+
+def _identity(config: Config, prefixes: tuple[str, ...], contents: Mapping[str, Any]) -> Identity:
     """The keys under `prefixes` that change results, and the content of the user's code that those name."""
     settings = {
         name: value
@@ -36,7 +59,7 @@ def identity_of(config: Config, prefixes: tuple[str, ...], contents: Mapping[str
 
 
 def differences(stored: Identity, current: Identity) -> list[str]:
-    """A key that a later release adds counts as having had its default."""
+    """A line for each difference. A key that a later release adds counts as having had its default."""
     defaults = {name: value for name, _, value in leaves(Config())}
     before = {name: stored.get(name, defaults.get(name)) for name in current}
     return [
@@ -45,4 +68,4 @@ def differences(stored: Identity, current: Identity) -> list[str]:
 
 
 def _content(path: str | None, key: str) -> str | None:
-    return path and fingerprint(source_file(path, key))
+    return path.fingerprint if isinstance(path, InMemory) else path and fingerprint(source_file(path, key))

@@ -13,13 +13,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from spmd_rl.runtime.status import status
+from spmd_rl.runtime.status import Progress
 
 _MOST_OPEN_FILES = 256
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, progress: Progress) -> None:
+        self._progress = progress
         self._folder = folder
         self._own: IO[bytes] | None = None
 
@@ -48,18 +49,19 @@ class Journal:
         parts = sorted(self._folder.glob("*"))
         files: dict[int, IO[bytes]] = {}
         try:
-            for part, offset in _places(parts, rows):
+            for part, offset in _places(parts, rows, self._progress):
                 if part >= 0 and part not in files:
                     if len(files) == _MOST_OPEN_FILES:
                         files.popitem()[1].close()
                     files[part] = parts[part].open("rb")
+                self._progress()
                 yield _record_at(files[part], offset) if part >= 0 else None
         finally:
             for file in files.values():
                 file.close()
 
 
-def _places(parts: list[Path], rows: int) -> np.ndarray:
+def _places(parts: list[Path], rows: int, progress: Progress) -> np.ndarray:
     places = np.full((rows, 2), -1)
     for number, part in enumerate(parts):
         offset = 0
@@ -68,7 +70,7 @@ def _places(parts: list[Path], rows: int) -> np.ndarray:
                 if (row := _row_of(line)) is not None:
                     places[row] = number, offset
                 offset += len(line)
-                status.progress()
+                progress()
     return places
 
 
@@ -82,5 +84,4 @@ def _row_of(line: bytes) -> int | None:
 
 def _record_at(file: IO[bytes], offset: int) -> dict[str, Any]:
     file.seek(offset)
-    status.progress()
     return json.loads(file.readline().split(b" ", 2)[2])

@@ -6,21 +6,20 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from importlib.util import find_spec
+from typing import Any
 
-from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
 from spmd_rl.run.folder import RunFolder
 from spmd_rl.storage import read_json, write_json
 
 Row = tuple[int, dict[str, float]]
-Logger = Callable[[Iterable[Row], Config, RunFolder, int], None]
+Logger = Callable[[Iterable[Row], dict[str, Any], RunFolder, int], None]
 _STEP = "training/global_step"
 _CLOSING_SECONDS = 20
 
 
-def _to_tensorboard(rows: Iterable[Row], config: Config, folder: RunFolder, first_step: int) -> None:
+def _to_tensorboard(rows: Iterable[Row], config: dict[str, Any], folder: RunFolder, first_step: int) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(os.environ.get("TENSORBOARD_DIR") or folder.tensorboard, purge_step=first_step) as writer:
@@ -30,7 +29,7 @@ def _to_tensorboard(rows: Iterable[Row], config: Config, folder: RunFolder, firs
             writer.flush()
 
 
-def _to_wandb(rows: Iterable[Row], config: Config, folder: RunFolder, first_step: int) -> None:
+def _to_wandb(rows: Iterable[Row], config: dict[str, Any], folder: RunFolder, first_step: int) -> None:
     import wandb
 
     if not (run_id := read_json(folder.wandb_id)):
@@ -39,9 +38,9 @@ def _to_wandb(rows: Iterable[Row], config: Config, folder: RunFolder, first_step
         id=run_id,
         resume="allow",
         dir=folder.path,
-        project=config.trainer.project_name,
-        name=config.trainer.experiment_name,
-        config=asdict(config),
+        project=config["trainer"]["project_name"],
+        name=config["trainer"]["experiment_name"],
+        config=config,
         settings=wandb.Settings(console="off", quiet=True),
     )
     run.define_metric("*", step_metric=_STEP)  # its own count never goes back, and a resumed run's may
@@ -63,7 +62,7 @@ def installed_loggers(names: list[str]) -> list[str]:
 
 
 class Loggers:
-    def __init__(self, names: list[str], config: Config, folder: RunFolder, first_step: int) -> None:
+    def __init__(self, names: list[str], config: dict[str, Any], folder: RunFolder, first_step: int) -> None:
         """`first_step` is the first that this job may log."""
         self._queues: dict[str, queue.SimpleQueue[Row | None]] = {name: queue.SimpleQueue() for name in names}
         self._threads = [
@@ -86,7 +85,7 @@ class Loggers:
             if thread.is_alive():
                 warn(f"{thread.name} did not finish within {_CLOSING_SECONDS} s, and may lack the last steps")
 
-    def _serve(self, name: str, config: Config, folder: RunFolder, first_step: int) -> None:
+    def _serve(self, name: str, config: dict[str, Any], folder: RunFolder, first_step: int) -> None:
         try:
             _LOGGERS[name](iter(self._queues[name].get, None), config, folder, first_step)
         except (Exception, SystemExit) as error:

@@ -1,6 +1,7 @@
 """The output of `generate` or `eval`: whose it is, what is done of it, and making it appear at once."""
 
 import hashlib
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -10,6 +11,7 @@ import fsspec
 from spmd_rl.errors import UsageError
 from spmd_rl.run.identity import Identity, differences
 from spmd_rl.run.journal import Journal
+from spmd_rl.runtime.status import Progress
 from spmd_rl.storage import cache_dir, is_url, local_path, publish, read_json, write_json
 
 FORMAT_VERSION = 1
@@ -18,16 +20,23 @@ _WAYS_ON = f"{OTHER_OUTPUT}, or set data.overwrite=true to replace it"
 
 
 def work_folder(output: str) -> Path:
-    """Hidden beside a local output. Object stores cannot append, so for a URL it is in the cache."""
+    """The journal's folder, beside a local output. Object stores cannot append, so for a URL it is in the cache."""
     if is_url(output):
         return cache_dir() / "outputs" / hashlib.sha256(output.encode()).hexdigest()[:16]
     return local_path(output).with_name(f".{local_path(output).name}.spmd_rl")
 
 
+def temporary_output(identity: Identity) -> str:
+    """A place in the cache for the output of a job that only returns it."""
+    return str(cache_dir() / "outputs" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.parquet")
+
+
 class OutputFile:
-    def __init__(self, output: str) -> None:
-        self.name, self.folder = output, work_folder(output)
-        self.journal, self._draft = Journal(self.folder / "journal"), self.folder / "output.tmp"
+    def __init__(self, output: str, progress: Progress) -> None:
+        self.name = output
+        self.folder = work_folder(output)
+        self.journal = Journal(self.folder / "journal", progress)
+        self._draft = self.folder / "output.tmp"
         try:
             self._system, self._path = fsspec.core.url_to_fs(output)
             is_folder = self._system.isdir(self._path)
@@ -71,6 +80,10 @@ class OutputFile:
         write_json(self.folder / "job.json", self._record | {"size": self._draft.stat().st_size, "summary": summary})
         self._deliver()
         self.journal.clear()
+
+    def remove(self) -> None:
+        self._system.rm(self._path)
+        shutil.rmtree(self.folder)
 
     def _deliver(self) -> None:
         if not is_url(self.name):

@@ -1,43 +1,71 @@
 """Writes a table's rows back with more columns, as Parquet or JSON Lines, a batch at a time."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Protocol
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
-from spmd_rl.runtime.status import status
 from spmd_rl.storage import json_line
+from spmd_rl.types import Group, Trajectory
+
+
+class Rows(Protocol):
+    """The input's rows, as they were stored."""
+
+    schemas: list[pa.Schema]
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, row: int) -> dict[str, Any]: ...
+
+
+class Column(NamedTuple):
+    """An added column has a list for each row, with an item for each trajectory."""
+
+    item: pa.DataType
+    read: Callable[[Group, Trajectory], Any]
+
 
 _NUMBERS = pa.list_(pa.float64())
+_MESSAGES = pa.list_(pa.struct(dict.fromkeys(("role", "content", "name"), pa.string())))
+_DETAILS = pa.struct({"num_turns": pa.int64(), "tool_rewards": _NUMBERS, "turn_scores": _NUMBERS})
 ADDED_COLUMNS = {
-    "responses": pa.list_(pa.string()),
-    "token_counts": pa.list_(pa.int64()),
-    "finish_reasons": pa.list_(pa.string()),
-    "token_ids": pa.list_(pa.list_(pa.int64())),
-    "log_probs": pa.list_(pa.list_(pa.float64())),
-    "transcripts": pa.list_(pa.list_(pa.struct(dict.fromkeys(("role", "content", "name"), pa.string())))),
-    "turn_details": pa.list_(pa.struct({"num_turns": pa.int64(), "tool_rewards": _NUMBERS, "turn_scores": _NUMBERS})),
-    "scores": pa.list_(pa.float64()),
-    "extracted_answers": pa.list_(pa.string()),
+    "responses": Column(pa.string(), lambda group, each: each.text),
+    "token_counts": Column(pa.int64(), Group.response_length),
+    "finish_reasons": Column(pa.string(), lambda group, each: each.finish_reason),
+    "token_ids": Column(pa.list_(pa.int64()), lambda group, each: group.response(each).token_ids),
+    "log_probs": Column(_NUMBERS, lambda group, each: group.response(each).log_probs),
+    "transcripts": Column(_MESSAGES, lambda group, each: each.transcript(group.task)),
+    "turn_details": Column(_DETAILS, lambda group, each: each.extra_info),
+    "scores": Column(pa.float64(), lambda group, each: each.score.value),
+    "extracted_answers": Column(pa.string(), lambda group, each: each.score.answer),
 }
-_BATCH_ROWS, _BATCH_CHARACTERS = 4096, 1 << 24
+_BATCH_ROWS = 4096
+_BATCH_CHARACTERS = 1 << 24
 
 
-def parquet_schema(table: Table, added: list[str], dropped: set[str]) -> pa.Schema:
-    """Call this before sampling: it refuses rows that Parquet could not hold."""
+def added_columns(fields: list[str], samples: bool, is_multi_turn: bool, is_graded: bool) -> list[str]:
+    columns = ["responses", *fields] if samples else []
+    if samples and is_graded:
+        columns += ["finish_reasons"]
+    if samples and is_multi_turn:
+        columns += ["transcripts", "turn_details", "finish_reasons"]
+    return list(dict.fromkeys(columns + (["scores", "extracted_answers"] if is_graded else [])))
+
+
+def parquet_schema(table: Rows, added: list[str], dropped: set[str]) -> pa.Schema:
+    """The output's schema. Ask for it before sampling: it refuses rows that Parquet could not hold."""
     try:
-        if len(table.schemas) == len(table.files):
-            schemas = table.schemas
-        else:
-            schemas = list({_infer(batch): None for batch in _batches(iter(table))})
+        rows = (table[row] for row in range(len(table)))
+        schemas = table.schemas or list({_infer(batch): None for batch in _batches(rows)})
         columns = pa.unify_schemas(schemas, promote_options="permissive")
         schema = pa.schema(
             [column.with_nullable(True) for column in columns if column.name not in {*added, *dropped}]
-            + [(name, ADDED_COLUMNS[name]) for name in added]
+            + [(name, pa.list_(ADDED_COLUMNS[name].item)) for name in added]
         )
         pq.ParquetWriter(pa.BufferOutputStream(), schema).close()
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
@@ -46,16 +74,20 @@ def parquet_schema(table: Table, added: list[str], dropped: set[str]) -> pa.Sche
 
 
 def write_rows(file: IO[bytes], rows: Iterable[dict[str, Any]], schema: pa.Schema | None) -> None:
-    """As JSON Lines where there is no schema."""
+    """Writes Parquet, or JSON Lines if there is no schema."""
     if schema is None:
-        for row in rows:
-            file.write(json_line(row))
-            status.progress()
+        file.writelines(map(json_line, rows))
         return
     with pq.ParquetWriter(file, schema) as writer:
         for batch in _batches(iter(rows)):
             writer.write_table(pa.Table.from_pylist(batch, schema))
-            status.progress()
+
+
+def read_output(path: str) -> pa.Table:
+    with fsspec.open(path, expand=False) as file:
+        if path.lower().endswith(".parquet"):
+            return pq.read_table(file)
+        return pa.Table.from_struct_array(pa.array(list(map(json.loads, file))))
 
 
 def _infer(rows: list[dict[str, Any]]) -> pa.Schema:
@@ -70,7 +102,8 @@ def _infer(rows: list[dict[str, Any]]) -> pa.Schema:
 
 def _batches(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
     while True:
-        batch, characters = [], 0
+        batch = []
+        characters = 0
         for row in islice(rows, _BATCH_ROWS):
             batch.append(row)
             characters += len(str(row.get("responses")))

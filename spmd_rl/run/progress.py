@@ -32,8 +32,10 @@ def progress(unit: str, start: int, total: int, is_shown: bool, line_seconds: fl
             now = time.monotonic()
             left = timedelta(seconds=round((now - began) / max(1, done - start) * (total - done)))
             if done == warm_up_ends:  # the first one pays for compiling
-                began, start = now, done
-            count, text = f"{unit} {done}/{total}", f"{figures}  {left} left"
+                began = now
+                start = done
+            count = f"{unit} {done}/{total}"
+            text = f"{figures}  {left} left"
             if is_bar:
                 bar.update(task, completed=done, count=count, description=text)
             elif is_shown and (now - last_line >= line_seconds or done == total):
@@ -41,3 +43,15 @@ def progress(unit: str, start: int, total: int, is_shown: bool, line_seconds: fl
                 last_line = now
 
         yield report
+
+
+def headline(metrics: dict[str, float], ranks: int) -> str:
+    """A training step's main figures."""
+    speed = f"{metrics['perf/throughput'] * ranks:,.0f} tokens/s"
+    if "train/loss" in metrics:
+        return f"loss {metrics['train/loss']:.4f}  {speed}"
+    reward = metrics.get("filter/score", metrics["critic/score/mean"])  # that of the kept groups says little
+    teacher = f"  KL to teacher {metrics['distillation/kl']:.3f}" if "distillation/kl" in metrics else ""
+    failed = sum(count for name, count in metrics.items() if name.startswith("reward/failed_"))
+    failures = f" ({failed} failed)" if failed else ""
+    return f"reward {reward:.3f}{failures}{teacher}  length {metrics['response_length/mean']:.0f}  {speed}"

@@ -1,152 +1,141 @@
-"""What happens between training steps: samples, snapshots, validation, metrics and checkpoints."""
+"""The loop around the training steps, and what happens between them: snapshots, validation, metrics, checkpoints."""
 
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Protocol
+from contextlib import closing
+from typing import NamedTuple
 
-from spmd_rl.console import say, warn
-from spmd_rl.engine.updater import Updater
-from spmd_rl.jobs.run_plan import RunPlan
-from spmd_rl.rollout.collector import Rollout
+from spmd_rl.config.schema import TrainerConfig
+from spmd_rl.console import say
+from spmd_rl.errors import NothingToLearn, Stopped
 from spmd_rl.run.checkpoint import Checkpoint
-from spmd_rl.run.export import NOTE, export_model, save_metadata
+from spmd_rl.run.export import NOTE
+from spmd_rl.run.folder import RunFolder
 from spmd_rl.run.loggers import Loggers
 from spmd_rl.run.metrics import MetricsLog
-from spmd_rl.run.resume import Start
-from spmd_rl.run.samples import write_samples
-from spmd_rl.run.saver import CheckpointSaver
-from spmd_rl.runtime.status import status
+from spmd_rl.run.progress import headline, progress
+from spmd_rl.run.state import RunState
+from spmd_rl.run.trace import trace_into
 from spmd_rl.storage import read_json
 
 _DEFAULT_SAVE_SECONDS = 1800
-_GROUPS_IN_RUN_FOLDER = 2
-Validation = Callable[[int], tuple[dict[str, float], float]]  # from a step to metrics, and a merit for `save_best`
 
 
-class DataPosition(Protocol):
-    draws: int
-
-    def carried(self) -> list[dict[str, Any]]: ...
-
-    def restore(self, checkpoint: Checkpoint) -> None: ...
+class Validation(NamedTuple):
+    run: Callable[[int], tuple[dict[str, float], float]]  # from a step to metrics, and a merit for `save_best`
+    rows: str  # their fingerprint, since merits on other rows do not compare
 
 
 class Recorder:
     """Knows how far the run has got: `step` updates are done."""
 
     def __init__(
-        self, plan: RunPlan, updater: Updater | None, collector: DataPosition, validate: Validation, start: Start
+        self, config: TrainerConfig, total_steps: int, state: RunState, validation: Validation | None, loggers: Loggers
     ) -> None:
-        self._plan, self._updater, self._ranks, self._trainer = plan, updater, plan.ranks, plan.config.trainer
-        self._collector, self._run_validation, self._log = collector, validate, MetricsLog(plan.folder.metrics)
-        keep = self._trainer.max_actor_ckpt_to_keep
-        self._saver = CheckpointSaver(plan.folder.checkpoints, keep, plan.ranks, self._save_metadata)
-        self.step = start.step
-        if start.checkpoint:
-            self._restore(start.checkpoint)
-        self._saved_step, self._saved_at = self.step, time.monotonic()
-        names = plan.loggers if plan.ranks.rank == 0 else []
-        self.loggers = Loggers(names, plan.config, plan.folder, first_step=self.step + bool(start.checkpoint))
+        self._config = config
+        self._total_steps = total_steps
+        self._state = state
+        self._validation = validation
+        self._loggers = loggers
+        self._ranks = state.topology.world
+        self._folder = RunFolder.of(config)
+        self._log = MetricsLog(self._folder.metrics)
+        self.step = self._saved_step = 0
+        self._saved_at = time.monotonic()
 
-    def begin(self) -> None:
+    def fit(self, take_step: Callable[[int], dict[str, float]], start: Checkpoint | None) -> None:
+        """Takes the steps that are left, then exports the model. After a stop it saves, and raises."""
+        status = self._ranks.status
+        with closing(self._loggers), closing(self._state.saver):
+            if start:
+                self.step = self._saved_step = start.step
+            status.can_stop_cleanly = True
+            status.stop_file = self._folder.stop_file
+            status.enter("step")
+            try:
+                self._begin()
+                self._take_steps(take_step)
+            except (Stopped, NothingToLearn) as reason:
+                self._save_now()
+                saved = ", which is saved" if self.step else ""
+                advice = "; run the same command to go on" if isinstance(reason, Stopped) else ""
+                say(f"stopped after step {self.step}{saved}{advice}")
+                raise
+            with status.phase("save_checkpoint"):
+                self._state.saver.wait()
+            self._state.export(self._folder.model, step=self.step)
+            say(f"finished after step {self.step}; the model is in {self._folder.model}")
+
+    def _begin(self) -> None:
         """Validates before training, or where a stop cut the last step's validation short."""
         rows = self._ranks.on_first(lambda: self._log.read()[-1:])
         if self._is_validation_due() and not any(name.startswith("val") for row in rows for name in row):
             metrics = self._validate()
             self._ranks.on_first(lambda: self._log.amend(self.step, metrics))
-            self.loggers.log(self.step, metrics)
-        status.take_timings()
+            self._loggers.log(self.step, metrics)
+        self._ranks.status.take_timings()
 
-    def end_step(self, metrics: dict[str, float]) -> None:
+    def _take_steps(self, take_step: Callable[[int], dict[str, float]]) -> None:
+        ranks = self._ranks
+        with progress(
+            "step", self.step, self._total_steps, ranks.rank == 0 and "console" in self._config.logger
+        ) as show:
+            for step in range(self.step + 1, self._total_steps + 1):
+                with trace_into(self._folder.trace(step, ranks.rank) if step in self._config.profile_steps else None):
+                    metrics = take_step(step)
+                    self._end_step(metrics)
+                show(step, headline(metrics, ranks.size))
+
+    def _end_step(self, metrics: dict[str, float]) -> None:
         self.step += 1
-        if _is_multiple(self.step, self._trainer.snapshot_freq):
-            self._export(self._plan.folder.snapshots / f"step_{self.step}")
+        if _is_multiple(self.step, self._config.snapshot_freq):
+            self._state.export(self._folder.snapshots / f"step_{self.step}", step=self.step)
         try:
             if self._is_validation_due():
                 metrics = metrics | self._validate()
             if self._is_save_due():
                 self._stage_checkpoint()
         finally:  # the step is done, even if a stop ends its validation
+            metrics = self._ranks.status.take_timings() | metrics
             if self._ranks.rank == 0:
-                self._log.append(self.step, metrics := status.take_timings() | metrics)
-                self.loggers.log(self.step, metrics)
+                self._log.append(self.step, metrics)
+                self._loggers.log(self.step, metrics)
         self._ranks.barrier()
-        self._saver.write_staged()
+        self._state.saver.write_staged()
 
-    def finish(self) -> None:
-        with status.phase("save_checkpoint"):
-            self._saver.wait()
-        self._export(self._plan.folder.model)
-        say(f"finished after step {self.step}; the model is in {self._plan.folder.model}")
-
-    def save_now(self) -> None:
+    def _save_now(self) -> None:
         if self.step > self._saved_step:
             self._stage_checkpoint()
-            self._saver.write_staged()
-        with status.phase("save_checkpoint"):
-            self._saver.wait()
-
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        tensors = self._updater.tensor_state() if self._updater else {}
-        if "critic" not in checkpoint.state and tensors.pop("critic", None):
-            warn("the checkpoint has no critic, so a new one starts")
-        with status.phase("load_checkpoint"):
-            checkpoint.load_into(tensors, self._ranks.control)
-        if self._updater:
-            self._updater.restore_counters(checkpoint.state)
-        self._collector.restore(checkpoint)
+            self._ranks.barrier()  # the manifest must list every rank's open groups
+            self._state.saver.write_staged()
+        with self._ranks.status.phase("save_checkpoint"):
+            self._state.saver.wait()
 
     def _is_validation_due(self) -> bool:
-        if self.step == 0:
-            return bool(self._plan.val_prompts and self._trainer.val_before_train)
-        is_last = self.step >= self._plan.total_steps
-        return bool(self._plan.val_prompts) and (is_last or _is_multiple(self.step, self._trainer.test_freq))
+        if self._validation is None or self.step == 0:
+            return self._validation is not None and self._config.val_before_train
+        return self.step >= self._total_steps or _is_multiple(self.step, self._config.test_freq)
 
     def _is_save_due(self) -> bool:
-        every, is_last = self._trainer.save_freq, self.step == self._plan.total_steps
-        if every is None:
+        is_last = self.step == self._total_steps
+        if (every := self._config.save_freq) is None:
             return is_last or self._ranks.on_first(lambda: time.monotonic() - self._saved_at > _DEFAULT_SAVE_SECONDS)
         return every > 0 and (is_last or _is_multiple(self.step, every))
 
     def _validate(self) -> dict[str, float]:
-        (metrics, merit), best = self._run_validation(self.step), self._plan.folder.best
-        if self._trainer.save_best:
-            assert self._plan.val_prompts
-            rows, so_far = (
-                self._plan.val_prompts.table.fingerprint(),
-                self._ranks.on_first(lambda: read_json(best / NOTE)),
-            )
-            if not so_far or so_far["validation_rows"] != rows or merit > so_far["merit"]:
-                self._export(best, merit=merit, validation_rows=rows)
+        assert self._validation
+        metrics, merit = self._validation.run(self.step)
+        if self._config.save_best:
+            rows = self._validation.rows
+            best = self._ranks.on_first(lambda: read_json(self._folder.best / NOTE))
+            if not best or best["validation_rows"] != rows or merit > best["merit"]:
+                self._state.export(self._folder.best, step=self.step, merit=merit, validation_rows=rows)
         return metrics
 
     def _stage_checkpoint(self) -> None:
-        tensors, counters = (self._updater.tensor_state(), self._updater.counters()) if self._updater else ({}, {})
-        state = {"step": self.step, "draws": self._collector.draws, **counters, "identity": self._plan.identity}
-        with status.phase("save_checkpoint"):
-            self._saver.stage(tensors, state, self._collector.carried())
-        self._saved_step, self._saved_at = self.step, time.monotonic()
-
-    def _save_metadata(self, folder: Path) -> None:
-        assert self._updater  # rank 0 always trains
-        save_metadata(folder, self._plan.source, self._updater.policy.model, self._updater.policy.dtype)
-
-    def _export(self, folder: Path, **note: Any) -> None:
-        if not self._updater:
-            return
-        policy, source, note = self._updater.policy, self._plan.source, {"step": self.step, **note}
-        with status.phase("export"):
-            adapters, ranks = policy.adapters(), policy.trainers.everyone
-            export_model(folder, policy.named_weights(), adapters, source, policy.model, policy.dtype, note, ranks)
-
-    def write_samples(self, rollout: Rollout) -> None:
-        name, decode = f"{self.step + 1}.jsonl", self._plan.source.decode
-        with status.phase("write_samples"):
-            first = [group for group in rollout.groups if group.draw in rollout.draws[:_GROUPS_IN_RUN_FOLDER]]
-            write_samples(self._plan.folder.samples / name, first, decode, self._ranks)
-            if folder := self._trainer.rollout_data_dir:
-                write_samples(Path(folder).expanduser() / name, rollout.groups, decode, self._ranks)
+        self._state.stage(self.step)
+        self._saved_step = self.step
+        self._saved_at = time.monotonic()
 
 
 def _is_multiple(step: int, every: int) -> bool:

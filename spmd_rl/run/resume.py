@@ -12,12 +12,11 @@ from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import some_of
 from spmd_rl.run.checkpoint import FORMAT_VERSION, Checkpoint, list_checkpoints, step_of
 from spmd_rl.run.export import NOTE
-from spmd_rl.run.folder import RunFolder
+from spmd_rl.run.folder import NEW_FOLDER, RunFolder
 from spmd_rl.run.identity import Identity, differences
 from spmd_rl.run.metrics import MetricsLog
-from spmd_rl.storage import read_json, write_json
+from spmd_rl.storage import atomic_file, read_json, write_json
 
-NEW_FOLDER = "For a new run, set trainer.experiment_name or trainer.default_local_dir"
 _VERL_MARK = "latest_checkpointed_iteration.txt"
 _OWN_LEFTOVER = re.compile(r"\.(model|best|step_\d+)\.(tmp|old)")
 
@@ -33,9 +32,12 @@ class Start:
     def step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
 
+    def describe(self) -> str:
+        return "finished" if self.is_finished else f"goes on after step {self.step}" if self.checkpoint else "new"
+
 
 def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, total_steps: int) -> Start:
-    """Changes nothing on disk."""
+    """Where the run starts. It changes nothing on disk."""
     record = read_json(folder.record) or {}
     _refuse_foreign_files(folder, record)
     if not _has_progress(folder):
@@ -46,7 +48,7 @@ def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, to
             )
         start = _branch_from(origin, folder, identity, total_steps) if (origin := trainer.resume_from_path) else Start()
         # A failed attempt's best model, or a config.yaml of the user's own.
-        start.obsolete = [path for path in [folder.best] + [folder.config] * (not record) if path.exists()]
+        start.obsolete = list(filter(Path.exists, [folder.best] if record else [folder.best, folder.config]))
         return start
     if trainer.resume_mode == "disable":
         return Start(obsolete=folder.contents())
@@ -74,7 +76,7 @@ def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, to
     return start
 
 
-def prepare_folder(folder: RunFolder, start: Start, identity: Identity) -> None:
+def prepare_folder(folder: RunFolder, start: Start, identity: Identity, config_text: str) -> None:
     if start.obsolete:
         names = some_of([str(path.relative_to(folder.path)) for path in start.obsolete])
         aside = folder.set_aside(start.obsolete)
@@ -86,10 +88,12 @@ def prepare_folder(folder: RunFolder, start: Start, identity: Identity) -> None:
         for leftover in filter(_OWN_LEFTOVER.fullmatch, (path.name for path in parent.glob(".*"))):
             _clear_leftover(parent / leftover)
     MetricsLog(folder.metrics).forget_after(start.step if start.checkpoint else -1)
+    with atomic_file(folder.config) as file:
+        file.write(config_text.encode())
 
 
 def _refuse_foreign_files(folder: RunFolder, record: dict[str, Any]) -> None:
-    """A run replaces what has these names, so they must be a run's."""
+    """Refuses files that no run wrote, and that this run would replace."""
     foreign = [path for path in (folder.model, folder.best) if path.exists() and not (path / NOTE).exists()]
     if record and "identity" not in record:
         foreign.append(folder.record)
@@ -100,7 +104,7 @@ def _refuse_foreign_files(folder: RunFolder, record: dict[str, Any]) -> None:
 
 
 def _clear_leftover(path: Path) -> None:
-    """A kill between the two renames that replace an export leaves the old one hidden."""
+    """Removes what a kill left half done, or brings back an export that was hidden to be replaced."""
     visible = path.with_name(path.stem.removeprefix("."))
     if path.suffix == ".old" and (path / NOTE).exists() and not visible.exists():
         path.rename(visible)
@@ -109,13 +113,13 @@ def _clear_leftover(path: Path) -> None:
 
 
 def _has_progress(folder: RunFolder) -> bool:
-    """A job that failed before its first step may be rerun with any settings."""
+    """Whether a step was taken. A job that failed before its first may be run again with any settings."""
     steps = [row["step"] for row in MetricsLog(folder.metrics).read()]
     return bool(any(steps) or list_checkpoints(folder.checkpoints) or folder.model.exists())
 
 
 def _branch_from(origin: str, folder: RunFolder, identity: Identity, total_steps: int) -> Start:
-    """Naming a checkpoint is consent to go on from it with other settings."""
+    """The start from a checkpoint that the user named, which may have had other settings."""
     checkpoint = Checkpoint.named_by_user(origin, "trainer.resume_from_path")
     if checkpoint.step >= total_steps:
         raise UsageError(

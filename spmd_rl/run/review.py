@@ -1,32 +1,37 @@
-"""Checks a step's rewards, and sums its samples up over ranks."""
+"""Checks a step's rewards, and sums up its trajectories and its speed over all ranks."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from itertools import chain
+import time
+from collections import Counter
 
-from spmd_rl.config.schema import Config
+import torch
+
+from spmd_rl.config.schema import AlgorithmConfig
 from spmd_rl.console import warn
 from spmd_rl.errors import NothingToLearn, RunError
+from spmd_rl.metrics import Metrics
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.rollout.collector import Rollout
-from spmd_rl.types import Group
+from spmd_rl.types import Group, Rollout
 
 _FAILURES = ("timeout", "error", "invalid")
 _WITH_RANGE = ("critic/score", "response_length", "prompt_length", "rollout/staleness", "num_turns")
 
 
 class Reviewer:
-    def __init__(self, config: Config, ranks: Ranks) -> None:
-        self._config, self._ranks = config, ranks
+    def __init__(self, config: AlgorithmConfig, batch_size: int, n: int, ranks: Ranks) -> None:
+        self._filter = config.filter_groups
+        self._compares = n > 1 and config.adv_estimator != "distillation"
+        self._batch_size = batch_size
+        self._n = n
+        self._ranks = ranks
         self._reported: set[str] = set()
 
     def review(self, rollout: Rollout) -> dict[str, float]:
         metrics = self._check_rewards(rollout.groups + rollout.dropped) | self._summary(rollout) | rollout.timings
         self._check_filter(len(rollout.draws), metrics)
-        compares = self._config.rollout.n > 1 and self._config.algorithm.adv_estimator != "distillation"
-        if compares and metrics["critic/uniform_groups"] == 1:
+        if self._compares and metrics["critic/uniform_groups"] == 1:
             self._warn_once("uniform", "in each group of this step all samples scored alike (critic/uniform_groups)")
-        return metrics
+        lengths = metrics["prompt_length/mean"] + metrics["response_length/mean"]
+        return metrics | {"perf/total_num_tokens": round(len(rollout.draws) * self._n * lengths)}
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._reported:
@@ -34,19 +39,20 @@ class Reviewer:
             warn(message)
 
     def _check_filter(self, kept: int, metrics: dict[str, float]) -> None:
-        batch, most = self._config.data.train_batch_size, self._config.algorithm.filter_groups.max_num_gen_batches
-        bound = f"{most} batches of prompts (algorithm.filter_groups.max_num_gen_batches)"
+        bound = f"{self._filter.max_num_gen_batches} batches of prompts (algorithm.filter_groups.max_num_gen_batches)"
         if not kept:
             raise NothingToLearn(
                 f"no group passed the filter in {bound}; their mean score was {metrics['filter/score']:.3g}. "
                 "Usually the prompts are all too easy or all too hard"
             )
-        if kept < batch:
-            message = f"only {kept} of {batch} groups passed the filter in {bound}; such a step trains on those"
+        if kept < self._batch_size:
+            message = (
+                f"only {kept} of {self._batch_size} groups passed the filter in {bound}; such a step trains on those"
+            )
             self._warn_once("filter", message)
 
     def _check_rewards(self, groups: list[Group]) -> dict[str, float]:
-        scores = [sample.score for group in groups for sample in group.samples]
+        scores = [trajectory.score for group in groups for trajectory in group.trajectories]
         own = Counter(score.failure for score in scores), {score.failure: score.detail for score in scores}
         outcomes = self._ranks.gather(own)
         details = {failure: detail for _, seen in outcomes for failure, detail in seen.items()}
@@ -59,35 +65,44 @@ class Reviewer:
         return {f"reward/failed_{kind}": sum(counts[kind] for counts, _ in outcomes) for kind in _FAILURES}
 
     def _summary(self, rollout: Rollout) -> dict[str, float]:
-        values = defaultdict(list)
-        observed = [_observations(group, rollout.version) for group in rollout.groups]
-        for name, value in chain(*observed, _filtering(rollout) if self._config.algorithm.filter_groups.enable else ()):
-            values[name].append(value)
-        own = {name: (len(seen), sum(seen), min(seen), max(seen)) for name, seen in values.items()}
-        summaries, metrics = self._ranks.gather(own), {}
-        for name in sorted({name for summary in summaries for name in summary}):
-            counts, sums, lows, highs = zip(*(summary[name] for summary in summaries if name in summary), strict=True)
-            metrics[f"{name}/mean" if name in _WITH_RANGE else name] = sum(sums) / sum(counts)
-            if name in _WITH_RANGE:
-                metrics |= {f"{name}/min": min(lows), f"{name}/max": max(highs)}
+        own = Metrics()
+        for group in rollout.groups:
+            _observe(group, rollout.version, own)
+        for group in rollout.groups + rollout.dropped if self._filter.enable else ():
+            own.add("filter/dropped", group.draw not in rollout.draws)
+            for score in (each.score.value for each in group.trajectories if each.score.value is not None):
+                own.add("filter/score", score)
+        metrics: dict[str, float] = {}
+        for name, summary in sorted(own.reduce(self._ranks.gather).items()):
+            ranged = {f"{name}/mean": summary.value, f"{name}/min": summary.low, f"{name}/max": summary.high}
+            metrics |= ranged if name in _WITH_RANGE else {name: summary.value}
         return metrics
 
 
-def _filtering(rollout: Rollout) -> Iterator[tuple[str, float]]:
-    for is_dropped, groups in enumerate((rollout.groups, rollout.dropped)):
-        for group in groups:
-            yield "filter/dropped", is_dropped
-            yield from (("filter/score", s.score.value) for s in group.samples if s.score.value is not None)
+def speed_metrics(tokens: float, began: float, ranks: Ranks) -> dict[str, float]:
+    """The time, throughput and memory of a step that began at that `time.perf_counter()`."""
+    seconds = time.perf_counter() - began
+    metrics = {
+        "timing_s/step": seconds,
+        "perf/total_num_tokens": tokens,
+        "perf/throughput": tokens / seconds / ranks.size,
+    }
+    if ranks.device.type == "cuda":
+        metrics["perf/max_memory_allocated_gb"] = max(ranks.gather(torch.cuda.max_memory_allocated())) / 2**30
+        torch.cuda.reset_peak_memory_stats()
+    return metrics
 
 
-def _observations(group: Group, version: int) -> Iterator[tuple[str, float]]:
-    yield "prompt_length", len(group.prompt.token_ids)
-    yield "critic/uniform_groups", len({sample.score.value for sample in group.samples} - {None}) < 2
-    for sample in group.samples:
-        yield "response_length", len(sample.token_ids)
-        yield "response_length/clip_ratio", sample.finish_reason == "length"
-        yield "rollout/staleness", version - min(sample.weight_versions, default=version)
-        yield from sample.metrics.items()
-        if sample.score.value is not None:
-            yield "critic/score", sample.score.value
-        yield from ((f"reward_extra/{name}", value) for name, value in sample.score.metrics.items())
+def _observe(group: Group, version: int, metrics: Metrics) -> None:
+    metrics.add("prompt_length", len(group.prompt_ids))
+    metrics.add("critic/uniform_groups", len({each.score.value for each in group.trajectories} - {None}) < 2)
+    for trajectory in group.trajectories:
+        metrics.add("response_length", group.response_length(trajectory))
+        metrics.add("response_length/clip_ratio", trajectory.finish_reason == "length")
+        metrics.add("rollout/staleness", trajectory.staleness(version))
+        if trajectory.score.value is not None:
+            metrics.add("critic/score", trajectory.score.value)
+        for name, value in trajectory.metrics.items():
+            metrics.add(name, value)
+        for name, value in trajectory.score.metrics.items():
+            metrics.add(f"reward_extra/{name}", value)

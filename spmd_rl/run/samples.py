@@ -9,15 +9,29 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.run.folder import RunFolder
 from spmd_rl.storage import atomic_file, json_line
-from spmd_rl.types import Group
+from spmd_rl.types import Group, Rollout
 
+Decode = Callable[[list[int]], str]
 _MOST_OPEN_FILES = 256
+_GROUPS_IN_RUN_FOLDER = 2
+_FIELD_NAMES = {"token_ids": "response_ids", "loss_mask": "response_mask", "weight_version": "weight_versions"}
 
 
-def write_samples(path: Path, groups: Iterable[Group], decode: Callable[[list[int]], str], ranks: Ranks) -> None:
-    """In the order of the draws, however many ranks there are."""
+def write_step_samples(config: TrainerConfig, rollout: Rollout, decode: Decode, ranks: Ranks) -> None:
+    name = f"{rollout.version + 1}.jsonl"
+    with ranks.status.phase("write_samples"):
+        first = [group for group in rollout.groups if group.draw in rollout.draws[:_GROUPS_IN_RUN_FOLDER]]
+        write_samples(RunFolder.of(config).samples / name, first, decode, ranks)
+        if config.rollout_data_dir:
+            write_samples(Path(config.rollout_data_dir).expanduser() / name, rollout.groups, decode, ranks)
+
+
+def write_samples(path: Path, groups: Iterable[Group], decode: Decode, ranks: Ranks) -> None:
+    """Writes a line for each trajectory, in the order of the draws, however many ranks there are."""
     parts = path.with_name(f".{path.name}.parts")
     parts.mkdir(parents=True, exist_ok=True)
     lines = [json_line(row) for group in sorted(groups, key=lambda g: g.draw) for row in _rows(group, decode)]
@@ -29,27 +43,30 @@ def write_samples(path: Path, groups: Iterable[Group], decode: Callable[[list[in
         shutil.rmtree(parts)
 
 
-def _rows(group: Group, decode: Callable[[list[int]], str]) -> Iterator[dict[str, Any]]:
-    prompt, text = group.prompt, decode(group.prompt.token_ids)
-    for sample in group.samples:
-        is_trained = not any(map(math.isnan, sample.log_probs))  # validation asks for no log-probs
-        yield {
+def _rows(group: Group, decode: Decode) -> Iterator[dict[str, Any]]:
+    prompt = decode(group.prompt_ids)
+    for trajectory in group.trajectories:
+        response = group.response(trajectory)
+        row = {
             "uid": group.draw,
-            "row": prompt.row,
-            "data_source": prompt.data_source,
-            "input": text,
-            "output": sample.text,
-            "gts": prompt.ground_truth,
-            "score": sample.score.value,
-            "extracted_answer": sample.score.answer,
-            "reward_failure": sample.score.failure,
-            "finish_reason": sample.finish_reason,
-            **({"messages": sample.conversation(prompt)} if sample.messages else {}),
-            "prompt_ids": prompt.token_ids,
-            "response_ids": sample.token_ids,
-            "response_mask": sample.mask,
-            **({"log_probs": sample.log_probs, "weight_versions": sample.weight_versions} if is_trained else {}),
+            "row": group.task.id,
+            "data_source": group.task.data_source,
+            "input": prompt,
+            "output": trajectory.text,
+            "gts": group.task.ground_truth,
+            "score": trajectory.score.value,
+            "extracted_answer": trajectory.score.answer,
+            "reward_failure": trajectory.score.failure,
+            "finish_reason": trajectory.finish_reason,
+            **({"messages": trajectory.transcript(group.task)} if trajectory.messages else {}),
+            "prompt_ids": group.prompt_ids,
+            **{_FIELD_NAMES.get(name, name): values for name, values in vars(response).items()},
         }
+        if any(map(math.isnan, response.log_probs)):  # validation asks for none
+            del row["log_probs"], row["weight_versions"]
+        if len(trajectory.sequences) > 1:
+            row["sequences"] = [{"token_ids": each.token_ids, "mask": each.loss_mask} for each in trajectory.sequences]
+        yield row
 
 
 def _merge(parts: list[Path], path: Path) -> None:

@@ -5,7 +5,6 @@ import errno
 import json
 import shutil
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,38 +16,35 @@ from torch.utils._pytree import tree_map
 
 from spmd_rl.errors import RunError
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.parallel.rendezvous import new_host_group
-from spmd_rl.run.checkpoint import CARRIED_FOLDER, MANIFEST, METADATA_FOLDER, list_checkpoints, manifest_for
+from spmd_rl.run.checkpoint import MANIFEST, list_checkpoints, manifest_for
 from spmd_rl.runtime.host_memory import zeros_on_host
-from spmd_rl.runtime.status import status
-from spmd_rl.storage import publish, remove_folder, write_json
+from spmd_rl.storage import publish, remove_folder
 
 _LOW_SPACE_BYTES = 64 << 20
 
 
 class CheckpointSaver:
-    def __init__(self, parent: Path, keep: int | None, ranks: Ranks, save_metadata: Callable[[Path], None]) -> None:
-        self._parent, self._keep, self._ranks, self._save_metadata = parent, keep, ranks, save_metadata
-        self._group = new_host_group()
+    def __init__(self, parent: Path, keep: int | None, ranks: Ranks) -> None:
+        self._parent = parent
+        self._keep = keep
+        self._ranks = ranks
+        self._group = ranks.new_host_group()
         self._host_copy: dict[str, Any] | None = None  # kept, and pinned: later saves are one quick transfer
         self._writer: threading.Thread | None = None
         self._staged: tuple[dict[str, Any], dict[str, Any]] | None = None
 
-    def stage(self, tensors: dict[str, Any], state: dict[str, Any], carried: list[Any]) -> None:
-        """Copies the tensors aside, once the checkpoint before is on disk. `carried` has this rank's open groups."""
+    def stage(self, tensors: dict[str, Any], state: dict[str, Any]) -> Path:
+        """Copies the tensors aside, once the checkpoint before is on disk. Returns the folder for its other files."""
         self.wait()
         if self._host_copy is None:
             self._host_copy = tree_map(zeros_on_host, tensors)
         with torch.no_grad():
             tree_map(lambda host, live: _local(host).copy_(_local(live)), self._host_copy, tensors)
         self._staged = self._host_copy, state
-        if carried:
-            write_json(self._draft(state["step"]) / CARRIED_FOLDER / f"{carried[0]['draw']}.json", carried, indent=None)
-        if self._ranks.rank == 0:
-            self._save_metadata(self._draft(state["step"]) / METADATA_FOLDER)
+        return self._draft(state["step"])
 
     def write_staged(self) -> None:
-        """Returns at once. A failure ends the job from the writer's thread."""
+        """Starts to write, and returns at once. A failure ends the job from the writer's thread."""
         if self._staged:
             self._writer = threading.Thread(target=self._write, args=self._staged, name="checkpoint", daemon=True)
             self._writer.start()
@@ -59,7 +55,12 @@ class CheckpointSaver:
         while self._writer and self._writer.is_alive():
             self._writer.join(1)
             if written != (written := self._bytes_written()):
-                status.progress()
+                self._ranks.status.progress()
+
+    def close(self) -> None:
+        """Lets a checkpoint that is being written finish, even if the job has failed."""
+        if self._writer:
+            self._writer.join()
 
     def _draft(self, step: int) -> Path:
         return self._parent / f".step_{step}.tmp"
@@ -72,9 +73,11 @@ class CheckpointSaver:
             dcp.save(tensors, storage_writer=writer, process_group=self._group)
             if self._ranks.rank == 0:
                 self._commit(draft, state)
+            dist.barrier(self._group)
         except (dcp.CheckpointException, OSError) as error:
-            raise self._give_up(draft, error) from error
-        dist.barrier(self._group)
+            self._ranks.status.fail(self._give_up(draft, error))
+        except Exception as error:
+            self._ranks.status.fail(error)
 
     def _commit(self, draft: Path, state: dict[str, Any]) -> None:
         (draft / MANIFEST).write_text(json.dumps(manifest_for(draft, state), indent=1))
@@ -83,7 +86,8 @@ class CheckpointSaver:
             remove_folder(old)
 
     def _give_up(self, draft: Path, error: BaseException) -> RunError:
-        rank, cause = self._ranks.rank, error
+        rank = self._ranks.rank
+        cause = error
         is_full = shutil.disk_usage(self._parent).free < _LOW_SPACE_BYTES
         if isinstance(error, dcp.CheckpointException):  # raised on all ranks
             rank, (cause, _) = min(error.failures.items())

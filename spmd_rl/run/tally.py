@@ -1,11 +1,15 @@
 """Evaluation figures per data source, from running sums, so that memory does not grow with the rows."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from spmd_rl.console import warn
+from spmd_rl.errors import RunError
+from spmd_rl.metrics import Metrics, Summary
+from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.types import Score
 
 
@@ -13,38 +17,32 @@ class Tally:
     """Rows are the units: a figure is a mean over rows, and its standard error is over rows too."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[str, str], np.ndarray] = {}  # count, sum, sum of squares
+        self._metrics = Metrics()  # by (source, figure)
         self.first_failure = ""
 
     def add(self, source: str, scores: Sequence[Score]) -> None:
         self.first_failure = self.first_failure or next((s.detail for s in scores if s.failure), "")
         for name, value in _row_figures(scores):
-            self._accumulate((source, name), np.array([1, value, value * value]))
+            self._metrics.add((source, name), value)
 
-    def merge(self, other: "Tally") -> None:
-        self.first_failure = self.first_failure or other.first_failure
-        for key, sums in other._sums.items():
-            self._accumulate(key, sums)
+    def reduce(self, ranks: Ranks) -> None:
+        """Makes this the tally of all ranks. Raises if no sample has a score."""
+        self._metrics = self._metrics.reduce(ranks.gather)
+        failure = next(filter(None, ranks.gather(self.first_failure)), "")
+        if self.mean_score() is None:
+            raise RunError(f"the reward failed for every sample. One cause:\n{failure}")
+        if failure:
+            warn(f"some rewards failed; those samples count only in `failed`. One cause:\n{failure}")
 
-    def figures(self) -> dict[str, dict[str, tuple[float, float | None]]]:
-        """source -> figure -> (mean, standard error). One row gives no standard error."""
-        result: dict[str, dict[str, tuple[float, float | None]]] = defaultdict(dict)
-        for (source, name), sums in sorted(self._sums.items(), key=lambda item: _reading_order(*item[0])):
-            rows, total, squares = sums.tolist()
-            variance = max(0, squares - total * total / rows) / (rows - 1) if rows > 1 else None
-            result[source][name] = total / rows, None if variance is None else math.sqrt(variance / rows)
-        return result
+    def figures(self) -> Iterator[tuple[str, str, Summary]]:
+        """Each source's figures, in the order in which they are shown."""
+        for source, name in sorted(self._metrics, key=lambda key: _reading_order(*key)):
+            yield source, name, self._metrics[source, name]
 
     def mean_score(self) -> float | None:
-        """Over the rows of all sources; None if no sample has a score."""
-        sums = [sums for (_, name), sums in self._sums.items() if name == "score"]
-        return float(sum(each[1] for each in sums) / sum(each[0] for each in sums)) if sums else None
-
-    def rows(self, source: str) -> int:
-        return int(self._sums[source, "failed"][0])
-
-    def _accumulate(self, key: tuple[str, str], sums: np.ndarray) -> None:
-        self._sums[key] = self._sums.get(key, 0) + sums
+        """The mean over the rows of all sources, or None if no sample has a score."""
+        scores = [summary for (_, name), summary in self._metrics.items() if name == "score"]
+        return sum(each.total for each in scores) / sum(each.count for each in scores) if scores else None
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
@@ -53,7 +51,7 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
 
 
 def _row_figures(scores: Sequence[Score]) -> Iterator[tuple[str, float]]:
-    """A failed reward is no wrong answer: it is left out of every figure but `failed`."""
+    """One row's figures. A failed reward is no wrong answer: it is left out of every figure but `failed`."""
     scored = [score for score in scores if score.value is not None]
     yield "failed", 1 - len(scored) / len(scores)
     if not scored:

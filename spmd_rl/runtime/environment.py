@@ -23,5 +23,5 @@ def ranks_on_node() -> int:
 
 
 def cores_per_rank() -> int:
-    """This rank's share of the cores in the affinity mask, since a job under Slurm owns only some of the machine's cores."""
+    """This rank's share of the cores in the affinity mask, since a Slurm job owns only some of the machine's."""
     return max(1, len(os.sched_getaffinity(0)) // ranks_on_node())

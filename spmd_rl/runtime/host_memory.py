@@ -16,7 +16,8 @@ def zeros_on_host(tensor: torch.Tensor) -> torch.Tensor:
     """Zeros in host memory, sharded as `tensor` is."""
     if not isinstance(tensor, DTensor):
         return _zeros_like(tensor)
-    local, mesh = _zeros_like(tensor.to_local()), _on_host(tensor.device_mesh, *tensor.device_mesh.get_all_groups())
+    local = _zeros_like(tensor.to_local())
+    mesh = _on_host(tensor.device_mesh, *tensor.device_mesh.get_all_groups())
     return DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
 
 
@@ -34,7 +35,8 @@ def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
         return torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     pages = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     pages.madvise(mmap.MADV_DONTFORK)
-    host, runtime = torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape), torch.cuda.cudart()
+    host = torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape)
+    runtime = torch.cuda.cudart()
     host.zero_()  # on all cores; pinning would touch the pages one by one
     torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0))
     weakref.finalize(pages, runtime.cudaHostUnregister, host.data_ptr())

@@ -22,4 +22,7 @@ def caught_signals(on_main_thread: Callable[[], None]) -> Iterator[Callable[[flo
         for number in (*STOP_SIGNALS, signal.SIGQUIT):
             before = signal.signal(number, lambda *_: on_main_thread())
             restore.callback(signal.signal, number, before or signal.SIG_DFL)
+        restore.callback(
+            signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        )
         yield lambda seconds: reader.recv(64) if select.select([reader], [], [], seconds)[0] else b""

@@ -4,6 +4,7 @@ import random
 from functools import partial
 
 import torch
+from spmd_rl.jobs.experience import add_advantages, to_batch
 
 from spmd_rl.algorithms.choice import Algorithm
 from spmd_rl.balance.distribute import Balancer
@@ -11,12 +12,11 @@ from spmd_rl.balance.workload import Workload
 from spmd_rl.config.load import load_config
 from spmd_rl.engine.models import Sources
 from spmd_rl.engine.updater import Updater
-from spmd_rl.jobs.experience import add_advantages, to_batch
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.topology import Topology
 from spmd_rl.rollout.collector import Rollout
-from spmd_rl.types import Group, Prompt, Sample, Score
+from spmd_rl.types import Group, Sample, Score, Task
 from tests.support.models import VOCAB_SIZE, plain_log_probs, plain_model
 
 MAX_RESPONSE = 90
@@ -37,7 +37,7 @@ def make_groups(shapes=SHAPES, seed=0):
         return Sample(tokens(count), mask, [-4.0] * count, [1] * count, score=Score(rng.random()))
 
     return [
-        Group(draw, Prompt(draw, [], tokens(length), "", None, {}), [sample(count) for count in counts])
+        Group(draw, Task(draw, [], tokens(length), "", None, {}), [sample(count) for count in counts])
         for draw, (length, counts) in enumerate(shapes)
     ]
 

@@ -142,11 +142,9 @@ def largest_difference(folder, other):
 
 def stopping_at(draw):
     """An episode that asks for a stop when that draw comes up."""
-    from spmd_rl.runtime.status import status
-
     async def episode(episode):
         if episode.draw == draw:
-            status.stop_requested.set()
+            episode._gate.status.stop_requested.set()
         await episode.generate()
 
     return episode

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from spmd_rl.reward.answers import last_box
 
-_TAIL, _BOX_TAIL = 300, 100  # characters at a response's end
+_TAIL = 300  # characters at a response's end
+_BOX_TAIL = 100
 _MATH = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
 _DAPO = ("math", "math_dapo", "math_dapo_reasoning")
 _CODE = ("codecontests", "apps", "codeforces", "taco")

@@ -42,7 +42,8 @@ class BaseTool:
     """A subclass adds `execute`."""
 
     def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None) -> None:
-        self.config, self.tool_schema = config, tool_schema
+        self.config = config
+        self.tool_schema = tool_schema
         self.tool_schema = tool_schema or self.get_openai_tool_schema()
         if not self.tool_schema:
             raise ValueError("it needs a tool_schema, in the YAML file or from get_openai_tool_schema")
@@ -62,7 +63,8 @@ class BaseInteraction:
     """A subclass adds `generate_response`."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self.config, self.name = config, config.get("name", "interaction_agent")
+        self.config = config
+        self.name = config.get("name", "interaction_agent")
 
     async def start_interaction(self, instance_id: str | None = None, **kwargs: Any) -> str:
         return instance_id or uuid.uuid4().hex

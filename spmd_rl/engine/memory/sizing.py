@@ -2,10 +2,9 @@
 
 import copy
 import json
-from functools import reduce
 from typing import Any
 
-from spmd_rl.config.schema import Config, RolloutConfig, leaves
+from spmd_rl.config.schema import Config, RolloutConfig, leaves, set_key
 from spmd_rl.engine.memory.estimate import Memory
 from spmd_rl.parallel.dims import SP_KEY, TP_KEY, ParallelDims
 
@@ -40,8 +39,8 @@ class Sizing:
         usable = self._memory.usable_gib
         lines = [
             f"estimated memory on each of {gpus} GPU(s), of which {usable:.0f} GiB are usable{dims.describe()}:",
-            f"  sampling     {estimate.sampling:6.1f} GiB with a cache for {estimate.sequences_at_once} "
-            f"sequences of {self._memory.sources.max_length} tokens, of the {estimate.sequences_wanted} that an engine gets",
+            f"  sampling     {estimate.sampling:6.1f} GiB with a cache for {estimate.sequences_at_once} sequences "
+            f"of {self._memory.sources.max_length} tokens, of the {estimate.sequences_wanted} that an engine gets",
             f"  update       {estimate.update:6.1f} GiB with micro-batches of {estimate.micro_batch} tokens a GPU"
             + ("" if config.actor.ppo_max_token_len_per_gpu else "; their size follows the free memory"),
             f"  weight sync  {estimate.weight_sync:6.1f} GiB",
@@ -53,7 +52,7 @@ class Sizing:
         for count in counts:
             if (changes := self._fewest_changes(count)) is not None:
                 shown = " ".join(f"{name}={json.dumps(value)}" for name, value in changes.items())
-                ways = filter(None, (count > gpus and f"use {count} GPUs", shown and f"set {shown}"))
+                ways = ([f"use {count} GPUs"] if count > gpus else []) + ([f"set {shown}"] if shown else [])
                 return f"It should if you {' and '.join(ways)}. model.lora_rank and shorter sequences also save memory."
         return "Nor on more GPUs of this size. Try model.lora_rank, or shorter sequences; only SGLang can be sharded."
 
@@ -84,6 +83,5 @@ class Sizing:
 def _changed(config: Config, changes: dict[str, Any]) -> Config:
     config = copy.deepcopy(config)
     for name, value in changes.items():
-        *sections, last = name.split(".")
-        setattr(reduce(getattr, sections, config), last, value)
+        set_key(config, name, value)
     return config

@@ -23,8 +23,10 @@ from spmd_rl.usercode import describe_function, load_function
 class Dialogue:
     def __init__(self, config: RolloutConfig, warn_once: Callable[[str, str], None]) -> None:
         """`warn_once` takes a topic and a message."""
-        self._config, self._warn_once = config.multi_turn, warn_once
-        self._tools, self.interactions = load_tools(config.multi_turn), load_interactions(config.multi_turn)
+        self._config = config.multi_turn
+        self._warn_once = warn_once
+        self._tools = load_tools(config.multi_turn)
+        self.interactions = load_interactions(config.multi_turn)
         self.tool_schemas = [tool.schema for tool in self._tools.values() if tool.schema]
         self._parse = Parser(config.multi_turn.format, self.tool_schemas)
         self._slots = asyncio.Semaphore(config.multi_turn.max_concurrent_calls)
@@ -52,7 +54,8 @@ class Dialogue:
             plugin.call.close()
 
     async def _built_in(self, episode: Episode) -> None:
-        tools, scores = ToolSession(self._tools, episode, self._config, self._slots), list[float]()
+        tools = ToolSession(self._tools, episode, self._config, self._slots)
+        scores = list[float]()
         episode.trajectory.extra_info |= {"tool_rewards": tools.rewards, "turn_scores": scores}
         async with AsyncExitStack() as ending:
             ending.push_async_callback(tools.release, lambda message: self._warn_once("release", message))
@@ -69,7 +72,8 @@ class Dialogue:
                     return
 
     def _may_reply(self, replies_so_far: int) -> bool:
-        assistant, user = self._config.max_assistant_turns, self._config.max_user_turns
+        assistant = self._config.max_assistant_turns
+        user = self._config.max_user_turns
         return (assistant is None or replies_so_far + 1 < assistant) and (user is None or replies_so_far < user)
 
     async def _start_interaction(self, episode: Episode, ending: AsyncExitStack) -> Any:
@@ -121,10 +125,13 @@ class Dialogue:
 
 
 def _custom_episode(config: RolloutConfig) -> EpisodeFunction | None:
-    custom, key = config.custom_episode, "rollout.custom_episode"
+    custom = config.custom_episode
+    key = "rollout.custom_episode"
     if not custom.path:
         return None
     function = load_function(custom.path, custom.name, key)
     if not inspect.iscoroutinefunction(function) or not inspect.signature(function).parameters:
-        raise UsageError(f"{key}: {describe_function(custom.path, custom.name)} must be an `async def` that takes the episode")
+        raise UsageError(
+            f"{key}: {describe_function(custom.path, custom.name)} must be an `async def` that takes the episode"
+        )
     return function

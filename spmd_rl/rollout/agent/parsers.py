@@ -27,7 +27,8 @@ class Parser:
         path, _, function = name.rpartition(":")
         if name not in _FORMATS and not path:
             raise UsageError(f"{_KEY} must be one of {', '.join(_FORMATS)}, or FILE.py:FUNCTION, not {name!r}")
-        self._find, self._schemas = _FORMATS.get(name) or load_function(path, function, _KEY), schemas
+        self._find = _FORMATS.get(name) or load_function(path, function, _KEY)
+        self._schemas = schemas
 
     def __call__(self, text: str) -> list[ToolCall]:
         calls = []

@@ -9,11 +9,11 @@ from typing import Any
 
 from transformers.utils import chat_template_utils
 
+from spmd_rl.compat.verl.tools import FunctionTool, OpenAIFunctionToolSchema
 from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.config.yaml_text import read_yaml
 from spmd_rl.errors import UsageError
 from spmd_rl.rollout.agent.user_calls import UserCalls
-from spmd_rl.compat.verl.tools import FunctionTool, OpenAIFunctionToolSchema
 from spmd_rl.usercode import describe_failure, import_by_name, load_module
 
 _KEY = "rollout.multi_turn"
@@ -40,7 +40,8 @@ def load_tools(config: MultiTurnConfig) -> dict[str, Plugin]:
 
 
 def load_interactions(config: MultiTurnConfig) -> dict[str, Plugin]:
-    key, methods = "interaction_config_path", ("start_interaction", "generate_response", "finalize_interaction")
+    key = "interaction_config_path"
+    methods = ("start_interaction", "generate_response", "finalize_interaction")
     entries = _entries(config.interaction_config_path, key, "interaction")
     # verl's default name: Gsm8kInteraction is gsm8k.
     defaults = [re.sub(r".*\.|Interaction$", "", entry["class_name"]).lower() for entry in entries]

@@ -18,7 +18,9 @@ from spmd_rl.usercode import describe_function
 class EpisodeSetup:
     """Making one loads and checks the user's tools, interactions or episode."""
 
-    def __init__(self, config: RolloutConfig, source: ModelSource, template_kwargs: dict[str, Any], ranks: Ranks) -> None:
+    def __init__(
+        self, config: RolloutConfig, source: ModelSource, template_kwargs: dict[str, Any], ranks: Ranks
+    ) -> None:
         self._custom = config.custom_episode
         self._dialogue = dialogue = Dialogue(config, partial(_warn_once, ranks)) if is_multi_turn(config) else None
         self.function: EpisodeFunction = dialogue or single_turn
@@ -33,7 +35,10 @@ class EpisodeSetup:
     def describe(self) -> str:
         if self._custom.path:
             return f"by {describe_function(self._custom.path, self._custom.name)}"
-        named = {"tools": [tool["function"]["name"] for tool in self.chat.tools or ()], "interactions": self.interactions}
+        named = {
+            "tools": [tool["function"]["name"] for tool in self.chat.tools or ()],
+            "interactions": self.interactions,
+        }
         return "; ".join(f"{kind} {', '.join(names)}" for kind, names in named.items() if names) or "one turn"
 
     def close(self) -> None:

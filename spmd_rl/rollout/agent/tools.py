@@ -6,11 +6,11 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from spmd_rl.compat.verl.tools import ToolResponse
 from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.rollout.agent.parsers import ToolCall
 from spmd_rl.rollout.agent.plugins import Plugin
 from spmd_rl.rollout.episode import Episode
-from spmd_rl.compat.verl.tools import ToolResponse
 from spmd_rl.types import Message
 
 COUNTS = ("calls", "malformed", "unknown", "errors", "timeouts")
@@ -20,7 +20,10 @@ class ToolSession:
     def __init__(
         self, tools: dict[str, Plugin], episode: Episode, config: MultiTurnConfig, slots: asyncio.Semaphore
     ) -> None:
-        self._tools, self._episode, self._config, self._slots = tools, episode, config, slots
+        self._tools = tools
+        self._episode = episode
+        self._config = config
+        self._slots = slots
         self._instances: dict[str, asyncio.Task[Any]] = {}
         self._counts = episode.trajectory.metrics
         self._counts |= {f"tools/{name}": 0 for name in COUNTS if tools}

@@ -59,7 +59,9 @@ async def start_engine(
     from spmd_rl.rollout.backends.sglang.sessions import SessionEngine
 
     kind = SGLangEngine if metadata.version("sglang").startswith("0.") else SessionEngine
-    engine = kind(engine_arguments(config, source, device, dtype, limits, seed, from_disk), source.spec, tp_group, from_disk)
+    engine = kind(
+        engine_arguments(config, source, device, dtype, limits, seed, from_disk), source.spec, tp_group, from_disk
+    )
     await engine.freeze_heaps()
     return engine
 

@@ -41,7 +41,9 @@ class Completion:
     def of(cls, token_ids: list[int], finish_reason: str, version: int, **arrays: list[Any]) -> "Completion":
         """`arrays` are any others that Sequence declares."""
         count = len(token_ids)
-        return cls(Sequence(token_ids, loss_mask=[1] * count, weight_version=[version] * count, **arrays), finish_reason)
+        return cls(
+            Sequence(token_ids, loss_mask=[1] * count, weight_version=[version] * count, **arrays), finish_reason
+        )
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ def _settings(file: Path) -> dict[str, str]:
 def _spread_samples(files: list[Path]) -> dict[str, list[dict[str, Any]]]:
     """As many steps as fit: the last and the first, then those that halve the gaps."""
     order = sorted(range(len(files)), key=lambda n: (n != len(files) - 1, n != 0, -(n & -n)))
-    chosen, size = {}, 0
+    chosen = {}
+    size = 0
     for number in order:
         if size > _SAMPLE_BYTES:
             break
@@ -78,5 +79,6 @@ def _text_of(message: dict[str, Any]) -> str:
 
 
 def _cut(text: str) -> str:
-    half, left_out = _MOST_CHARACTERS // 2, len(text) - _MOST_CHARACTERS
+    half = _MOST_CHARACTERS // 2
+    left_out = len(text) - _MOST_CHARACTERS
     return text if left_out <= 0 else f"{text[:half]}\n[{left_out:,} characters left out]\n{text[-half:]}"

@@ -32,9 +32,18 @@ class _Decoding:
 
 class HFEngine:
     def __init__(
-        self, source: ModelSource, device: torch.device, dtype: torch.dtype, batch_size: int, from_disk: bool, progress: Progress
+        self,
+        source: ModelSource,
+        device: torch.device,
+        dtype: torch.dtype,
+        batch_size: int,
+        from_disk: bool,
+        progress: Progress,
     ) -> None:
-        self._source, self._device, self._dtype, self._batch_size = source, device, dtype, batch_size
+        self._source = source
+        self._device = device
+        self._dtype = dtype
+        self._batch_size = batch_size
         self._skeleton = skeleton(source)
         self._model: Any = load_model(source, dtype).to(device) if from_disk else None
         self._progress = progress
@@ -66,7 +75,8 @@ class HFEngine:
         self._model = None
 
     async def begin_sync(self) -> None:
-        self._model, self._incoming = None, {}
+        self._model = None
+        self._incoming = {}
 
     async def load_weights(self, bucket: list[tuple[str, torch.Tensor]]) -> None:
         for name, tensor in bucket:
@@ -74,7 +84,8 @@ class HFEngine:
 
     async def finish_sync(self, version: int) -> None:
         """Builds the model anew, which leaves the mapping from checkpoint names to transformers."""
-        weights, self._incoming = self._incoming, {}
+        weights = self._incoming
+        self._incoming = {}
         model, report = type(self._skeleton).from_pretrained(
             None,
             config=copy.deepcopy(self._skeleton.config),
@@ -87,7 +98,8 @@ class HFEngine:
             raise RunError(f"the weight sync did not reach {some_of(sorted(report['missing_keys']))}")
         if report["unexpected_keys"]:
             raise RunError(f"the engine does not know the tensors {some_of(sorted(report['unexpected_keys']))}")
-        self._model, self._version = model.to(self._device).eval(), version
+        self._model = model.to(self._device).eval()
+        self._version = version
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -120,7 +132,9 @@ class HFEngine:
         for sequence in self._running:
             if sequence.finish_reason and not sequence.result.done():
                 log_probs = sequence.log_probs if sequence.request.sampling.log_probs else []
-                completion = Completion.of(sequence.token_ids, sequence.finish_reason, self._version, log_probs=log_probs)
+                completion = Completion.of(
+                    sequence.token_ids, sequence.finish_reason, self._version, log_probs=log_probs
+                )
                 sequence.result.set_result(completion)
 
 
@@ -142,7 +156,8 @@ def _decode(model: Any, batch: list[_Decoding], decode: Callable[..., str], devi
         yield True
         if not (alive := [(s, row) for s, row in zip(batch, rows, strict=True) if not s.finish_reason]):
             return
-        batch, rows = [sequence for sequence, _ in alive], [row for _, row in alive]
+        batch = [sequence for sequence, _ in alive]
+        rows = [row for _, row in alive]
         if rows != list(range(len(mask))):
             cache.reorder_cache(torch.tensor(rows, device=device))
         mask = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
@@ -160,7 +175,8 @@ def _forward(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> t
 
 
 def _extend(sequence: _Decoding, logits: torch.Tensor, decode: Callable[..., str]) -> None:
-    request, sampling = sequence.request, sequence.request.sampling
+    request = sequence.request
+    sampling = sequence.request.sampling
     token, log_prob = choose_token(logits, request, sequence.token_ids)
     sequence.token_ids.append(token)
     sequence.log_probs.append(log_prob)

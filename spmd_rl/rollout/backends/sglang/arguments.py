@@ -18,7 +18,8 @@ from spmd_rl.rollout.backends.protocol import EngineLimits
 
 LOADER = "spmd_rl.rollout.backends.sglang.patches.weight_loader.handle_message"
 # SGLang keeps the last few positions of its context, and a page of its cache, to itself.
-_SPARE_POSITIONS, _SPARE_CACHE = 8, 256
+_SPARE_POSITIONS = 8
+_SPARE_CACHE = 256
 _LONG_CONTEXT = 3072
 
 

@@ -8,7 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-_LANES, _WARPS = 4096, 16
+_LANES = 4096
+_WARPS = 16
 
 
 def draw_tokens(logits: torch.Tensor, temperatures: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -16,7 +17,8 @@ def draw_tokens(logits: torch.Tensor, temperatures: torch.Tensor) -> tuple[torch
     rows, size = logits.shape
     depth = triton.next_power_of_2(triton.cdiv(size, _LANES))
     waits = logits.new_empty(rows, _LANES + depth, dtype=torch.float32).exponential_()
-    tokens, log_probs = waits.new_empty(rows, dtype=torch.int32), waits.new_empty(rows)
+    tokens = waits.new_empty(rows, dtype=torch.int32)
+    log_probs = waits.new_empty(rows)
     _draw[(rows,)](
         logits, logits.stride(0), temperatures, waits, tokens, log_probs, size, _LANES, depth, num_warps=_WARPS
     )
@@ -36,8 +38,11 @@ def _draw(
     depth: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    logits, waits, temperature = logits + row * row_stride, waits + row * (lanes + depth), tl.load(temperatures + row)
-    lane, level = tl.arange(0, lanes), tl.arange(0, depth)
+    logits = logits + row * row_stride
+    waits = waits + row * (lanes + depth)
+    temperature = tl.load(temperatures + row)
+    lane = tl.arange(0, lanes)
+    level = tl.arange(0, depth)
     peaks = tl.full([lanes], -1e30, tl.float32)  # finite, or an empty lane would give NaN
     odds = tl.zeros([lanes], tl.float32)
     for start in range(0, size, lanes):

@@ -42,7 +42,9 @@ class SGLangEngine:
     _launch: Any = FusedEngine
 
     def __init__(self, arguments: dict[str, Any], spec: ModelSpec, tp_group: Ranks, from_disk: bool) -> None:
-        self._tp_group, self._device, self._rendezvous = tp_group, tp_group.device, Rendezvous(tp_group)
+        self._tp_group = tp_group
+        self._device = tp_group.device
+        self._rendezvous = Rendezvous(tp_group)
         with engine_environment(self._rendezvous.environment):
             self._engine = self._launch(**self._rendezvous.arguments | arguments)
         atexit.unregister(self._engine.shutdown)  # it would kill all of the caller's children
@@ -65,7 +67,8 @@ class SGLangEngine:
             sampling_params=_sampling_params(request),
             return_logprob=request.sampling.log_probs,
         )
-        token_ids, details = list(output["output_ids"]), output["meta_info"]
+        token_ids = list(output["output_ids"])
+        details = output["meta_info"]
         log_probs = [entry[0] for entry in details.get("output_token_logprobs") or ()]
         if math.isnan(sum(log_probs)) or details["finish_reason"].get("matched") == "NaN happened":
             raise RunError(NOT_FINITE)

@@ -1,4 +1,4 @@
-"""Turns one stored row into a Prompt: transform, fields, chat template, token ids."""
+"""Turns one stored row into a Task, and a task into token ids."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,17 +8,16 @@ from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.columns import MISSING, answer_keys, first_present, lookup, prompt_keys, refuse_media, structured
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import to_messages
+from spmd_rl.errors import UsageError
 from spmd_rl.models.chat import ChatFormat
-from spmd_rl.types import Message, Prompt
+from spmd_rl.types import Message, Task
 from spmd_rl.usercode import load_function
 
 # Text longer than this many characters per allowed token is over the limit, without tokenising it all.
 _MOST_CHARACTERS_PER_TOKEN = 256
 
 
-class RowReader:
-    """`needs_truth` is for the built-in grader; a user's reward function may do without."""
-
+class TaskReader:
     def __init__(
         self,
         config: DataConfig,
@@ -27,60 +26,61 @@ class RowReader:
         interactions: Sequence[str] = (),
         is_graded: bool = False,
     ) -> None:
+        """`needs_truth` is for the built-in grader; a user's reward function may do without."""
+        self.config = config
+        self.needs_truth = needs_truth
+        self._needs_prompt = needs_prompt
+        self._needs_column = needs_truth or (is_graded and config.answer_key != "answer")  # a typo must be noticed
         self._interactions = interactions
-        is_named = is_graded and config.answer_key != "answer"  # a typo in it must not go unnoticed
-        self._needs_column = needs_truth or is_named
-        self._config, self._needs_prompt, self._needs_truth = config, needs_prompt, needs_truth
         self._transform: Callable[..., Any] | None = None
         if config.transform.path:
             self._transform = load_function(config.transform.path, config.transform.name, "data.transform")
 
-    def transformed(self, row: dict[str, Any]) -> dict[str, Any] | None:
-        if self._transform is None:
-            return row
+    def read(self, task_id: int | str, stored: dict[str, Any]) -> Task | None:
+        """A row's task, or None if data.transform drops it."""
         try:
-            result = self._transform(row)
+            row = self._transform(stored) if self._transform else stored
         except Exception as error:
             raise RowError(f"data.transform raised {type(error).__name__}: {error}") from error
-        if not isinstance(result, dict | None):
-            raise RowError(f"data.transform must return a dict or None, not {type(result).__name__}")
-        return result
+        if not isinstance(row, dict | None):
+            raise RowError(f"data.transform must return a dict or None, not {type(row).__name__}")
+        return None if row is None else self._task(task_id, row)
 
-    def prompt(self, number: int, row: dict[str, Any]) -> Prompt:
-        """Without token ids."""
+    def _task(self, task_id: int | str, row: dict[str, Any]) -> Task:
         if self._needs_prompt:
             refuse_media(row)
         source = lookup(row, "data_source")
         source = "default" if source is MISSING or source in (None, "") else str(source).strip()
-        prompt = Prompt(number, self._messages(row), [], source, self._truth(row), _extra_info(row))
-        self._check_interaction(prompt.extra_info)
-        return prompt
+        task = Task(self._messages(row), self._truth(row), task_id, source, _extra_info(row), row)
+        self._check_interaction(task.extra_info)
+        return task
 
-    def lacks_template(self, prompt: Prompt) -> bool:
-        """Chat messages are left as they are."""
-        parts = (self._config.prompt_template or "").split("{prompt}")
-        return bool(prompt.messages) and not all(part in prompt.messages[-1]["content"] for part in parts)
+    def lacks_template(self, task: Task) -> bool:
+        """Whether data.prompt_template did not reach the prompt. Chat messages are left as they are."""
+        parts = (self.config.prompt_template or "").split("{prompt}")
+        return bool(task.messages) and not all(part in task.messages[-1]["content"] for part in parts)
 
     def _check_interaction(self, extra: dict[str, Any]) -> None:
-        """Where there is only one, a row need not name it."""
-        arguments, known = extra.get("interaction_kwargs"), list(self._interactions)
+        """Refuses an unknown interaction. Where there is only one, a row need not name it."""
+        arguments = extra.get("interaction_kwargs")
+        known = list(self._interactions)
         name = arguments.get("name") if isinstance(arguments, dict) else arguments
         if known and name not in known and (name or len(known) > 1):
             raise RowError(f"field extra_info.interaction_kwargs.name is {name!r}; it must be one of {known}")
 
     def _messages(self, row: dict[str, Any]) -> list[Message]:
-        key, prompt = first_present(row, prompt_keys(self._config))
+        key, prompt = first_present(row, prompt_keys(self.config))
         if prompt in (MISSING, None) and not self._needs_prompt:
             return []
         if prompt is MISSING:
-            raise _no_column(row, self._config.prompt_key, "data.prompt_key")
-        return to_messages(prompt, key, self._config.prompt_template)
+            raise _no_column(row, self.config.prompt_key, "data.prompt_key")
+        return to_messages(prompt, key, self.config.prompt_template)
 
     def _truth(self, row: dict[str, Any]) -> Any:
-        key, truth = first_present(row, answer_keys(self._config))
+        key, truth = first_present(row, answer_keys(self.config))
         if self._needs_column and truth is MISSING:
-            raise _no_column(row, self._config.answer_key, "data.answer_key, or give a reward function")
-        if self._needs_truth and isinstance(truth, dict):
+            raise _no_column(row, self.config.answer_key, "data.answer_key, or give a reward function")
+        if self.needs_truth and isinstance(truth, dict):
             raise RowError(f"field {key} is a struct, which only a reward.custom_reward_function can grade")
         return None if truth is MISSING else truth
 
@@ -89,39 +89,56 @@ class Tokeniser:
     limit_keys = "data.max_prompt_length"
 
     def __init__(self, chat: ChatFormat, config: DataConfig, limit: int) -> None:
-        self._chat, self._tokenizer, self._config, self.limit = chat, chat.source.tokenizer, config, limit
+        self.config = config
+        self.limit = limit
+        self._chat = chat
+        self._tokenizer = chat.source.tokenizer
 
-    def render(self, prompt: Prompt) -> str:
+    @classmethod
+    def for_prompts(cls, chat: ChatFormat, config: DataConfig, max_model_len: int | None) -> "Tokeniser":
+        """Its limit leaves room for one sampled token."""
+        return cls(chat, config, chat.source.max_length(config.max_prompt_length + 1, max_model_len) - 1)
+
+    def token_ids(self, task: Task) -> list[int]:
+        """The ids of a task that has been checked."""
+        if ids := self.fit(self.whole(task)):
+            return ids
+        raise UsageError(f"task {task.id}: data.transform gave another result than before")
+
+    def whole(self, task: Task) -> list[int]:
+        return self.encode([self.render(task)])[0]
+
+    def render(self, task: Task) -> str:
         if not self._tokenizer.chat_template:
-            if len(prompt.messages) > 1:
+            if len(task.messages) > 1:
                 raise RowError("the model has no chat template for these messages: set model.custom_chat_template")
-            return _checked(prompt.messages[0]["content"])
+            return _checked(task.messages[0]["content"])
         try:
-            return _checked(self._chat.render(prompt.messages))
+            return _checked(self._chat.render(task.messages))
         except Exception as error:
             raise RowError(f"the chat template refuses the prompt: {error}") from error
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """A chat template writes its own BOS, so the tokenizer must not add another."""
+        """Each text's ids. A chat template writes its own BOS, so the tokenizer must not add another."""
         half = self.limit * _MOST_CHARACTERS_PER_TOKEN
         texts = [text if len(text) <= 2 * half else text[:half] + text[-half:] for text in texts]
         is_raw = not self._tokenizer.chat_template
         return self._tokenizer(texts, add_special_tokens=is_raw, return_attention_mask=False)["input_ids"]
 
     def fit(self, ids: list[int]) -> list[int] | None:
-        """None for a prompt that is filtered out."""
+        """The ids within the limit, or None for a prompt that is filtered out."""
         if not ids:
             raise RowError("the prompt has no tokens")
         if len(ids) <= self.limit:
             return ids
-        if self._config.filter_overlong_prompts:
+        if self.config.filter_overlong_prompts:
             return None
-        if self._config.truncation == "error":
+        if self.config.truncation == "error":
             raise RowError(
                 f"the prompt has {len(ids)} tokens, and the limit is {self.limit}. Raise {self.limit_keys}, "
                 "or set data.filter_overlong_prompts=true or data.truncation"
             )
-        head = {"left": 0, "right": self.limit, "middle": self.limit // 2}[self._config.truncation]
+        head = {"left": 0, "right": self.limit, "middle": self.limit // 2}[self.config.truncation]
         return ids[:head] + ids[len(ids) - (self.limit - head) :]
 
 

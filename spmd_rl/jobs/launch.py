@@ -1,0 +1,70 @@
+"""Runs a job as one rank of a supervised whole. The commands and the Python API all come through here."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any, NoReturn
+
+from spmd_rl.config.arguments import Argument
+from spmd_rl.config.load import dump_config, load_translated
+from spmd_rl.config.schema import Config
+from spmd_rl.console import say, show
+from spmd_rl.errors import UsageError
+from spmd_rl.in_memory import noting_changes
+from spmd_rl.runtime.cleanup import leaving_nothing_behind
+from spmd_rl.runtime.environment import prepare_environment
+from spmd_rl.runtime.signals import caught_signals
+from spmd_rl.runtime.status import Status
+
+Job = Callable[..., Any]  # takes the config, the ranks and the event loop
+_JOBS = {"train": "train:train", "sft": "sft:sft", "check": "check:check"}
+_JOBS |= {"generate": "offline:generate", "eval": "offline:evaluate"}
+
+
+def launch(
+    command: str,
+    settings: Sequence[Argument],
+    given: Mapping[str, Any] | None = None,
+    job: Job | None = None,
+    exit: Callable[[int], NoReturn] | None = None,
+    **options: Any,
+) -> Any:
+    """Returns the job's result. `given` sets keys to Python objects, and `job` replaces the command's own.
+
+    The command line passes `exit`, with which the supervisor ends the process on a failure or a stop.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        raise UsageError("a job needs the process's signals, so it must be started from the main thread")
+    try:
+        config, translation = load_translated(settings, command, given)
+    except UsageError as error:
+        if not (exit and "RANK" in os.environ):
+            raise
+        return _supervised(Config(), partial(_raise, error), exit)  # all ranks have it, and one shows it
+    if notice := translation.notice():
+        say(notice)
+        if command == "check":
+            show(f"# The same, as a config of our own:\n{dump_config(config, only_changes=True)}")
+    with leaving_nothing_behind(), noting_changes(given or {}):
+        prepare_environment()  # before torch is imported
+        return _supervised(config, partial(job or resolve_name(f"spmd_rl.jobs.{_JOBS[command]}"), **options), exit)
+
+
+def _supervised(config: Config, job: Job, exit: Callable[[int], NoReturn] | None) -> Any:
+    from spmd_rl.parallel.rendezvous import join
+    from spmd_rl.runtime.event_loop import BackgroundLoop
+    from spmd_rl.runtime.supervisor import Supervisor
+
+    stall_timeout = config.trainer.stall_timeout
+    # Collectives wait longer than the stall timeout, whose report says much more than NCCL's.
+    with join(Status(), collective_timeout=2 * stall_timeout + 10) as ranks:
+        supervisor = Supervisor(ranks, ranks.status, stall_timeout, exit)
+        with caught_signals(supervisor.interrupt_if_failed) as signals, closing(BackgroundLoop(ranks.device)) as loop:
+            return supervisor.run(partial(job, config, ranks, loop), signals)
+
+
+def _raise(error: Exception, *arguments: Any) -> None:
+    raise error

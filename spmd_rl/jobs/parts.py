@@ -1,0 +1,77 @@
+"""Builds the parts that several commands need, each from its sections of the config."""
+
+from spmd_rl.algorithms.choice import policy_loss
+from spmd_rl.algorithms.estimator import AdvantageEstimator
+from spmd_rl.config.derived import loads_reference, needs_reference, reward_weights
+from spmd_rl.config.schema import Config
+from spmd_rl.data.rows import TaskReader
+from spmd_rl.engine.actor import Actor
+from spmd_rl.engine.critic import Critic
+from spmd_rl.engine.memory.budget import check_budget
+from spmd_rl.engine.models import ModelLoader
+from spmd_rl.engine.updater import Updater
+from spmd_rl.models.source import ModelSource, ModelSources
+from spmd_rl.parallel.topology import Topology, Trainers
+from spmd_rl.reward.rewards import Rewards, describe_rewards
+from spmd_rl.rollout.agent.setup import EpisodeSetup
+from spmd_rl.runtime.event_loop import BackgroundLoop
+
+
+def open_models(config: Config) -> ModelSources:
+    policy = ModelSource(config.model)
+    length = policy.max_length(
+        config.data.max_prompt_length + config.data.max_response_length, config.rollout.max_model_len
+    )
+    check_budget(config.actor, length)
+    critic = policy if config.algorithm.adv_estimator == "gae" else None
+    critic = policy.companion(config.critic.model.path, "critic.model.path", length) or critic
+    teacher = policy.companion(config.distillation.teacher_path, "distillation.teacher_path", length)
+    return ModelSources(policy, critic, teacher, length)
+
+
+def task_reader(
+    config: Config, episodes: EpisodeSetup | None, is_graded: bool, is_training: bool = False
+) -> TaskReader:
+    is_distilled = is_training and config.algorithm.adv_estimator == "distillation"
+    has_grader = is_graded and "grader" in reward_weights(config.reward, config.rollout)
+    needs_truth = has_grader and not (is_distilled or config.rollout.custom_episode.path)
+    return TaskReader(
+        config.data, episodes is not None, needs_truth, episodes.interactions if episodes else (), is_graded
+    )
+
+
+def start_rewards(config: Config, topology: Topology, loop: BackgroundLoop) -> Rewards | None:
+    if not topology.takes_prompts:
+        return None
+    weights = reward_weights(config.reward, config.rollout)
+    with topology.world.status.waiting():  # a reward model may be downloaded
+        rewards = Rewards(config.reward, weights, config.model.trust_remote_code, topology.world.device)
+    loop.closers.append(rewards.close)
+    loop.run(rewards.start())
+    return rewards
+
+
+def scored_by(config: Config, data_source: str) -> str:
+    rewards = describe_rewards(config.reward, reward_weights(config.reward, config.rollout), data_source)
+    return f"the episode, or else {rewards}" if config.rollout.custom_episode.path else rewards
+
+
+def build_updater(
+    config: Config, sources: ModelSources, trainers: Trainers, estimator: AdvantageEstimator | None, total_steps: int
+) -> Updater:
+    recomputes = config.model.enable_gradient_checkpointing
+    load = ModelLoader(trainers, config.rollout.temperature, config.actor.use_torch_compile, recomputes)
+    policy = load.policy(sources.policy, config.model, config.actor.fsdp_config, config.trainer.seed)
+    reference = load.frozen(sources.policy, config.ref.fsdp_config) if loads_reference(config) else policy
+    teacher = load.frozen(sources.teacher, config.ref.fsdp_config) if sources.teacher else None
+    values = load.critic(sources.critic, config.critic.fsdp_config) if sources.critic else None
+    return Updater(
+        Actor(policy, config.actor, policy_loss(config.actor), config.algorithm.rollout_correction, config.rollout),
+        Critic(values, config.critic, config.actor.max_skipped_updates) if values else None,
+        reference if needs_reference(config) else None,
+        teacher,
+        estimator,
+        total_steps,
+        config.trainer.critic_warmup,
+        config.data.max_response_length,
+    )

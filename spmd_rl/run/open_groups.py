@@ -1,0 +1,54 @@
+"""Groups that were sampled, or begun, but not yet trained on, as a checkpoint holds them."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from spmd_rl.storage import atomic_file, read_json
+from spmd_rl.types import Group, Score, Sequence, Task, Trajectory
+
+_FOLDER = "rollouts"
+
+
+def write_open_groups(checkpoint: Path, groups: list[Group]) -> None:
+    """Writes one rank's groups as plain dicts and lists. It is a pickle, since a task's columns may be of any type."""
+    if groups:
+        with atomic_file(checkpoint / _FOLDER / f"{groups[0].draw}.pkl") as file:
+            pickle.dump(list(map(_as_dict, groups)), file)
+
+
+def read_open_groups(checkpoint: Path, share: slice, get_task: Callable[[int], Task], redraws: bool) -> list[Group]:
+    """The groups in a share of the files. With `redraws`, and in format 1, `get_task` gives each draw its task."""
+    groups = []
+    for part in sorted((checkpoint / _FOLDER).glob("*"))[share]:
+        held = map(_from_format_1, read_json(part)) if part.suffix == ".json" else pickle.loads(part.read_bytes())
+        for stored in held:
+            task = get_task(stored["draw"]) if redraws or "task" not in stored else Task(**stored["task"])
+            trajectories = list(map(_trajectory, stored["trajectories"]))
+            groups.append(Group(stored["draw"], task, stored["prompt_ids"], trajectories))
+    return groups
+
+
+def _as_dict(group: Group) -> dict[str, Any]:
+    trajectories = [
+        vars(each) | {"sequences": list(map(vars, each.sequences)), "score": vars(each.score)}
+        for each in group.trajectories
+    ]
+    return {"draw": group.draw, "task": vars(group.task), "prompt_ids": group.prompt_ids, "trajectories": trajectories}
+
+
+def _trajectory(stored: dict[str, Any]) -> Trajectory:
+    """An array that was declared after the checkpoint was written gets its fill value."""
+    sequences = [Sequence(**arrays) for arrays in stored["sequences"]]
+    return replace(Trajectory(**stored), sequences=sequences, score=Score(**stored["score"]))
+
+
+def _from_format_1(group: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has no tasks, and its samples hold only the response's tokens."""
+    for sample in group["samples"]:
+        sequence = Sequence(list(group["prompt_ids"]))
+        sequence.extend(Sequence(*map(sample.pop, ("token_ids", "mask", "log_probs", "weight_versions"))))
+        sample["sequences"] = [vars(sequence)]
+    return group | {"trajectories": group["samples"]}
