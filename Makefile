@@ -83,6 +83,9 @@ bench-learning: install ## Each example algorithm on a small task, 3 seeds; draw
 docs: install ## Write docs/config.md from the schema
 	$(BIN)/python -m tests.support.config_page > docs/config.md
 
+released-fixtures: install ## Write tests/released/ again from the release that it pins
+	$(BIN)/python tests/released/make.py
+
 .venv/installed: requirements/dev.txt
 .venv-sglang/installed: requirements/sglang-cpu.txt
 .venv-sglang-newest/installed: requirements/sglang-newest-cpu.txt

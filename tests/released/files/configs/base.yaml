@@ -1,0 +1,1 @@
+trainer: {seed: 2, total_epochs: 5}

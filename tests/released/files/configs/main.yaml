@@ -1,0 +1,2 @@
+defaults: [base, {rollout: wide}, _self_]
+trainer: {seed: 3}

@@ -1,0 +1,2 @@
+defaults: [ppo_trainer, _self_]
+hydra: {searchpath: ['file://configs/rollout']}
