@@ -1,20 +1,25 @@
-"""The gradient depends on the samples alone: not on ranks, budget, packing or prefix sharing."""
+"""The gradient depends on the trajectories alone: not on ranks, budget, packing or prefix sharing."""
+
+import itertools
 
 import pytest
 import torch
 
-from spmd_rl.types import Sample, Score
+from spmd_rl.types import Score, Trajectory
 from tests.support.gradients import (
     SHAPES,
     Rig,
     advantages_by_hand,
     aggregate,
+    make_agent_groups,
     make_groups,
     make_uneven_groups,
     plain_gradient,
     plain_terms,
     relative_error,
     rig_config,
+    sampled,
+    trained,
 )
 from tests.support.jobs import on_ranks
 from tests.support.models import ARCHITECTURES, make_model, plain_model
@@ -52,16 +57,38 @@ ALGORITHMS = {
     "distillation": f"{ESTIMATOR}distillation distillation.teacher_path={{gpt2}}",
     "lora": "model.lora_rank=4 actor.use_kl_loss=true actor.kl_loss_coef=0.3 model.enable_gradient_checkpointing=true",
 }
+AGENT_CASES = [(name, mode) for name in ALGORITHMS if name not in ("ppo, another critic", "lora") for mode in MODES]
 
 
 def algorithm_settings(name, folders):
     return [*ALGORITHMS[name].format_map(folders).split(), "data.train_batch_size=4", "actor.ppo_mini_batch_size=2"]
 
 
-def groups_with_greedy(name):
-    groups = make_groups()
+def agent_settings(name, mode, folders):
+    return [*algorithm_settings(name, folders), f"actor.loss_agg_mode={mode}"]
+
+
+def with_greedy(name, groups):
     for group in groups if "remax" in name else ():
-        group.greedy = Sample([1], score=Score(group.draw / 4))
+        group.greedy = Trajectory([sampled([*group.prompt_ids, 1], [])], score=Score(group.draw / 4))
+    return groups
+
+
+def trained_tokens_seen(rig):
+    """Numbers every token in `log_probs`. Returns the numbers that reach the loss on any rank, and the metrics."""
+    seen, objective = [], rig.updater.actor._policy_objective
+    rig.updater.actor._max_gap = float("inf")
+    rig.updater.actor._policy_objective = lambda version, micro, metrics: (
+        seen.extend(micro.arrays["log_probs"].tolist()) or objective(version, micro, metrics)
+    )
+    metrics = rig.update(numbered_agent_groups(), 4096)
+    return sorted(number for own in rig.ranks.gather(seen) for number in own), metrics
+
+
+def numbered_agent_groups():
+    groups, numbers = make_agent_groups(), itertools.count()
+    for sequence in (s for group in groups for trajectory in group.trajectories for s in trajectory.sequences):
+        sequence.log_probs = [next(numbers) for _ in sequence.token_ids]
     return groups
 
 
@@ -91,7 +118,14 @@ def measure(ranks, folders):
     results["ppo weights"] = {name: tensor.clone() for name, tensor in rig.policy.named_weights()}
     for name in ALGORITHMS:
         rigs = {budget: Rig(ranks, folders["llama"], algorithm_settings(name, folders)) for budget in (104, 4096)}
-        results[name] = [rig.gradients(groups_with_greedy(name), budget, move=move) for budget, rig in rigs.items()]
+        results[name] = [rig.gradients(with_greedy(name, make_groups()), b, move=move) for b, rig in rigs.items()]
+    for number, (name, mode) in enumerate(AGENT_CASES):
+        rig = Rig(ranks, folders["llama"], agent_settings(name, mode, folders))
+        budget = (70, 4096)[(number + number // len(MODES)) % 2]  # the first splits trajectories
+        results[name, mode] = rig.gradients(with_greedy(name, make_agent_groups()), budget, move=move)
+    rig = Rig(ranks, folders["qwen3.5"])
+    results["unpacked agents"] = rig.gradient(make_agent_groups(), 104)
+    results["agent tokens"] = trained_tokens_seen(Rig(ranks, folders["llama"]))
     return results if ranks.rank == 0 else None
 
 
@@ -147,8 +181,8 @@ def test_mini_batches_epochs_clipping_and_kl_equal_a_plain_ppo_loop(measured, fo
     for mini_batch in [groups[:2], groups[2:]] * 2:
         losses = []
         for group in mini_batch:
-            for sample, advantage in zip(group.samples, advantages_by_hand(group), strict=True):
-                new, old = plain_terms(model, group, sample)[0], plain_terms(start, group, sample)[0].detach()
+            for trajectory, advantage in zip(group.trajectories, advantages_by_hand(group), strict=True):
+                new, old = plain_terms(model, trajectory)[0], plain_terms(start, trajectory)[0].detach()
                 ratio = (new - old).exp()
                 loss = -torch.min(advantage * ratio, advantage * ratio.clamp(0.8, 1.28))
                 loss = loss.clamp(max=-3 * advantage) if advantage < 0 else loss
@@ -167,9 +201,31 @@ def test_mini_batches_epochs_clipping_and_kl_equal_a_plain_ppo_loop(measured, fo
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_each_algorithm_gives_the_gradients_of_a_plain_loop(measured, folders, name):
     expected = plain_gradients(
-        rig_config(folders["llama"], algorithm_settings(name, folders)), groups_with_greedy(name)
+        rig_config(folders["llama"], algorithm_settings(name, folders)), with_greedy(name, make_groups())
     )
     for actual in measured[name]:
         assert actual.keys() == expected.keys()
         for learner, steps in expected.items():
             assert max(relative_error(*pair) for pair in zip(actual[learner], steps, strict=True)) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "mode"), AGENT_CASES)
+def test_trajectories_of_several_sequences_give_the_gradients_of_a_plain_loop(measured, folders, name, mode):
+    config = rig_config(folders["llama"], agent_settings(name, mode, folders))
+    expected = plain_gradients(config, with_greedy(name, make_agent_groups()))
+    assert measured[name, mode].keys() == expected.keys()
+    for learner, steps in expected.items():
+        assert max(relative_error(*pair) for pair in zip(measured[name, mode][learner], steps, strict=True)) < 1e-4
+
+
+def test_several_sequences_on_a_model_that_cannot_be_packed(measured, folders):
+    assert relative_error(measured["unpacked agents"], plain_gradient(folders["qwen3.5"], make_agent_groups())) < 1e-4
+
+
+def test_each_sampled_token_is_trained_once_and_shared_history_is_computed_once(measured):
+    groups = numbered_agent_groups()
+    seen, metrics = measured["agent tokens"]
+    assert seen == [n for group in groups for each in group.trajectories for n in trained(each, "log_probs").tolist()]
+    inputs = [s.token_ids[:-1] for g in groups for each in g.trajectories for s in each.sequences if any(s.loss_mask)]
+    prefixes = {tuple(ids[:end]) for ids in inputs for end in range(1, len(ids) + 1)}
+    assert len(prefixes) <= metrics["perf/computed_tokens"] < 0.7 * sum(map(len, inputs))

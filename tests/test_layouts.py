@@ -5,15 +5,12 @@ import asyncio
 import pytest
 import torch
 
-from spmd_rl.config.load import load_config
 from spmd_rl.engine.updater import Updater
 from spmd_rl.errors import UsageError
-from spmd_rl.jobs.sft import sft
-from spmd_rl.jobs.train import train
 from spmd_rl.parallel import relay
 from spmd_rl.parallel.dims import ParallelDims
 from tests.support.gradients import Rig, make_groups, plain_gradient, plain_terms, relative_error, rig_config
-from tests.support.jobs import largest_difference, on_ranks, read_jsonl, read_samples, small_run, write_jsonl
+from tests.support.jobs import job_on, largest_difference, on_ranks, read_jsonl, read_samples, small_run, write_jsonl
 from tests.support.models import TEMPLATE, make_model, plain_log_probs, plain_model
 from tests.support.plain_algorithms import move, plain_gradients
 from tests.test_gradients import algorithm_settings
@@ -57,7 +54,7 @@ def measure_gradients(ranks, folders):
     for name, more in ALGORITHMS.items():
         rig = Rig(ranks, folders["llama"], [*algorithm_settings(name, folders), *f"{EVERYTHING} {more}".split()])
         results[name] = rig.gradients(make_groups(), 52, move=move)
-        models = filter(None, [*rig.updater.models.distinct(), rig.updater.models.reference])
+        models = filter(None, [*rig.updater.models, rig.updater.reference])
         held = (parameter.to_local() for model in models for parameter in model.model.parameters())
         with torch.no_grad():
             results[name, "bytes"] = sum(shard.untyped_storage().nbytes() for shard in held)
@@ -91,10 +88,10 @@ def run_jobs(ranks, model, digits, root):
     sent, isend = [], relay.dist.isend
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(relay.dist, "isend", lambda part, to, **k: sent.append((to, len(part))) or isend(part, to, **k))
-        train(load_config(job(model, digits, root / "race", 1, f"{PPO} {RELAY_RACE[0]}")), ranks)
+        job_on(ranks, "train", job(model, digits, root / "race", 1, f"{PPO} {RELAY_RACE[0]}"))
     for steps, layout in enumerate(RELAY_RACE[1:], 2):
-        train(load_config(job(model, digits, root / "race", steps, f"{PPO} {layout}")), ranks)
-    sft(load_config(sft_job(root, "split", EVERYTHING), "sft"), ranks)
+        job_on(ranks, "train", job(model, digits, root / "race", steps, f"{PPO} {layout}"))
+    job_on(ranks, "sft", sft_job(root, "split", EVERYTHING))
     for staleness, more in ((1, ""), (2, "algorithm.filter_groups.enable=true")):
         overlap(ranks, model, digits, root / f"overlap-{staleness}", f"rollout.max_staleness={staleness} {more}")
     return sent
@@ -118,9 +115,9 @@ def overlap(ranks, model, digits, folder, more):
     arguments = job(model, digits, folder, OVERLAP_STEPS, more)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Updater, "update", late_update)
-        train(load_config([*arguments, f"{SAMPLERS}2"]), ranks, episode)
+        job_on(ranks, "train", [*arguments, f"{SAMPLERS}2"], episode=episode)
     halfway = f"trainer.resume_from_path={folder}/checkpoints/step_3"
-    train(load_config([*arguments, f"{SAMPLERS}1", halfway]), ranks, episode)
+    job_on(ranks, "train", [*arguments, f"{SAMPLERS}1", halfway], episode=episode)
 
 
 def everything(ranks, folders, digits, root):
@@ -240,10 +237,11 @@ def test_train_refuses_too_few_ranks_before_it_writes_and_check_does_not(here, m
 
 def test_stale_tokens_are_checked_too_with_more_room(ranks, model):
     groups = make_groups()
-    for sample in (sample for group in groups for sample in group.samples):
-        sample.weight_versions = [0] * len(sample.token_ids)
-    lone, group = groups[0].samples[0], groups[0]  # its one token is fresh and exact, which must not decide
-    lone.weight_versions, lone.log_probs = [1], plain_terms(plain_model(model), group, lone)[0].tolist()
+    for [sequence] in (trajectory.sequences for group in groups for trajectory in group.trajectories):
+        sequence.weight_version = [0] * len(sequence)
+    lone = groups[0].trajectories[0]  # its one token is fresh and exact, which must not decide
+    lone.sequences[0].weight_version[-1] = 1
+    lone.sequences[0].log_probs[-1] = plain_terms(plain_model(model), lone)[0].item()
     gap = Rig(ranks, model).update(groups, 4096)["rollout/stale_logprob_gap"]
     Rig(ranks, model, [f"rollout.max_logprob_gap={gap / 1.9}", "rollout.max_staleness=1"]).update(groups, 4096)
     with pytest.raises(RuntimeError, match=r"differ from the sampler's.*count with 1/2"):

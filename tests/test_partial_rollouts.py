@@ -1,15 +1,12 @@
 """`rollout.max_staleness` above 0, and ranks that take prompts as they have room."""
 
 import asyncio
-import json
+import pickle
 
 import pytest
 
-from spmd_rl.config.load import load_config
 from spmd_rl.errors import Stopped
-from spmd_rl.jobs.train import train
-from spmd_rl.runtime.status import status
-from tests.support.jobs import on_ranks, read_jsonl, small_run, steps_logged
+from tests.support.jobs import job_on, on_ranks, read_jsonl, small_run, steps_logged
 from tests.support.models import plain_log_probs, plain_model
 
 STEPS, LONG = 8, 400
@@ -37,7 +34,7 @@ def trained_samples(folder):
 
 
 def train_on_ranks(ranks, arguments):
-    train(load_config(arguments), ranks, some_draws_are_long)
+    job_on(ranks, "train", arguments, episode=some_draws_are_long)
 
 
 def test_long_answers_are_carried_with_their_log_probs(model, digits, tmp_path):
@@ -60,19 +57,23 @@ def test_long_answers_are_carried_with_their_log_probs(model, digits, tmp_path):
 def test_open_groups_are_in_the_checkpoint_and_resume_on_other_ranks(model, digits, here, tmp_path):
     async def stopping(episode):
         if episode.draw == 9:
-            status.stop_requested.set()
+            episode._gate.status.stop_requested.set()
         await some_draws_are_long(episode)
 
     with pytest.raises(Stopped):
         here("train", *settings(model, digits, tmp_path), episode=stopping)
     [part] = (tmp_path / "checkpoints/step_1/rollouts").iterdir()
-    saved = json.loads(part.read_text())
-    assert len(saved) == 4 and any(s["token_ids"] and not s["finish_reason"] for g in saved for s in g["samples"])
+    saved = pickle.loads(part.read_bytes())
+    unfinished = [
+        each["sequences"][0] for group in saved for each in group["trajectories"] if not each["finish_reason"]
+    ]
+    assert len(saved) == 4 and any(1 in sequence["loss_mask"] for sequence in unfinished)
     on_ranks(2, train_on_ranks, settings(model, digits, tmp_path))
     samples = trained_samples(tmp_path)
     for group in saved:
-        for before, after in zip(group["samples"], (s for s in samples if s["uid"] == group["draw"]), strict=True):
-            assert after["response_ids"][: len(before["token_ids"])] == before["token_ids"]
+        for before, after in zip(group["trajectories"], (s for s in samples if s["uid"] == group["draw"]), strict=True):
+            begun = before["sequences"][0]["token_ids"]
+            assert (after["prompt_ids"] + after["response_ids"])[: len(begun)] == begun
 
 
 def count_with_a_slow_rank(ranks, arguments):
@@ -83,7 +84,7 @@ def count_with_a_slow_rank(ranks, arguments):
         await asyncio.sleep(3 * ranks.rank)
         await episode.generate()
 
-    train(load_config(arguments), ranks, episode)
+    job_on(ranks, "train", arguments, episode=episode)
     return len(taken)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 PLACES = {
     "rollout": "spmd_rl.rollout.backends.hf.engine:_decode",
     "reward": "spmd_rl.reward.scorer:Scorer.score",
-    "backward": "spmd_rl.engine.learner:Learner._forward_backward",
+    "backward": "spmd_rl.engine.learner:Learner._backward",
     "optimizer": "spmd_rl.engine.optimizer:Optimizer.step",
     "shard": "torch.distributed.checkpoint.filesystem:_write_files_from_queue",
     "validation": "spmd_rl.jobs.train:validate",

@@ -1,28 +1,31 @@
 """One optimizer step's gradient, from our trainer on real ranks and from plain transformers."""
 
+import copy
 import random
 from functools import partial
 
 import torch
-from spmd_rl.jobs.experience import add_advantages, to_batch
 
-from spmd_rl.algorithms.choice import Algorithm
+from spmd_rl.algorithms.choice import skips_zero_advantages
+from spmd_rl.algorithms.estimator import AdvantageEstimator
 from spmd_rl.balance.distribute import Balancer
 from spmd_rl.balance.workload import Workload
+from spmd_rl.columns import to_batch
 from spmd_rl.config.load import load_config
-from spmd_rl.engine.models import Sources
-from spmd_rl.engine.updater import Updater
-from spmd_rl.models.source import ModelSource
+from spmd_rl.jobs.parts import build_updater, open_models
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.topology import Topology
-from spmd_rl.rollout.collector import Rollout
-from spmd_rl.types import Group, Sample, Score, Task
+from spmd_rl.types import Group, Score, Sequence, Task, Trajectory
 from tests.support.models import VOCAB_SIZE, plain_log_probs, plain_model
 
 MAX_RESPONSE = 90
 TEMPERATURE = 0.8
 # (prompt length, response lengths) per group
 SHAPES = ((9, (1, 2, 3)), (1, (5, 12)), (14, (40, 90, 7, 7)), (4, (6,)))
+
+
+def sampled(token_ids, loss_mask):
+    return Sequence(token_ids, loss_mask, [-4.0] * len(token_ids), [1] * len(token_ids))
 
 
 def make_groups(shapes=SHAPES, seed=0):
@@ -32,33 +35,59 @@ def make_groups(shapes=SHAPES, seed=0):
     def tokens(count):
         return [rng.randrange(VOCAB_SIZE) for _ in range(count)]
 
-    def sample(count):
-        mask = [int(not 10 <= place < 15) for place in range(count)]
-        return Sample(tokens(count), mask, [-4.0] * count, [1] * count, score=Score(rng.random()))
+    def trajectory(prompt, count):
+        mask = [0] * len(prompt) + [int(not 10 <= place < 15) for place in range(count)]
+        return Trajectory([sampled(prompt + tokens(count), mask)], score=Score(rng.random()))
 
+    prompts = [tokens(length) for length, _ in shapes]
     return [
-        Group(draw, Task(draw, [], tokens(length), "", None, {}), [sample(count) for count in counts])
-        for draw, (length, counts) in enumerate(shapes)
+        Group(draw, Task([]), prompt, [trajectory(prompt, count) for count in counts])
+        for draw, (prompt, (_, counts)) in enumerate(zip(prompts, shapes, strict=True))
     ]
+
+
+def make_agent_groups():
+    """Trajectories of several sequences. Each later one keeps all, a part or none of the history before it."""
+    rng = random.Random(1)
+    groups = make_groups(((9, (4, 2, 20)), (1, (5, 12)), (14, (30, 6, 7, 7)), (4, (6,))))
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    plans = ["grow grow", "", "cut fresh", "retry", "fresh silent grow", "cut cut grow", "same", "", "silent", "cut"]
+    for trajectory, plan in zip(trajectories, plans, strict=True):
+        for move in plan.split():
+            last = trajectory.sequences[-1]
+            first_sampled = [*last.loss_mask, 1].index(1)
+            kept = {"cut": len(last) - 2, "fresh": 0, "retry": first_sampled}.get(move, len(last))
+            context = last.token_ids[:kept] + [rng.randrange(VOCAB_SIZE) for _ in range(2 * (move != "retry"))]
+            turn = [rng.randrange(VOCAB_SIZE) for _ in range(0 if move == "silent" else rng.randint(1, 8))]
+            following = sampled(context + turn, [0] * len(context) + [1] * len(turn))
+            trajectory.sequences.append(copy.deepcopy(last) if move == "same" else following)
+    return groups
 
 
 def make_uneven_groups():
     """The first group's rewards are equal, and the third's tokens were begun by earlier weights."""
     groups = make_groups()
-    for sample in groups[0].samples:
-        sample.score = Score(0.5)
-    for sample in groups[2].samples:
-        sample.weight_versions[:20] = [0] * len(sample.weight_versions[:20])
+    for trajectory in groups[0].trajectories:
+        trajectory.score = Score(0.5)
+    for trajectory in groups[2].trajectories:
+        versions = trajectory.sequences[0].weight_version
+        versions[:34] = [0] * len(versions[:34])
     return groups
 
 
+def trained(trajectory, array):
+    """That array's values at the trajectory's trained tokens."""
+    pairs = (zip(getattr(each, array), each.loss_mask, strict=True) for each in trajectory.sequences)
+    return torch.tensor([value for pair in pairs for value, is_trained in pair if is_trained])
+
+
 def advantages_by_hand(group):
-    scores = torch.tensor([sample.score.value for sample in group.samples])
+    scores = torch.tensor([trajectory.score.value for trajectory in group.trajectories])
     return scores / (1 + 1e-6) if len(scores) == 1 else (scores - scores.mean()) / (scores.std() + 1e-6)
 
 
 def aggregate(losses, mode):
-    """`losses` has a tensor of trained tokens' losses per sequence."""
+    """`losses` has a tensor of trained tokens' losses per trajectory."""
     total = sum(each.sum() for each in losses)
     return {
         "token-mean": total / sum(map(len, losses)),
@@ -68,20 +97,20 @@ def aggregate(losses, mode):
     }[mode]
 
 
-def plain_terms(model, group, sample):
-    """(log-probs, entropies) of a sample's trained tokens."""
-    everything = plain_log_probs(model, group.prompt.token_ids, sample.token_ids, TEMPERATURE)
-    mask = torch.tensor(sample.mask, dtype=torch.bool)
-    chosen = everything[range(len(everything)), sample.token_ids]
-    return chosen[mask], -(everything.exp() * everything).sum(-1)[mask]
+def plain_terms(model, trajectory):
+    """(log-probs, entropies) of a trajectory's trained tokens, from one plain pass over each sequence."""
+    passes = [plain_log_probs(model, s.token_ids[:1], s.token_ids[1:], TEMPERATURE) for s in trajectory.sequences]
+    everything = torch.cat(passes)[torch.tensor([m for s in trajectory.sequences for m in s.loss_mask[1:]]) == 1]
+    chosen = everything[range(len(everything)), trained(trajectory, "token_ids")]
+    return chosen, -(everything.exp() * everything).sum(-1)
 
 
 def plain_gradient(folder, groups, mode="token-mean", entropy_coeff=0.0):
     model, losses = plain_model(folder), []
     for group in groups:
-        for sample, advantage in zip(group.samples, advantages_by_hand(group), strict=True):
-            log_probs, entropy = plain_terms(model, group, sample)
-            is_stale = (torch.tensor(sample.weight_versions) == 0)[torch.tensor(sample.mask) == 1]
+        for trajectory, advantage in zip(group.trajectories, advantages_by_hand(group), strict=True):
+            log_probs, entropy = plain_terms(model, trajectory)
+            is_stale = trained(trajectory, "weight_version") == 0
             correction = torch.where(is_stale, (log_probs.detach() + 4).exp().clamp(max=2), 1)
             losses.append(-advantage * correction * log_probs - entropy_coeff * entropy)
     aggregate(losses, mode).backward()
@@ -90,6 +119,7 @@ def plain_gradient(folder, groups, mode="token-mean", entropy_coeff=0.0):
 
 def rig_config(folder, settings):
     common = [f"rollout.temperature={TEMPERATURE}", f"data.max_response_length={MAX_RESPONSE}", "actor.optim.lr=0"]
+    common += ["data.max_prompt_length=14"]
     return load_config(
         [f"model.path={folder}", "data.train_files=x", "rollout.max_logprob_gap=100", *common, *settings]
     )
@@ -99,24 +129,28 @@ class Rig:
     """The training loop's own stages, from scored groups to the update."""
 
     def __init__(self, ranks, folder, settings=()):
-        self.config, self.ranks = rig_config(folder, settings), ranks
-        source, self.algorithm = ModelSource(self.config.model), Algorithm(self.config)
-        self.workload, self.layout = Workload.of_model(source.text_config), ParallelDims.of(self.config, ranks.size)
+        self.config = config = rig_config(folder, settings)
+        self.ranks = ranks
+        sources = open_models(config)
+        self.estimator = AdvantageEstimator(config.algorithm, config.reward.overlong_buffer, lambda _: MAX_RESPONSE)
+        self.workload = Workload.of_model(sources.policy.spec)
+        self.dims = ParallelDims.of(config.rollout, config.actor, ranks.size)
         self.updater = None  # as on a rank that only samples
-        if trainers := Topology(ranks, self.layout).trainers:
-            self.updater = Updater(self.config, Sources.of(self.config, source, 104), self.algorithm, 1, trainers)
+        if trainers := Topology(ranks, self.dims).trainers:
+            self.updater = build_updater(config, sources, trainers, self.estimator, total_steps=2)
             self.policy = self.updater.policy
 
     def update(self, groups, budget, share_prefix=True):
-        own = [group for group in groups if group.draw % self.ranks.size == self.ranks.rank]
-        batch = add_advantages(
-            to_batch(Rollout(own, [g.draw for g in groups], 1, {}), self.config, 104), self.algorithm
-        )
-        packs = self.ranks.on_first(lambda: self.updater.models.packs)
-        mini_batches = Balancer(self.ranks, self.layout, self.workload, budget, share_prefix, not packs).distribute(
-            batch
-        )
-        self.metrics = self.updater and self.updater.update(mini_batches, 1)
+        """The second step of a run, so that tokens of weight version 1 are fresh."""
+        config = self.config
+        config.actor.share_prefix = share_prefix
+        own = self.estimator.per_trajectory(groups[self.ranks.rank :: self.ranks.size])
+        size = config.actor.ppo_mini_batch_size or len(groups)
+        batch = to_batch(own, [g.draw for g in groups], size, skips_zero_advantages(config.algorithm, config.actor))
+        packs = self.ranks.on_first(lambda: not any(model.packing_obstacle for model in self.updater.models))
+        balancer = Balancer(self.ranks, self.dims, self.workload, lambda: budget, share_prefix, packs)
+        mini_batches = balancer.distribute(batch)
+        self.metrics = self.updater and self.updater.update(mini_batches, 2)
         return self.metrics
 
     def gradient(self, *arguments, **options):

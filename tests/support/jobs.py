@@ -1,6 +1,7 @@
 """Starts the real command line, alone or under torchrun, and reads what it wrote."""
 
 import contextlib
+import importlib
 import json
 import os
 import pickle
@@ -111,6 +112,16 @@ def on_ranks(count, function, *arguments):
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
 
 
+def job_on(ranks, command, arguments, **options):
+    """Runs `train` or `sft` on ranks that are there already, inside `on_ranks`."""
+    from spmd_rl.config.load import load_config
+    from spmd_rl.runtime.event_loop import BackgroundLoop
+
+    job = getattr(importlib.import_module(f"spmd_rl.jobs.{command}"), command)
+    with contextlib.closing(BackgroundLoop(ranks.device)) as loop:
+        job(load_config(arguments, command), ranks, loop, **options)
+
+
 def read_samples(path):
     """Without the sampler's log-probs, whose rounding depends on the ranks."""
     return [{name: value for name, value in row.items() if name != "log_probs"} for row in read_jsonl(path)]
@@ -142,6 +153,7 @@ def largest_difference(folder, other):
 
 def stopping_at(draw):
     """An episode that asks for a stop when that draw comes up."""
+
     async def episode(episode):
         if episode.draw == draw:
             episode._gate.status.stop_requested.set()

@@ -45,6 +45,7 @@ ARCHITECTURES = {
         },
     ),
     "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0}),
+    "hyperclovax": ("hyperclovax", {"logits_scaling": 0.4}),
     "gpt2": ("gpt2", {}),
     "gpt2-untied": ("gpt2", {"tie_word_embeddings": False}),
     "qwen3.5": (

@@ -14,17 +14,27 @@ def move(weights):
         weight.mul_(1.02).add_(0.004)
 
 
-class Sequence:
-    def __init__(self, group, sample):
-        self.group, self.sample = group, sample
+class Episode:
+    """A trajectory as one run of trained tokens, whatever sequences they are in."""
+
+    def __init__(self, group, trajectory):
+        self.group, self.trajectory = group, trajectory
+        first, *later = trajectory.sequences
+        self.counts = [sum(each.loss_mask) for each in trajectory.sequences if any(each.loss_mask)]
+        self.length = len(first.token_ids) - len(group.prompt_ids) + sum(sum(each.loss_mask) for each in later)
 
     def terms(self, model):
-        return plain_terms(model, self.group, self.sample)
+        return plain_terms(model, self.trajectory)
 
     def values(self, critic):
-        prompt, response = self.group.prompt.token_ids, self.sample.token_ids
-        hidden = critic.model(torch.tensor([prompt + response]))[0][0, len(prompt) - 1 : -1]
-        return critic.lm_head(hidden)[torch.tensor(self.sample.mask) == 1, 0]
+        hidden = [
+            critic.model(torch.tensor([each.token_ids]))[0][0, :-1][torch.tensor(each.loss_mask[1:]) == 1]
+            for each in self.trajectory.sequences
+        ]
+        return critic.lm_head(torch.cat(hidden))[:, 0]
+
+    def per_sequence(self, reduce, values):
+        return torch.cat([reduce(part).expand(len(part)) for part in values.split(self.counts)])
 
 
 def plain_gradients(config, groups):
@@ -36,13 +46,13 @@ def plain_gradients(config, groups):
     trained = {name: {n: p for n, p in model.named_parameters() if p.requires_grad} for name, model in models.items()}
     for parameters in trained.values():
         move(parameters.values())
-    sequences = [Sequence(group, sample) for group in groups for sample in group.samples]
-    _add_advantages(config, sequences, models)
+    episodes = [Episode(group, each) for group in groups for each in group.trajectories]
+    _add_advantages(config, episodes, models)
     found = {name: [] for name in models}
     for draws in ((0, 1), (2, 3)):
         for name, model in models.items():
             loss = _actor_loss if name == "actor" else _critic_loss
-            loss(config, model, [each for each in sequences if each.group.draw in draws]).backward()
+            loss(config, model, [each for each in episodes if each.group.draw in draws]).backward()
             found[name].append({n: p.grad for n, p in trained[name].items()})
             model.zero_grad()
             move(trained[name].values())
@@ -50,21 +60,21 @@ def plain_gradients(config, groups):
 
 
 @torch.no_grad()
-def _add_advantages(config, sequences, models):
+def _add_advantages(config, episodes, models):
     settings, start, buffer = config.algorithm, plain_model(config.model.path), config.reward.overlong_buffer.len
-    for each in sequences:
+    for each in episodes:
         each.old, each.reference = each.terms(models["actor"])[0], each.terms(start)[0]
         kl = _kl(each.old, each.reference, settings.kl_penalty) * settings.use_kl_in_reward
         each.rewards = -settings.kl_ctrl.kl_coef * kl
-        each.rewards[-1] += each.sample.score.value
+        each.rewards[-1] += each.trajectory.score.value
         if buffer:
-            each.rewards[-1] -= max(0, len(each.sample.token_ids) - (MAX_RESPONSE - buffer)) / buffer
-    for each in sequences:
-        peers = [other for other in sequences if other.group is each.group]
+            each.rewards[-1] -= max(0, each.length - (MAX_RESPONSE - buffer)) / buffer
+    for each in episodes:
+        peers = [other for other in episodes if other.group is each.group]
         each.advantages = torch.ones_like(each.old) * _advantage(config, each, peers, models)
     if settings.adv_estimator.startswith(("gae", "reinforce")):
-        everything = torch.cat([each.advantages for each in sequences])
-        for each in sequences:
+        everything = torch.cat([each.advantages for each in episodes])
+        for each in episodes:
             each.advantages = (each.advantages - everything.mean()) / (everything.var() + 1e-8).sqrt()
 
 
@@ -104,21 +114,26 @@ def _kl(log_probs, reference, kind):
     return difference if kind == "kl" else ((-difference).exp() + difference - 1).clamp(max=10)
 
 
-def _actor_loss(config, model, sequences):
+def _actor_loss(config, model, episodes):
     actor, level = config.actor, config.algorithm.rollout_correction.rollout_is
     policy, others = [], []
-    for each in sequences:
+    for each in episodes:
         new, entropy = each.terms(model)
         log_ratio = each.old + 4  # every sampled log-prob is -4
-        weight = {None: 1, "token": log_ratio.exp().clamp(max=2), "sequence": log_ratio.sum().exp().clamp(max=2)}
-        policy.append(_policy_loss(actor, new, each.old, each.advantages) * weight[level])
+        weight = {
+            None: 1,
+            "token": log_ratio.exp().clamp(max=2),
+            "sequence": each.per_sequence(torch.sum, log_ratio).exp().clamp(max=2),
+        }
+        policy.append(_policy_loss(actor, new, each) * weight[level])
         kl = _kl(new, each.reference, actor.kl_loss_type) * actor.use_kl_loss
         others.append(actor.kl_loss_coef * kl - actor.entropy_coeff * entropy)
     policy_mode = "seq-mean-token-mean" if actor.policy_loss.loss_mode == "sapo" else actor.loss_agg_mode
     return aggregate(policy, policy_mode) + aggregate(others, actor.loss_agg_mode)
 
 
-def _policy_loss(actor, new, old, advantages):
+def _policy_loss(actor, new, each):
+    old, advantages = each.old, each.advantages
     ratio, bounds = (new - old).exp(), (1 - actor.clip_ratio_low, 1 + actor.clip_ratio_high)
     match actor.policy_loss.loss_mode:
         case "cispo":
@@ -127,15 +142,15 @@ def _policy_loss(actor, new, old, advantages):
             tau = 1.05 - 0.05 * (advantages > 0)
             return -advantages * 4 / tau / (1 + (tau - tau * ratio).exp())
         case "gspo":  # the paper's form, which has the same gradient where a sequence has one advantage
-            ratio = (new - old).mean().exp()
+            ratio = each.per_sequence(torch.mean, new - old).exp()
             return -torch.min(advantages * ratio, advantages * ratio.clamp(*bounds))
     gain = torch.min(advantages * ratio, advantages * ratio.clamp(*bounds))
     return -torch.where(advantages < 0, torch.max(gain, 3 * advantages), gain)
 
 
-def _critic_loss(config, model, sequences):
+def _critic_loss(config, model, episodes):
     losses, clip = [], config.critic.cliprange_value
-    for each in sequences:
+    for each in episodes:
         values = each.values(model)
         near = each.old_values + (values - each.old_values).clamp(-clip, clip)
         losses.append(torch.max((values - each.returns) ** 2, (near - each.returns) ** 2) / 2)
