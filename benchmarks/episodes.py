@@ -39,10 +39,9 @@ def always_calls(text: str, schemas: list[Any]) -> list[dict[str, Any]]:
 
 
 def main(settings: list[str]) -> None:
-    from spmd_rl.parallel.rendezvous import join
     from tests.support.models import make_model
 
-    rng, ranks = random.Random(0), join()
+    rng = random.Random(0)
     waits = [[rng.uniform(0.1, 1) for _ in range(TURNS - 1)] for _ in range(EPISODES)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -51,17 +50,14 @@ def main(settings: list[str]) -> None:
         )
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         make_model(folder / "model", template=TEMPLATE)
-        _, engine, total = (_rollout_seconds(folder, scale, ranks, settings) for scale in (0, 0, 1))
+        _, engine, total = (_rollout_seconds(folder, scale, settings) for scale in (0, 0, 1))
     longest = max(map(sum, waits))
     print(f"rollout {total:.2f} s; engine {engine:.2f} s; longest episode's tools {longest:.2f} s")
     print(f"rollout / (engine + longest) = {total / (engine + longest):.2f}")
 
 
-def _rollout_seconds(folder: Path, scale: int, ranks: Any, settings: list[str]) -> float:
-    from spmd_rl.jobs.generate import generate
-
-    from spmd_rl.config.load import load_config
-    from spmd_rl.runtime.status import status
+def _rollout_seconds(folder: Path, scale: int, settings: list[str]) -> float:
+    from spmd_rl.jobs.launch import launch
 
     tool = {
         "class_name": f"{__spec__.name}.Waiting",
@@ -73,8 +69,14 @@ def _rollout_seconds(folder: Path, scale: int, ranks: Any, settings: list[str]) 
     own = [f"model.path={folder}/model", f"data.path={folder}/rows.jsonl", f"data.output_path={folder}/{scale}.jsonl"]
     own += [f"rollout.multi_turn={{{turns}, max_assistant_turns: {TURNS}, tokenization_sanity_check_mode: disable}}"]
     own += ["data.overwrite=true", f"rollout.max_num_seqs={EPISODES}", f"rollout.stop_token_ids={list(range(5, 25))}"]
-    generate(load_config([*own, *settings], "generate"), ranks)
-    return status.take_timings()["timing_s/gen"]
+    return launch("generate", [*own, *settings], job=_timed_generate)
+
+
+def _timed_generate(config: Any, ranks: Any, loop: Any) -> float:
+    from spmd_rl.jobs.offline import generate
+
+    generate(config, ranks, loop)
+    return ranks.status.take_timings()["timing_s/gen"]
 
 
 if __name__ == "__main__":

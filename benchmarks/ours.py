@@ -31,39 +31,45 @@ FIGURES = {
 
 
 def measure(cases: list[str], steps: int, folder: Path, settings: list[str]) -> None:
+    """Records the case's figures and ends the process, as a command does."""
+    from spmd_rl.cli import _exit
     from spmd_rl.jobs.launch import launch
 
     [name] = cases
-    case, prompts = CASES[name], folder / "prompts.jsonl"
+    case = CASES[name]
+    prompts = folder / "prompts.jsonl"
     case.workload.write_prompts(prompts)
     own = [f"model.path={folder / case.shape}", *case.workload.settings()]
     if name == "generate":
         own += [f"data.path={prompts}", f"data.output_path={folder / 'run/out.parquet'}"]
-        launch("generate", [*own, *settings], partial(_generate, folder))
+        launch("generate", [*own, *settings], job=partial(_generate, folder), exit=_exit)
     own += [f"data.train_files={prompts}", f"data.train_batch_size={case.workload.prompts}", "trainer.save_freq=-1"]
     own += [f"reward.custom_reward_function.path={workloads.__file__}", f"trainer.default_local_dir={folder / 'run'}"]
     own += [f"trainer.total_training_steps={steps + case.unsteady_steps}", *case.settings]
-    own += [f"trainer.save_freq={steps}", f"trainer.profile_steps={steps + 1}"] * case.is_inspected
-    launch("train", [*own, *settings], partial(_train, name, steps, folder))
+    if case.is_inspected:
+        own += [f"trainer.save_freq={steps}", f"trainer.profile_steps={steps + 1}"]
+    launch("train", [*own, *settings], job=partial(_train, name, steps, folder), exit=_exit)
 
 
-def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any) -> None:
+def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any, loop: Any) -> None:
     from spmd_rl.engine.memory.estimate import Memory
+    from spmd_rl.jobs.parts import open_models
     from spmd_rl.jobs.train import train
-    from spmd_rl.run.recorder import Recorder
+    from spmd_rl.run.state import RunState
 
-    workload, while_sampling = CASES[name].workload, []
+    workload = CASES[name].workload
+    while_sampling = []
 
     async def episode(episode: Any) -> None:
         await workload.episode(episode)
         if episode.draw % workload.prompts == episode.index == 0:
             while_sampling.append(card_gib()[0])
 
-    with card_peak_gib() as peak, mock.patch.object(Recorder, "finish"):  # nobody wants the model
-        train(config, ranks, episode)
+    with card_peak_gib() as peak, mock.patch.object(RunState, "export"):  # nobody wants the model
+        train(config, ranks, loop, episode)
         rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
         figures = medians(list(map(_step_figures, rows[:steps]))) | {"peak_gib": peak()}
-    estimate = Memory(config, card_gib()[1]).estimate(config, gpus=1)
+    estimate = Memory(config, open_models(config), card_gib()[1]).estimate(config, gpus=1)
     figures |= {"sampling_gib": max(while_sampling), "estimate": asdict(estimate)}
     if CASES[name].is_inspected:
         figures["save_stalls_s"] = [row[_STALL] for row in rows if _STALL in row]
@@ -76,12 +82,10 @@ def _step_figures(row: dict[str, float]) -> dict[str, float]:
     return figures | {"hand_over_s": row.get("timing_s/sleep", 0) + row["timing_s/update_weights"]}
 
 
-def _generate(folder: Path, config: Any, ranks: Any) -> None:
+def _generate(folder: Path, config: Any, ranks: Any, loop: Any) -> None:
     """Counts everything after the engine's start: tokenising, sampling, decoding, the journal and the output."""
-    from spmd_rl.jobs.generate import generate
+    from spmd_rl.jobs.offline import generate
 
-    from spmd_rl.runtime.status import status
-
-    generate(config, ranks, CASES["generate"].workload.episode)
-    timings = status.take_timings()
+    generate(config, ranks, loop, CASES["generate"].workload.episode)
+    timings = ranks.status.take_timings()
     record(folder, "ours", "generate", {"rollout_s": timings["timing_s/gen"] + timings["timing_s/write_output"]})

@@ -12,10 +12,12 @@ from transformers import Qwen2Config
 from benchmarks.workloads import SAMPLES, SHAPES
 from spmd_rl.balance.plan import plan_ranks
 from spmd_rl.balance.workload import Workload
+from spmd_rl.models.spec import ModelSpec
+from spmd_rl.types import TOKEN_ARRAYS
 
 RANK_COUNTS = (8, 64, 512, 1024)
 _BUDGET = 16384
-_PROMPT_BYTES, _RESPONSE_BYTES = 4, 10  # an id; an id, a log-prob and two flags
+_TOKEN_BYTES = sum(np.dtype(array["dtype"]).itemsize for array in TOKEN_ARRAYS.values())
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,24 @@ class Outcome:
 
 
 def simulate(ranks: int, sequences_per_rank: int, seed: int) -> Outcome:
-    rng, groups = np.random.default_rng(seed), np.arange(ranks * sequences_per_rank) // SAMPLES
+    rng = np.random.default_rng(seed)
+    groups = np.arange(ranks * sequences_per_rank) // SAMPLES
     prompts = rng.integers(50, 1000, groups[-1] + 1)[groups]
     responses = rng.lognormal(np.log(512), 0.9, len(groups)).clip(8, 8192).astype(int)
-    workload, start = Workload.of_model(Qwen2Config(**SHAPES["7b"])), time.perf_counter()
-    plan = plan_ranks(groups, prompts, responses, ranks, _BUDGET, workload)
-    seconds, rank_of_sample = time.perf_counter() - start, plan.rank_of_unit[plan.unit_of_row]
+    lengths = prompts + responses - 1  # the last token is only a target
+    shared = np.where(np.diff(groups, prepend=-1) == 0, prompts, 0)
+    workload = Workload.of_model(ModelSpec.of(Qwen2Config(**SHAPES["7b"])))
+    start = time.perf_counter()
+    plan = plan_ranks(groups, lengths, shared, ranks, _BUDGET, workload)
+    seconds = time.perf_counter() - start
+    rank_of_row = plan.rank_of_unit[plan.unit_of_row]
 
-    prompt_costs, costs = workload.cost(prompts - 1), workload.cost(responses, prompts - 1)
+    prompt_costs = workload.cost(prompts)
+    costs = workload.cost(responses - 1, prompts)
     bound = max((prompt_costs[::SAMPLES].sum() + costs.sum()) / ranks, (prompt_costs + costs).max())
     starts_unit = np.diff(plan.unit_of_row, prepend=-1) > 0
-    loads = np.bincount(rank_of_sample, prompt_costs * starts_unit + costs, ranks)
-    received = np.bincount(rank_of_sample, _PROMPT_BYTES * prompts * starts_unit + _RESPONSE_BYTES * responses, ranks)
+    loads = np.bincount(rank_of_row, prompt_costs * starts_unit + costs, ranks)
+    received = np.bincount(rank_of_row, _TOKEN_BYTES * (prompts + responses), ranks)  # a row has its own prompt
     return Outcome(loads.max() / bound - 1, received.mean(), received.max(), seconds)
 
 

@@ -1,7 +1,9 @@
 """What every engine must do, checked against plain transformers."""
 
 import asyncio
+import math
 import os
+from contextlib import closing
 from dataclasses import replace
 from importlib import metadata
 
@@ -12,12 +14,15 @@ from spmd_rl.config.load import load_config
 from spmd_rl.errors import RunError
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.dims import ParallelDims
+from spmd_rl.parallel.rendezvous import join
 from spmd_rl.parallel.topology import Topology
 from spmd_rl.rollout.backends.choice import start_engine
 from spmd_rl.rollout.backends.protocol import EngineLimits, Request, SamplingParams
 from spmd_rl.rollout.gate import Gate
 from spmd_rl.rollout.weight_sync import WeightSync
+from spmd_rl.runtime.cleanup import leaving_nothing_behind
 from spmd_rl.runtime.event_loop import BackgroundLoop
+from spmd_rl.runtime.status import Status
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import weights
 from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
@@ -50,6 +55,8 @@ class Harness:
         alone = replace(ranks, device=self.device)
         self.nccl_before = nccl_settings()
         self.engine = self.loop.run(start_engine(rollout.name, rollout, self.source, alone, limits, 0, False))
+        self.loop.closers.append(self.engine.close)
+        self.status = ranks.status
         self.weight_sync = WeightSync(self.engine, self.loop, rollout, Topology(alone, ParallelDims(1)))
 
     def weights(self, which):
@@ -70,16 +77,18 @@ class Harness:
 
     @torch.no_grad()
     def assert_sampled_from(self, which, completion, temperature=1.0, prompt=PROMPT):
-        everything = plain_log_probs(self.models[which], prompt, completion.token_ids, temperature)
-        expected = everything[range(len(everything)), completion.token_ids].tolist()
-        assert completion.log_probs == pytest.approx(expected, abs=self.tolerance / temperature)
+        everything = plain_log_probs(self.models[which], prompt, completion.tokens.token_ids, temperature)
+        expected = everything[range(len(everything)), completion.tokens.token_ids].tolist()
+        assert completion.tokens.log_probs == pytest.approx(expected, abs=self.tolerance / temperature)
         return everything
 
     def assert_greedy(self, which, completion, prompt=PROMPT):
         best = self.assert_sampled_from(which, completion, prompt=prompt).max(-1).values
-        assert completion.log_probs == pytest.approx(best.tolist(), abs=self.tolerance)
+        assert completion.tokens.log_probs == pytest.approx(best.tolist(), abs=self.tolerance)
         if self.is_exact:
-            assert completion.token_ids == plain_greedy(self.models[which], prompt, len(completion.token_ids))
+            assert completion.tokens.token_ids == plain_greedy(
+                self.models[which], prompt, len(completion.tokens.token_ids)
+            )
 
 
 @pytest.fixture(
@@ -91,11 +100,14 @@ class Harness:
         pytest.param((SGLANG_ON_GPU, "cuda:0"), id="sglang-gpu", marks=pytest.mark.gpu),
     ],
 )
-def started(request, ranks, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param[0] is SGLANG_ON_CPU:  # so that the scheduler samples with the GPU's kernel
-            patch.setenv("TRITON_INTERPRET", "1")
-        return Harness(ranks, tmp_path_factory.mktemp("engine"), *request.param)
+def started(request, tmp_path_factory):
+    with leaving_nothing_behind(), join(Status(), collective_timeout=600) as ranks:
+        with pytest.MonkeyPatch.context() as patch:
+            if request.param[0] is SGLANG_ON_CPU:  # so that the scheduler samples with the GPU's kernel
+                patch.setenv("TRITON_INTERPRET", "1")
+            harness = Harness(ranks, tmp_path_factory.mktemp("engine"), *request.param)
+        with closing(harness.loop):
+            yield harness
 
 
 @pytest.fixture
@@ -111,7 +123,7 @@ def test_nccls_settings_stay_those_of_a_rank_without_an_engine(started):
 def test_greedy_output_equals_transformers_for_prompts_of_mixed_lengths(harness):
     prompts = [PROMPT[:length] for length in (1, 3, 7, 7)]
     completions = harness.many([Request(prompt, 5 + 4 * n, GREEDY, 0) for n, prompt in enumerate(prompts)])
-    assert [(len(c.token_ids), c.finish_reason) for c in completions] == [(n, "length") for n in (5, 9, 13, 17)]
+    assert [(len(c.tokens.token_ids), c.finish_reason) for c in completions] == [(n, "length") for n in (5, 9, 13, 17)]
     for prompt, completion in zip(prompts, completions, strict=True):
         harness.assert_greedy(0, completion, prompt)
 
@@ -121,7 +133,7 @@ def test_log_probs_are_after_temperature_and_before_truncation(harness, temperat
     completion = harness.one(SamplingParams(temperature=temperature, top_k=5, top_p=0.9), count=30)
     everything = harness.assert_sampled_from(0, completion, temperature)
     fifth_best = everything.topk(5).values[:, -1]
-    assert (torch.tensor(completion.log_probs) >= fifth_best - 2 * harness.tolerance / temperature).all()
+    assert (torch.tensor(completion.tokens.log_probs) >= fifth_best - 2 * harness.tolerance / temperature).all()
 
 
 def test_requests_of_different_temperatures_share_a_batch(harness):
@@ -145,7 +157,7 @@ def test_logits_that_are_not_finite_are_an_error(harness):
 
 def test_samples_follow_the_models_distribution(harness):
     completions = harness.many([Request(PROMPT, 1, SamplingParams(), seed) for seed in range(600)])
-    seen = torch.bincount(torch.tensor([c.token_ids[0] for c in completions]), minlength=64) / 600
+    seen = torch.bincount(torch.tensor([c.tokens.token_ids[0] for c in completions]), minlength=64) / 600
     expected = plain_log_probs(harness.models[0], PROMPT, [0])[0].exp()
     assert (seen - expected).abs().sum() / 2 < 0.18  # sampling noise is about 0.11; a uniform draw gives 0.3
 
@@ -155,12 +167,12 @@ def test_a_tiny_top_p_is_greedy(harness):
 
 
 def test_the_stop_token_is_kept_and_wins_at_the_cap(harness):
-    free = harness.one().token_ids
+    free = harness.one().tokens.token_ids
     stop = next(token for token in free if token != free[0])
     upto = free[: free.index(stop) + 1]
     sampling = replace(GREEDY, stop_token_ids=frozenset([stop, 63]))
     results = [harness.one(sampling, count) for count in (12, len(upto), len(upto) - 1)]
-    assert [(c.token_ids, c.finish_reason) for c in results] == [
+    assert [(c.tokens.token_ids, c.finish_reason) for c in results] == [
         (upto, "stop"),
         (upto, "stop"),
         (upto[:-1], "length"),
@@ -168,12 +180,12 @@ def test_the_stop_token_is_kept_and_wins_at_the_cap(harness):
 
 
 def test_a_stop_string_may_span_tokens(harness):
-    free = harness.one(count=40).token_ids
+    free = harness.one(count=40).tokens.token_ids
     end = next(n for n in range(3, 40) if all(5 <= token < 49 for token in free[n - 2 : n]))
     stop = harness.source.decode(free[end - 2 : end])
     first = next(n for n in range(1, 40) if stop in harness.source.decode(free[:n]))
     completion = harness.one(replace(GREEDY, stop=(stop,)), count=40)
-    assert (completion.token_ids, completion.finish_reason) == (free[:first], "stop")
+    assert (completion.tokens.token_ids, completion.finish_reason) == (free[:first], "stop")
 
 
 @pytest.mark.parametrize(
@@ -193,11 +205,11 @@ def test_penalties_count_only_the_response(harness, presence, frequency, repetit
             logits[token] *= repetition if logits[token] < 0 else 1 / repetition
         expected.append(logits.index(max(logits)))
     assert expected != plain_greedy(harness.models[0], PROMPT, 25)
-    assert harness.one(sampling, 25).token_ids == expected
+    assert harness.one(sampling, 25).tokens.token_ids == expected
 
 
 def test_a_sequence_may_fill_the_whole_limit(harness):
-    assert len(harness.one(count=2, prompt=[7] * (LIMIT - 2)).token_ids) == 2
+    assert len(harness.one(count=2, prompt=[7] * (LIMIT - 2)).tokens.token_ids) == 2
 
 
 @pytest.mark.parametrize("sleeps", [True, False])
@@ -209,7 +221,7 @@ def test_a_sync_replaces_the_weights_and_the_prefix_cache(harness, sleeps):
     harness.sync(1, version=7)
     completion = harness.one(prompt=prompt)
     harness.assert_greedy(1, completion, prompt)
-    assert completion.weight_version == 7
+    assert completion.tokens.weight_version == [7] * 12
 
 
 def test_a_sleeping_engine_refuses_to_sample(harness):
@@ -253,13 +265,13 @@ def test_a_shared_prompt_and_a_later_turn_hit_sglangs_prefix_cache(harness, monk
     monkeypatch.setattr(harness.engine._engine, "async_generate", watched)
     harness.loop.run(harness.engine.prefill(prompt := PROMPT * 9))
     first, _ = harness.many([Request(prompt, 10, SamplingParams(), seed) for seed in range(2)])
-    harness.one(prompt=prompt + first.token_ids + PROMPT)
+    harness.one(prompt=prompt + first.tokens.token_ids + PROMPT)
     assert cached[:3] == [0, len(prompt) - 1, len(prompt) - 1] and cached[3] >= len(prompt) + 9
 
 
 def test_a_closed_gate_gets_back_running_and_waiting_requests(harness):
     async def interrupted():
-        gate = Gate(harness.engine)
+        gate = Gate(harness.engine, harness.status)
         await gate.open(0)
         first, *others = (
             asyncio.create_task(gate.generate(Request(PROMPT, 500 if n else 6, SamplingParams(), n))) for n in range(50)
@@ -270,8 +282,9 @@ def test_a_closed_gate_gets_back_running_and_waiting_requests(harness):
 
     completions = harness.loop.run(interrupted())
     assert {completion.finish_reason for completion in completions} == {"abort"}
-    assert {bool(completion.token_ids) for completion in completions} == {True, False}
-    assert all(len(completion.token_ids) == len(completion.log_probs) for completion in completions)
+    assert {bool(completion.tokens.token_ids) for completion in completions} == {True, False}
+    assert all(len(completion.tokens.token_ids) == len(completion.tokens.log_probs) for completion in completions)
+    assert all(math.isfinite(sum(completion.tokens.log_probs)) for completion in completions)
     harness.weight_sync.sleep()
 
 
@@ -284,6 +297,6 @@ def test_abort_returns_the_tokens_so_far(harness):
 
     completion = harness.loop.run(interrupted())
     assert completion.finish_reason == "abort"
-    assert 0 < len(completion.token_ids) < 500
+    assert 0 < len(completion.tokens.token_ids) < 500
     harness.assert_sampled_from(0, completion)
     harness.assert_greedy(0, harness.one())
