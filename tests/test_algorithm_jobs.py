@@ -8,9 +8,9 @@ import pytest
 
 from spmd_rl.config.load import load_config
 from spmd_rl.errors import NothingToLearn, RunError, Stopped, UsageError
-from spmd_rl.jobs.train import train
 from tests.support.jobs import (
     ROOT,
+    job_on,
     largest_difference,
     on_ranks,
     read_jsonl,
@@ -43,7 +43,7 @@ def groups_of(folder, step):
 
 def train_each(ranks, commands):
     for arguments in commands:
-        train(load_config([*arguments, "reward.num_workers=1"]), ranks)
+        job_on(ranks, "train", [*arguments, "reward.num_workers=1"])
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
