@@ -1,7 +1,6 @@
 """DataProto: rows of tensors and Python objects that are indexed, split and joined together."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from tensordict import TensorDict
 
 
 class DataProto:
-    """`batch` holds tensors and `non_tensor_batch` object arrays, with one row count. `meta_info` is free."""
+    """`batch` holds tensors and `non_tensor_batch` object arrays, with one row count. `meta_info` is any dict."""
 
     def __init__(
         self,
@@ -56,9 +55,8 @@ class DataProto:
         for part in parts:
             if odd := part._columns() ^ parts[0]._columns():
                 raise ValueError(f"only some parts have the columns {sorted(odd)}")
-        arrays = {
-            name: np.concatenate([part.non_tensor_batch[name] for part in parts]) for name in parts[0].non_tensor_batch
-        }
+        names = parts[0].non_tensor_batch
+        arrays = {name: np.concatenate([part.non_tensor_batch[name] for part in parts]) for name in names}
         batches: list[Any] = [part.batch for part in parts]
         return cls(torch.cat(batches), arrays, meta_info)
 
@@ -76,9 +74,8 @@ class DataProto:
             index = index.cpu().numpy()
         rows = np.atleast_1d(np.arange(len(self))[list(index) if isinstance(index, tuple) else index])
         arrays = {name: values[rows] for name, values in self.non_tensor_batch.items()}
-        batch = self.batch.apply(lambda t: t[torch.from_numpy(rows.copy())], batch_size=[len(rows)])
-        if batch is None:  # tensordict's answer when there are no tensors
-            batch = TensorDict({}, batch_size=[len(rows)])
+        picked = torch.from_numpy(rows.copy())
+        batch = self.batch.apply(lambda tensor: tensor[picked], batch_size=[len(rows)], filter_empty=False)
         return DataProto(batch, arrays, self.meta_info)
 
     def split(self, size: int) -> list["DataProto"]:
@@ -91,9 +88,7 @@ class DataProto:
         """Exactly `n` parts whose sizes differ by at most one, the larger first."""
         if n < 1:
             raise ValueError(f"n must be at least 1, not {n}")
-        size, extra = divmod(len(self), n)
-        bounds = [part * size + min(part, extra) for part in range(n + 1)]
-        return [self[start:end] for start, end in pairwise(bounds)]
+        return [self[rows] for rows in np.array_split(np.arange(len(self)), n)]
 
     def __repr__(self) -> str:
         return f"DataProto({len(self)} rows, columns {sorted(self._columns())})"

@@ -2,8 +2,6 @@
 
 import torch
 
-__all__ = ["compute_position_id_with_mask", "pad_sequence_to_length"]
-
 
 def compute_position_id_with_mask(mask: torch.Tensor) -> torch.Tensor:
     """Counts unmasked tokens from 0 along the last dimension."""

@@ -1,10 +1,33 @@
-"""Packs items into as few bins as it can under a hard cap, and evens the bins out. Pure."""
+"""Packs items into few, even bins under a hard cap, with the same number of bins on every rank."""
 
 import bisect
 
 import numpy as np
+import torch
+import torch.distributed as dist
 
 from spmd_rl.balance.partition import partition
+
+_DOES_NOT_FIT = -1
+
+
+def ceildiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def agreed_bins(sizes: np.ndarray, cap: int, group: dist.ProcessGroup | None, at_least: int = 0) -> list[list[int]]:
+    """As many bins as the neediest rank of `group` wants. If any rank cannot fit an item, all raise."""
+    if cap < 1:
+        raise ValueError(f"the token budget must be at least 1, not {cap}")
+    try:
+        bins = fewest_bins(sizes, cap)
+    except ValueError:
+        _gather_counts(_DOES_NOT_FIT, group)
+        raise
+    counts = _gather_counts(max(len(bins), at_least), group)
+    if _DOES_NOT_FIT in counts:
+        raise ValueError(f"rank {counts.index(_DOES_NOT_FIT)} has a sequence longer than the budget of {cap}")
+    return spread_bins(sizes, cap, bins, max(counts))
 
 
 def fewest_bins(sizes: np.ndarray, cap: int) -> list[list[int]]:
@@ -13,7 +36,7 @@ def fewest_bins(sizes: np.ndarray, cap: int) -> list[list[int]]:
     if sizes.max() > cap:
         raise ValueError(f"a sequence of {sizes.max()} tokens does not fit the budget of {cap}")
     best = _best_fit(sizes, cap)
-    low = max(1, -(-int(sizes.sum()) // cap))
+    low = max(1, ceildiv(int(sizes.sum()), cap))
     count = low  # usually reachable, so try it before bisecting
     while low < len(best):
         bins = partition(sizes, count)
@@ -56,3 +79,12 @@ def _best_fit(sizes: np.ndarray, cap: int) -> list[list[int]]:
         bins[chosen].append(item)
         bisect.insort(rooms, (room - size, chosen))
     return bins
+
+
+def _gather_counts(count: int, group: dist.ProcessGroup | None) -> list[int]:
+    if group is None:
+        return [count]
+    own = torch.tensor([count], device="cuda" if dist.get_backend(group) == "nccl" else "cpu")
+    counts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(counts, own, group=group)
+    return torch.cat(counts).tolist()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from spmd_rl.balance.micro_batches import agreed_bins
+from spmd_rl.balance.bins import agreed_bins
 from spmd_rl.balance.plan import Plan, plan_ranks
 from spmd_rl.balance.tree import shared_lengths
 from spmd_rl.balance.workload import Workload
@@ -41,7 +41,7 @@ class Balancer:
     packs: bool = True  # or else each micro-batch is one sequence
 
     def distribute(self, batch: DataProto) -> list[MiniBatch]:
-        """A group's rows must all be on one rank."""
+        """This rank's part of each optimizer step. In `batch`, a group's rows must all be on one rank."""
         budget = self.budget_per_rank() * self.dims.sp_size
         with self.ranks.status.phase("balance"):
             batch = _in_tree_order(batch)

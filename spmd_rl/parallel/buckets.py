@@ -44,6 +44,4 @@ def empty_buffer(entries: list[Entry], device: torch.device) -> torch.Tensor:
 
 def unflatten(entries: list[Entry], buffer: torch.Tensor) -> Bucket:
     """Views of the buffer."""
-    return [
-        (name, buffer[start:end].view(getattr(torch, dtype)).view(shape)) for name, dtype, shape, start, end in entries
-    ]
+    return [(name, buffer[at:end].view(getattr(torch, dtype)).view(shape)) for name, dtype, shape, at, end in entries]

@@ -35,7 +35,7 @@ def send_weights(topology: Topology, buckets: Iterable[Bucket]) -> None:
 
 def receive_weights(topology: Topology) -> Iterator[tuple[str, torch.Tensor]]:
     world = topology.world
-    feeders = topology.dims.feeders(topology.world.rank)
+    feeders = topology.dims.feeders(world.rank)
     message: list[Any] = [None]
     while True:
         with world.status.waiting():
@@ -43,9 +43,8 @@ def receive_weights(topology: Topology) -> Iterator[tuple[str, torch.Tensor]]:
         if not (entries := message[0]):
             return
         buffer = empty_buffer(entries, world.device)
-        _complete(
-            world, [dist.irecv(part, feeder, group=world.compute) for feeder, part in _parts(buffer, feeders).items()]
-        )
+        parts = _parts(buffer, feeders)
+        _complete(world, [dist.irecv(part, feeder, group=world.compute) for feeder, part in parts.items()])
         yield from unflatten(entries, buffer)
 
 
