@@ -28,7 +28,7 @@ def opo(rewards: Tensor, lengths: Tensor) -> Tensor:
 
 
 class Estimator(NamedTuple):
-    """Without `of_group`, the reward flows back along the trajectory's tokens."""
+    """How an algorithm makes advantages. Without `of_group`, the reward flows back along the trajectory's tokens."""
 
     of_group: GroupEstimator | None = None
     whitens: bool = False

@@ -53,7 +53,7 @@ class AdvantageEstimator:
     def per_token(self, rows: Columns, tokens: Columns, gather: Gather) -> tuple[Columns, dict[str, float]]:
         """The `advantages` and `returns` of this rank's tokens, and metrics: for KL in the reward, GAE and whitening.
 
-        `tokens` has what the models made of them. Tokens stay on their rank: only a few numbers a row are gathered.
+        `tokens` has the models' log-probs and values. It stays on its rank: only a few numbers a row are gathered.
         """
         lengths = rows["trained_tokens"]
         kl = lengths.new_zeros(int(lengths.sum()), dtype=torch.float32)

@@ -56,16 +56,13 @@ def token_weights(
 ) -> Tensor:
     """Each token's weight in the loss. The counts span the whole step, so placement cannot matter."""
     lengths = trajectory_tokens.float()
-    match mode:
-        case "token-mean":
-            return torch.ones_like(lengths) / total_tokens
-        case "seq-mean-token-sum":
-            return torch.ones_like(lengths) / trajectories
-        case "seq-mean-token-mean":
-            return 1 / (lengths * trajectories)
-        case "seq-mean-token-sum-norm":
-            return torch.ones_like(lengths) / (trajectories * max_response_length)
-    raise ValueError(f"unknown aggregation mode {mode!r}")
+    divisors: dict[str, Tensor | int] = {
+        "token-mean": total_tokens,
+        "seq-mean-token-sum": trajectories,
+        "seq-mean-token-mean": lengths * trajectories,
+        "seq-mean-token-sum-norm": trajectories * max_response_length,
+    }
+    return torch.ones_like(lengths) / divisors[mode]
 
 
 def _ratio(log_ratios: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ _JUDGED_GAP = "judged gap"  # over all tokens; it is checked, and not logged
 
 
 class Actor(Learner):
-    """`version` is always that of the weights which the engine last sampled with. Older tokens are stale."""
+    """Trains the policy. `version` is the step whose weights the engine last sampled with. Older tokens are stale."""
 
     name = "actor"
     config: ActorConfig

@@ -18,12 +18,11 @@ class Critic(Learner):
 
     def _objective(self, micro: MicroBatch, metrics: Metrics) -> torch.Tensor:
         values = micro.counted(self.model.predict(micro.packed)[0])
-        losses, clipped = value_loss(
-            values, micro.arrays["values"], micro.arrays["returns"], self.config.cliprange_value
-        )
+        old_values = micro.arrays["values"]
+        losses, clipped = value_loss(values, old_values, micro.arrays["returns"], self.config.cliprange_value)
         loss = (losses * micro.weights).sum()
         metrics.add_loss("critic/vf_loss", loss)
         metrics.add_tokens("critic/vf_clipfrac", clipped)
-        metrics.add_tokens("critic/values/mean", micro.arrays["values"])
+        metrics.add_tokens("critic/values/mean", old_values)
         metrics.add_tokens("critic/returns/mean", micro.arrays["returns"])
         return loss

@@ -77,9 +77,8 @@ class _Chunked(torch.autograd.Function):
     def forward(
         context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: LogProbHead
     ) -> tuple[Tensor, Tensor]:
-        parts = [
-            head.summarise(linear(hidden[rows], weight, bias), targets[rows]) for rows in head.chunks(hidden, weight)
-        ]
+        chunks = head.chunks(hidden, weight)
+        parts = [head.summarise(linear(hidden[rows], weight, bias), targets[rows]) for rows in chunks]
         log_probs, entropy, normaliser = map(torch.cat, zip(*parts, strict=True))
         context.save_for_backward(hidden, weight, bias, targets, entropy, normaliser)
         context.head = head

@@ -47,13 +47,12 @@ def to_device(
         return torch.tensor(np.asarray(values, TOKEN_ARRAYS[name]["dtype"]), device=device)
 
     advantages = rows.batch["advantage"].repeat_interleave(counts).to(device)
+    policy_mode = "seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode
     return MicroBatch(
         pack(columns["token_ids"], masks, device, config.share_prefix) if masks else dummy_row(1, 4, device),
         rows=dict(rows.batch.items()),
         lengths=counts.to(device),
         weights=weights(config.loss_agg_mode),
-        policy_weights=weights(
-            "seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode
-        ),
+        policy_weights=weights(policy_mode),
         arrays={name: trained(name) for name in TOKEN_ARRAYS} | {"advantages": advantages},
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from spmd_rl.runtime.host_memory import zeros_on_host
 
 Tensors = list[torch.Tensor]
 _STREAMED_ELEMENTS = 1 << 26
+_fused_adamw: Any = partial(adamw, fused=True, amsgrad=False, maximize=False)
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
@@ -65,9 +67,8 @@ class Optimizer:
     def _apply(self, grads: dict[str, torch.Tensor], lr: float, scale: float) -> None:
         if scale < 1:
             torch._foreach_mul_(list(grads.values()), scale)
-        weights, first, second = (
-            [tensors[name].to_local() for name in grads] for tensors in (self._parameters, *self.moments.values())
-        )
+        weights = [self._parameters[name].to_local() for name in grads]
+        first, second = ([moments[name].to_local() for name in grads] for moments in self.moments.values())
         if not self._is_offloaded:
             self._adamw(weights, list(grads.values()), first, second, lr)
             return
@@ -82,14 +83,6 @@ class Optimizer:
 
     def _adamw(self, weights: Tensors, grads: Tensors, first: Tensors, second: Tensors, lr: float) -> None:
         counts = torch.full([len(grads)], float(self.updates), device=self._ranks.device)
-        adamw(
-            *(weights, grads, first, second, [], list(counts.unbind())),
-            fused=True,
-            amsgrad=False,
-            beta1=self._config.betas[0],
-            beta2=self._config.betas[1],
-            lr=lr,
-            weight_decay=self._config.weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
+        beta1, beta2 = self._config.betas
+        settings = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": 1e-8, "weight_decay": self._config.weight_decay}
+        _fused_adamw(weights, grads, first, second, [], list(counts.unbind()), **settings)

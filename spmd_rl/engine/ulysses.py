@@ -1,4 +1,4 @@
-"""Sequence parallelism: each rank of a team has a part of a row's tokens, and in attention a part of its heads."""
+"""Sequence parallelism: each rank of an sp_group has some of a row's tokens, and in attention some of its heads."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spmd_rl.parallel.ranks import Ranks
 
-_GROUPS: dict[str, dist.ProcessGroup] = {}  # an operator's arguments can only name one
+_GROUPS: dict[str, dist.ProcessGroup] = {}  # by name, since a custom operator cannot take a group as an argument
 
 
 class Whole:
@@ -40,9 +40,8 @@ class Split(Whole):
         self._group = sp_group.compute.group_name
         _GROUPS[self._group] = sp_group.compute
         # Index tensors, since compiled code would specialise on whether a slice cuts anything.
-        self._padded = torch.arange(-(-length // sp_group.size) * sp_group.size, device=sp_group.device).clamp(
-            max=length - 1
-        )
+        padded_length = self._size * math.ceil(length / self._size)
+        self._padded = torch.arange(padded_length, device=sp_group.device).clamp(max=length - 1)
         self._real = torch.arange(length, device=sp_group.device)
 
     def own(self, values: Tensor) -> Tensor:
@@ -65,7 +64,7 @@ class Split(Whole):
         return [flat.unflatten(1, (-1, each.shape[2])) for flat, each in zip(arrived, states, strict=True)]
 
     def by_tokens(self, output: Tensor) -> Tensor:
-        """The way back."""
+        """From (all tokens, own heads, head size) to (own tokens, all heads, head size)."""
         parts = output.index_select(0, self._padded).unflatten(0, (self._size, -1))
         return _all_to_all(parts, self._group).transpose(0, 1).flatten(1, 2)
 

@@ -83,10 +83,8 @@ class Updater:
             self.estimator.kl_coef = state["kl_coef"]
 
     def _prepare(self, step: MiniBatch) -> list[MicroBatch]:
-        config = self.actor.config
-        return [
-            to_device(rows, step, config, self.max_response_length, self._ranks.device) for rows in step.micro_batches
-        ]
+        settings = self.actor.config, self.max_response_length, self._ranks.device
+        return [to_device(rows, step, *settings) for rows in step.micro_batches]
 
     def _lr(self, learner: Learner, step: int) -> float:
         return learning_rate(learner.config.optim, step, self.total_steps)
@@ -97,10 +95,8 @@ class Updater:
             with self._phase("old_log_prob"):
                 _add_outputs("old", self.policy, later)
         if self.reference:
-            with (
-                self._phase("ref"),
-                adapters_off(self.policy.model) if self.reference is self.policy else nullcontext(),
-            ):
+            as_reference = adapters_off(self.policy.model) if self.reference is self.policy else nullcontext()
+            with self._phase("ref"), as_reference:
                 _add_outputs("reference", self.reference, _flat(steps))
         for name, model in (("teacher", self.teacher), ("values", self.critic and self.critic.model)):
             if model:

@@ -68,7 +68,7 @@ class Footprint:
         return max(cast + activations, gradients + self._reduction(accumulates))  # gradients replace activations
 
     def token_budget(self, free: float, kept: float) -> int:
-        """The largest micro-batch for so many free bytes, even if a reduction and a layer's backward meet the peak."""
+        """The largest micro-batch for so many free bytes, if the head, a reduction and a layer's backward coincide."""
         reduction = self._reduction(accumulates=True)
         fixed = self.peak(0, kept) + min(reduction, _HEAD_BYTES) + _SPARE_BYTES  # `peak` holds the larger of those two
         tokens = (free * _USABLE_SHARE - fixed) / (kept + self.layer_backward)
