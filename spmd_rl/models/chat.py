@@ -22,16 +22,16 @@ class ChatFormat:
         self._options = options
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, is_open: bool = True) -> str:
-        """An open conversation ends where the assistant's next turn begins."""
+        """The conversation as text. An open one ends where the assistant's next turn begins."""
         options = {"add_generation_prompt": True, "tools": tools or self.tools, **self._options, "tokenize": False}
         if not is_open:
             options["add_generation_prompt"] = False
         return self._tokenizer.apply_chat_template(messages, **options)
 
     def between_turns(self, last_token: int | None, messages: list[Message]) -> list[int]:
-        """What ends the assistant's turn, says `messages`, and opens its next turn.
+        """The tokens that end the assistant's turn, say `messages`, and open its next turn.
 
-        It is cut from the render of a stand-in conversation, since templates may rewrite earlier turns.
+        They are cut from the render of a stand-in conversation, since templates may rewrite earlier turns.
         """
         stand_in = [_QUESTION, {"role": "assistant", "content": _SAMPLED}]
         defused = [message | {"content": self._defused(message["content"])} for message in messages]
@@ -40,11 +40,11 @@ class ChatFormat:
         return ids[1:] if is_ended and ids and ids[0] in self.source.eos_token_ids else ids
 
     def plain_text(self, text: str) -> list[int]:
-        """In which a special token's spelling stays text."""
+        """The text's tokens. A special token's spelling in it stays ordinary text."""
         return self._encode(self._defused(text))
 
     def whole_conversation(self, messages: list[Message]) -> list[int]:
-        """For a model that judges it. No text in it can forge a turn."""
+        """The conversation's tokens, for a model that judges it. No text in it can forge a turn."""
         defused = [message | {"content": self._defused(message["content"] or "")} for message in messages]
         return self._encode(self.render(defused, is_open=False))
 
@@ -88,11 +88,11 @@ class ChatFormat:
             raise UsageError("the model's chat template ignores tools or their replies: set model.custom_chat_template")
 
     def _defused(self, text: str) -> str:
-        """Marks a break inside each such spelling. The pieces are encoded apart, and decode to the same text."""
+        """Marks a break inside each added token's spelling. The pieces are encoded apart, so they stay text."""
         return self._spellings.sub(lambda match: match[0] + _BREAK, text)
 
     def _encode(self, text: str) -> list[int]:
-        # Behind a special token, or some tokenizers would begin each piece with a space.
+        # Each piece is encoded behind a special token, or some tokenizers would begin it with a space.
         lead = self._tokenizer.eos_token or ""
         pieces = self._tokenizer([lead + piece for piece in text.split(_BREAK)], add_special_tokens=False)
         return [token for ids in pieces["input_ids"] for token in ids[bool(lead) :]]

@@ -4,7 +4,7 @@ import fnmatch
 import hashlib
 import json
 import logging
-import shutil
+from functools import partial
 from pathlib import Path
 
 import fsspec
@@ -19,7 +19,7 @@ _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 
 
 def model_folder(path: str, with_weights: bool) -> Path:
-    """Without weights this is quick, so that config and data can be checked before a long download."""
+    """The model's local folder. Without weights this is quick, so that config and data can be checked first."""
     local = local_path(path)
     if is_url(path) and not path.startswith("hf://"):
         folder = _from_url(path, with_weights)
@@ -53,22 +53,18 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _from_hub(path: str, with_weights: bool) -> Path:
-    """The cached copy comes first: it needs no network, and keeps a requeued job on the same revision."""
+    """Prefers the cached copy, which needs no network and keeps a requeued job on the same revision."""
     name, _, revision = path.removeprefix("hf://").rstrip("/").partition("@")
-
-    def download(patterns: list[str]) -> Path:
-        folder = huggingface_hub.snapshot_download(
-            name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"]
-        )
-        return Path(folder)
-
+    download = partial(huggingface_hub.snapshot_download, name, revision=revision or None, ignore_patterns=["*/*"])
     try:
         cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision or None)
         if isinstance(cached, str) and _is_complete(Path(cached).parent, with_weights):
             return Path(cached).parent
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-        folder = download(_SMALL_FILES + ["model*.safetensors"] * with_weights)
-        return download(["pytorch_model*.bin"]) if with_weights and not _has_weights(folder) else folder
+        folder = Path(download(allow_patterns=[*_SMALL_FILES, "model*.safetensors"] if with_weights else _SMALL_FILES))
+        if with_weights and not _has_weights(folder):
+            return Path(download(allow_patterns=["pytorch_model*.bin"]))
+        return folder
     except Exception as error:
         cause = "HF_HUB_OFFLINE is set" if huggingface_hub.constants.HF_HUB_OFFLINE else _first_line(error)
         raise UsageError(
@@ -92,7 +88,7 @@ def _from_url(url: str, with_weights: bool) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         weights = "*.safetensors" if fnmatch.filter(files, "*.safetensors") else "pytorch_model*.bin"
         with FileLock(folder / ".lock"):
-            for pattern in _SMALL_FILES + [weights] * with_weights:
+            for pattern in [*_SMALL_FILES, weights] if with_weights else _SMALL_FILES:
                 for name in fnmatch.filter(files, pattern):
                     _download(system, files[name]["name"], folder / name)
         return folder
@@ -103,8 +99,7 @@ def _from_url(url: str, with_weights: bool) -> Path:
 def _download(system: fsspec.AbstractFileSystem, source: str, target: Path) -> None:
     if not target.exists():
         draft = target.with_name(f".{target.name}.tmp")
-        with system.open(source, "rb") as remote, draft.open("wb") as file:
-            shutil.copyfileobj(remote, file, 1 << 24)
+        system.get_file(source, str(draft))
         publish(draft, target)
 
 

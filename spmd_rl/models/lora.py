@@ -20,16 +20,16 @@ Tensors = dict[str, torch.Tensor]
 
 
 def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
-    """Freezes all else. Without `lora_rank` it changes nothing."""
+    """Adds LoRA adapters to the model, and freezes its other weights. Without `lora_rank` it changes nothing."""
     if not settings.lora_rank:
         return model
     try:
         import peft
     except ImportError as error:
-        raise UsageError(
-            "LoRA needs peft. Install it from the project's folder with `pip install '.[lora]'`"
-        ) from error
-    linear = _linear_layers(model)
+        advice = "Install it from the project's folder with `pip install '.[lora]'`"
+        raise UsageError(f"LoRA needs peft. {advice}") from error
+    decoder = {name: module for name, module in model.named_modules() if module is not model.get_output_embeddings()}
+    linear = {name: module for name, module in decoder.items() if isinstance(module, torch.nn.Linear | Conv1D)}
     every_kind = sorted({name.rpartition(".")[2] for name in linear})  # peft's own "all" takes in fused experts
     targets = every_kind if settings.target_modules == ["all-linear"] else settings.target_modules
     for target in targets:
@@ -66,7 +66,7 @@ def adapters_off(model: Any) -> Iterator[None]:
 
 
 def plain_name(name: str) -> str:
-    """That of the weight which a tensor belongs to, in the model without adapters."""
+    """The name of the weight that a tensor belongs to, in the model without adapters."""
     return _WRAPPER.sub("", name)
 
 
@@ -75,7 +75,7 @@ def adapter_tensors(tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def merge_adapters(model: Any, tensors: Tensors) -> Tensors:
-    """Out of place, unlike peft's merge: undoing that in bfloat16 would wear the frozen weights down."""
+    """New weights with their adapters added. peft merges in place, and undoing that in bfloat16 loses precision."""
     adapters = adapter_tensors(tensors)
     merged = {plain_name(name): tensor for name, tensor in tensors.items() if name not in adapters}
     for name in {plain_name(name).removesuffix(".weight") for name in adapters}:
@@ -93,7 +93,7 @@ def save_adapter_config(folder: Path, model: Any) -> None:
 
 
 def save_adapters(folder: Path, adapters: Tensors) -> None:
-    """Under the names that `PeftModel.from_pretrained` reads."""
+    """Saves the tensors under the names that `PeftModel.from_pretrained` reads."""
     named = {f"base_model.model.{name.replace('.default.', '.')}": t.cpu().contiguous() for name, t in adapters.items()}
     save_file(named, folder / ADAPTER_FOLDER / "adapter_model.safetensors", metadata={"format": "pt"})
 
@@ -102,16 +102,8 @@ def _adapted(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
-def _linear_layers(model: Any) -> dict[str, Any]:
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
-    }
-
-
 def _rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Without bias. A bfloat16 weight lies on the grid, so plain rounding would undo any change below half a step."""
+    """Rounds without bias. Plain rounding would undo any change to a bfloat16 weight that is below half a step."""
     if dtype != torch.bfloat16:
         return values.to(dtype)
     # The same on every rank and device: multiples of the golden ratio, in the 16 bits that are cut off.

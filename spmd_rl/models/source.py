@@ -18,11 +18,8 @@ from spmd_rl.models.fetch import model_folder, weight_files
 from spmd_rl.models.spec import ModelSpec
 from spmd_rl.storage import fingerprint, read_json
 
-_IDENTIFYING_FILES: tuple[str, ...] = ("config.json", "generation_config.json", "tokenizer.json")
-_IDENTIFYING_FILES += (
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
+_CONFIG_FILES = ("config.json", "generation_config.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -33,7 +30,6 @@ class ModelSource:
         """`key` is the one that named the model, for messages."""
         assert settings.path
         self.key = key
-        self._is_causal = is_causal
         self.name = settings.path
         self.trust_remote_code = settings.trust_remote_code
         self.folder = self._fetch(with_weights=False)
@@ -44,17 +40,14 @@ class ModelSource:
             hint = " Set model.trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else ""
             raise UsageError(f"{self.key}: cannot load {self.name}: {str(error).splitlines()[0]}{hint}") from error
         self.config = _overridden(stored, settings.override_config)
+        self.text_config = self.config.get_text_config()
         before = stored.to_dict()
         self.config_changes = {k: v for k, v in self.config.to_dict().items() if before.get(k) != v}
         self.config_changes.pop("_name_or_path", None)
         if settings.custom_chat_template:
             self.tokenizer.chat_template = settings.custom_chat_template
         self._known_tokens = max(self.tokenizer.get_vocab().values(), default=0) + 1
-        self._check()
-
-    @property
-    def text_config(self) -> Any:
-        return self.config.get_text_config()
+        self._check(is_causal)
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -85,11 +78,10 @@ class ModelSource:
 
     def max_length(self, wanted: int, max_model_len: int | None) -> int:
         """The most tokens in a sequence: those wanted, as far as rollout.max_model_len and the model allow."""
-        if max_model_len and self.context_length and max_model_len > self.context_length:
-            raise UsageError(
-                f"rollout.max_model_len is {max_model_len}, but the model has only {self.context_length} positions"
-            )
-        return min(filter(None, (wanted, max_model_len, self.context_length)))
+        limit = self.context_length
+        if max_model_len and limit and max_model_len > limit:
+            raise UsageError(f"rollout.max_model_len is {max_model_len}, but the model has only {limit} positions")
+        return min(filter(None, (wanted, max_model_len, limit)))
 
     def companion(self, path: str | None, key: str, longest: int) -> "ModelSource | None":
         """Opens another model, if one is named, and checks that it can read this one's token ids."""
@@ -110,7 +102,7 @@ class ModelSource:
         self.folder = self._fetch(with_weights=True)
 
     def fingerprint(self) -> str:
-        present = [self.folder / name for name in _IDENTIFYING_FILES if (self.folder / name).exists()]
+        present = [self.folder / name for name in _CONFIG_FILES + _TOKENIZER_FILES if (self.folder / name).exists()]
         return fingerprint(*present, *weight_files(self.folder))
 
     def save_metadata(self, folder: Path, config: Any) -> None:
@@ -130,9 +122,9 @@ class ModelSource:
         except UsageError as error:
             raise UsageError(f"{self.key}: {error}") from error
 
-    def _check(self) -> None:
+    def _check(self, is_causal: bool) -> None:
         is_remote = "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {})
-        if self._is_causal and type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_remote:
+        if is_causal and type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_remote:
             raise UsageError(f"{self.key}: {self.name} is a {self.config.model_type}, not a causal language model")
         if not self.tokenizer.encode("a b", add_special_tokens=False):
             raise UsageError(f"{self.key}: {self.name} has no tokenizer files")
@@ -172,7 +164,8 @@ def _overridden(config: Any, overrides: dict[str, Any]) -> Any:
     for name, value in overrides.items():
         name = config.attribute_map.get(name, name)
         if name in ("rope_theta", "rope_scaling") and "rope_parameters" in values:  # their older names
-            name, value = "rope_parameters", value if name == "rope_scaling" else {name: value}
+            value = value if name == "rope_scaling" else {name: value}
+            name = "rope_parameters"
         if name not in values and not hasattr(config, name):
             nearest = difflib.get_close_matches(name, values, n=1, cutoff=0)[0]
             raise UsageError(f"model.override_config.{name}: the model has no such setting. Did you mean {nearest}?")

@@ -20,6 +20,9 @@ class ModelSpec:
         self.kv_heads: int = self._given("num_key_value_heads") or self.heads
         self.head_size: int = self._given("head_dim") or self.hidden_size // max(1, self.heads)
         self.active_experts: int = self._given("num_experts_per_tok") or 0  # that one token visits
+        self.logit_softcap: float | None = self._given("final_logit_softcapping")
+        # For unpacked rows. transformers' default silently drops an attention soft cap, and `eager` keeps it.
+        self.attention_implementation = "eager" if self._given("attn_logit_softcapping") else None
 
     @staticmethod
     def of(config: Any) -> "ModelSpec":
@@ -34,15 +37,6 @@ class ModelSpec:
     @property
     def logit_scale(self) -> float:
         return (self._given("logit_scale", "lm_head_multiplier") or 1) / (self._given("logits_scaling") or 1)
-
-    @property
-    def logit_softcap(self) -> float | None:
-        return self._given("final_logit_softcapping")
-
-    @property
-    def attention_implementation(self) -> str | None:
-        """For unpacked rows. transformers' default silently drops an attention soft cap, and `eager` keeps it."""
-        return "eager" if self._given("attn_logit_softcapping") else None
 
     @property
     def has_sliding_window(self) -> bool:

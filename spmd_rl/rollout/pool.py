@@ -58,7 +58,7 @@ class EpisodeRunner:
 
 
 class RolloutPool:
-    """Its state is plain groups, which episodes fill in place."""
+    """Runs and scores groups. Episodes fill them in place, so an unfinished one can be saved as it is."""
 
     def __init__(self, loop: BackgroundLoop, runner: EpisodeRunner | None, judge: Judge | None, status: Status) -> None:
         """Without `runner` it scores trajectories that are finished already. Without `judge` it only samples."""

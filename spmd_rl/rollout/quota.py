@@ -7,7 +7,7 @@ from spmd_rl.parallel.ranks import Ranks
 
 class Quota:
     def __init__(self, batch_size: int, ranks: Ranks, due: set[int]) -> None:
-        """`due` has this rank's draws that the step must wait for. All ranks make one together."""
+        """`due` has this rank's draws that the step must wait for. All ranks must call this together."""
         self._batch_size = batch_size
         self._due = due
         self._all_due = sum(ranks.gather(len(due)))

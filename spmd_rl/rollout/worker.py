@@ -1,7 +1,8 @@
 """This rank's part in sampling: its engine, episodes and rewards. Every command that samples uses it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
@@ -22,36 +23,28 @@ from spmd_rl.types import Group
 _ROWS_IN_FLIGHT_TO_SCORE = 256
 
 
+@dataclass
 class RolloutWorker:
-    def __init__(
-        self,
-        config: RolloutConfig,
-        topology: Topology,
-        loop: BackgroundLoop,
-        episodes: EpisodeSetup | None,
-        judge: Judge | None,
-    ) -> None:
-        """Without `episodes` it only scores, and without `judge` it only samples. The engine is started later."""
-        self.config = config
-        self.topology = topology
-        self.loop = loop
-        self.engine: Engine | None = None
-        self.engine_name = ""
-        self._ranks = topology.world
-        self._episodes = episodes
-        self._judge = judge
-        self._capacity = 0
-        if episodes:
-            loop.closers.append(episodes.close)
+    config: RolloutConfig
+    topology: Topology
+    loop: BackgroundLoop
+    episodes: EpisodeSetup | None  # without them it only scores
+    judge: Judge | None  # without one it only samples
+    engine: Engine | None = None  # until `start_engine`, and on a rank that only trains
+    engine_name: str = ""
+    _capacity: int = 0  # the sequences that the engine runs at once
 
-    def start_engine(
-        self, name: str, loads: Sequence[tuple[int, SamplingSettings]], start: int, from_disk: bool
-    ) -> None:
-        """`loads` has the groups at once over all ranks, for each of the settings that the engine will serve.
+    def __post_init__(self) -> None:
+        self._ranks = self.topology.world
+        if self.episodes:
+            self.loop.closers.append(self.episodes.close)
+
+    def start_engine(self, name: str, loads: list[tuple[int, SamplingSettings]], start: int, from_disk: bool) -> None:
+        """Starts an engine that is sized for `loads`: the settings it will serve, each with its groups on all ranks.
 
         `start` is how far a resumed job has got, so that it does not draw the same random numbers again.
         """
-        assert self._episodes
+        assert self.episodes
         self.engine_name = name
         if name == "sglang":
             say("starting SGLang, which takes a minute or two")
@@ -61,23 +54,23 @@ class RolloutWorker:
         self._capacity = min(busiest, max_sequences(self.config, name))
         limits = EngineLimits(self._capacity, max(settings.max_total_length for _, settings in loads))
         seed = derive_seed(loads[0][1].seed, start, self.topology.engine_number)
-        if self._judge:
-            self._judge.load_model()
+        if self.judge:
+            self.judge.load_model()
         torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free now
         with self._ranks.status.phase("start_engine"):
-            source = self._episodes.chat.source
+            source = self.episodes.chat.source
             self.engine = self.loop.run(start_engine(name, self.config, source, tp_group, limits, seed, from_disk))
         self.loop.closers.append(self.engine.close)
 
     def new_pool(self, settings: SamplingSettings | None) -> RolloutPool:
         """Without settings the pool only scores."""
-        if self._judge:
-            self._judge.load_model()
+        if self.judge:
+            self.judge.load_model()
         runner = None
-        if settings and self.engine and (episodes := self._episodes):
+        if settings and self.engine and (episodes := self.episodes):
             gate = Gate(self.engine, self._ranks.status)
             runner = EpisodeRunner(gate, episodes.chat, settings, episodes.function, self.config.skip_special_tokens)
-        return RolloutPool(self.loop, runner, self._judge, self._ranks.status)
+        return RolloutPool(self.loop, runner, self.judge, self._ranks.status)
 
     @contextmanager
     def ending_episodes(self) -> Iterator[None]:

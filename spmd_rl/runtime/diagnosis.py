@@ -1,4 +1,4 @@
-"""Words for what went wrong."""
+"""Messages that explain a failure or a stall."""
 
 import errno
 import re

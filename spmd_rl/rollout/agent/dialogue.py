@@ -1,4 +1,4 @@
-"""The episode that a config asks for: one turn, the loop of tools and interactions, or a user's function."""
+"""An episode of several turns: the built-in loop of tools and interactions, or a user's function."""
 
 import asyncio
 import inspect
@@ -6,14 +6,15 @@ import os
 import re
 import traceback
 import uuid
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
 from spmd_rl.config.schema import RolloutConfig
+from spmd_rl.console import say_here
 from spmd_rl.errors import EnvironmentFailure, OutOfRoom, RunError, UsageError
+from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.rollout.agent.parsers import Parser
-from spmd_rl.rollout.agent.plugins import Plugin, load_interactions, load_tools
+from spmd_rl.rollout.agent.plugins import load_interactions, load_tools
 from spmd_rl.rollout.agent.tools import ToolSession, present
 from spmd_rl.rollout.episode import Episode, EpisodeFunction, Turn
 from spmd_rl.types import Message
@@ -21,10 +22,9 @@ from spmd_rl.usercode import describe_function, load_function
 
 
 class Dialogue:
-    def __init__(self, config: RolloutConfig, warn_once: Callable[[str, str], None]) -> None:
-        """`warn_once` takes a topic and a message."""
+    def __init__(self, config: RolloutConfig, ranks: Ranks) -> None:
         self._config = config.multi_turn
-        self._warn_once = warn_once
+        self._ranks = ranks
         self._tools = load_tools(config.multi_turn)
         self.interactions = load_interactions(config.multi_turn)
         self.tool_schemas = [tool.schema for tool in self._tools.values() if tool.schema]
@@ -71,6 +71,11 @@ class Dialogue:
                 else:
                     return
 
+    def _warn_once(self, topic: str, message: str) -> None:
+        """Warns from whichever rank meets the topic first."""
+        if self._ranks.store.add(f"warned/{topic}", 1) == 1:
+            say_here(f"warning: {message}")
+
     def _may_reply(self, replies_so_far: int) -> bool:
         assistant = self._config.max_assistant_turns
         user = self._config.max_user_turns
@@ -81,15 +86,14 @@ class Dialogue:
         arguments = present(episode.extra_info.get("interaction_kwargs"))
         if not self.interactions:
             return None
-        plugin: Plugin = self.interactions[arguments.get("name") or next(iter(self.interactions))]
+        plugin = self.interactions[arguments.get("name") or next(iter(self.interactions))]
+        user = plugin.target
         instance_id = uuid.uuid4().hex
-        ending.push_async_callback(lambda: plugin.call(plugin.target.finalize_interaction, instance_id))
-        instance_id = await plugin.call(plugin.target.start_interaction, instance_id, **arguments) or instance_id
+        ending.push_async_callback(lambda: plugin.call(user.finalize_interaction, instance_id))
+        instance_id = await plugin.call(user.start_interaction, instance_id, **arguments) or instance_id
 
         async def respond(messages: list[Message], scores: list[float]) -> Message | None:
-            stop, text, score, _ = await plugin.call(
-                plugin.target.generate_response, instance_id, messages, **arguments
-            )
+            stop, text, score, _ = await plugin.call(user.generate_response, instance_id, messages, **arguments)
             scores += [] if score is None else [float(score)]
             return None if stop else {"role": "user", "content": text}
 
@@ -131,7 +135,6 @@ def _custom_episode(config: RolloutConfig) -> EpisodeFunction | None:
         return None
     function = load_function(custom.path, custom.name, key)
     if not inspect.iscoroutinefunction(function) or not inspect.signature(function).parameters:
-        raise UsageError(
-            f"{key}: {describe_function(custom.path, custom.name)} must be an `async def` that takes the episode"
-        )
+        named = describe_function(custom.path, custom.name)
+        raise UsageError(f"{key}: {named} must be an `async def` that takes the episode")
     return function

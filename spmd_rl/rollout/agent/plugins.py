@@ -21,7 +21,7 @@ _KEY = "rollout.multi_turn"
 
 @dataclass(frozen=True)
 class Plugin:
-    """`target` is an instance of the user's class, or a function."""
+    """A tool or an interaction. `target` is an instance of the user's class, or a function."""
 
     target: Any
     call: UserCalls
@@ -32,24 +32,24 @@ def load_tools(config: MultiTurnConfig) -> dict[str, Plugin]:
     found = [_class_tool(entry) for entry in _entries(config.tool_config_path, "tool_config_path", "tools")]
     if config.function_tool_path:
         found += [(function, _schema_of(function)) for function in _public_functions(config.function_tool_path)]
-    names = _unique([schema["function"]["name"] for _, schema in found], "tools")
-    return {
-        name: Plugin(target, UserCalls(name, target, config.tool_timeout), schema)
-        for name, (target, schema) in zip(names, found, strict=True)
-    }
+    tools: dict[str, Plugin] = {}
+    for target, schema in found:
+        if (name := schema["function"]["name"]) in tools:
+            raise UsageError(f"{_KEY}: two tools are named {name!r}")
+        tools[name] = Plugin(target, UserCalls(name, target, config.tool_timeout), schema)
+    return tools
 
 
 def load_interactions(config: MultiTurnConfig) -> dict[str, Plugin]:
     key = "interaction_config_path"
-    methods = ("start_interaction", "generate_response", "finalize_interaction")
-    entries = _entries(config.interaction_config_path, key, "interaction")
-    # verl's default name: Gsm8kInteraction is gsm8k.
-    defaults = [re.sub(r".*\.|Interaction$", "", entry["class_name"]).lower() for entry in entries]
-    names = _unique([str(e.get("name") or name) for e, name in zip(entries, defaults, strict=True)], "interactions")
-    return {
-        name: Plugin(target, UserCalls(name, target, config.tool_timeout))
-        for name, target in zip(names, (_instantiate(entry, key, methods) for entry in entries), strict=True)
-    }
+    interactions: dict[str, Plugin] = {}
+    for entry in _entries(config.interaction_config_path, key, "interaction"):
+        default = re.sub(r".*\.|Interaction$", "", entry["class_name"]).lower()  # as in verl: Gsm8kInteraction is gsm8k
+        if (name := str(entry.get("name") or default)) in interactions:
+            raise UsageError(f"{_KEY}: two interactions are named {name!r}")
+        target = _instantiate(entry, key, ("start_interaction", "generate_response", "finalize_interaction"))
+        interactions[name] = Plugin(target, UserCalls(name, target, config.tool_timeout))
+    return interactions
 
 
 def _entries(path: str | None, key: str, section: str) -> list[dict[str, Any]]:
@@ -65,7 +65,7 @@ def _entries(path: str | None, key: str, section: str) -> list[dict[str, Any]]:
 
 
 def _class_tool(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A class may make its own schema, where the file gives none."""
+    """The tool and its schema. A class may make its own schema, where the file gives none."""
     given = entry.get("tool_schema")
     typed = OpenAIFunctionToolSchema({"type": "function"} | given) if isinstance(given, dict) else None
     wanted = f"{_KEY}.tool_config_path: {entry['class_name']} needs a tool_schema with function.name"
@@ -115,7 +115,7 @@ def _schema_of(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _inferred_schema(function: Callable[..., Any]) -> dict[str, Any]:
-    """transformers wants each argument described under `Args:`. Here the docstring may leave that out."""
+    """The schema from type hints and docstring. It adds a missing `Args:` section, which transformers wants."""
     doc = inspect.getdoc(function)
     if doc and "Args:" not in doc:
         arguments = "".join(f"    {name}: {name}\n" for name in inspect.signature(function).parameters)
@@ -127,10 +127,3 @@ def _inferred_schema(function: Callable[..., Any]) -> dict[str, Any]:
         raise UsageError(f"{_KEY}.function_tool_path: {function.__name__}: {error} {advice}") from error
     schema["function"].pop("return", None)
     return json.loads(json.dumps(schema))
-
-
-def _unique(names: list[str], what: str) -> list[str]:
-    for name in names:
-        if names.count(name) > 1:
-            raise UsageError(f"{_KEY}: two {what} are named {name!r}")
-    return names

@@ -1,11 +1,9 @@
 """The episode function that a config asks for, and the chat format that goes with its tools."""
 
-from functools import partial
 from typing import Any
 
 from spmd_rl.config.derived import is_multi_turn
 from spmd_rl.config.schema import RolloutConfig
-from spmd_rl.console import say_here
 from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.ranks import Ranks
@@ -18,35 +16,25 @@ from spmd_rl.usercode import describe_function
 class EpisodeSetup:
     """Making one loads and checks the user's tools, interactions or episode."""
 
-    def __init__(
-        self, config: RolloutConfig, source: ModelSource, template_kwargs: dict[str, Any], ranks: Ranks
-    ) -> None:
+    def __init__(self, config: RolloutConfig, source: ModelSource, chat_kwargs: dict[str, Any], ranks: Ranks) -> None:
         self._custom = config.custom_episode
-        self._dialogue = dialogue = Dialogue(config, partial(_warn_once, ranks)) if is_multi_turn(config) else None
+        self._dialogue = dialogue = Dialogue(config, ranks) if is_multi_turn(config) else None
         self.function: EpisodeFunction = dialogue or single_turn
         self.interactions = list(dialogue.interactions) if dialogue else []
         tools = dialogue.tool_schemas if dialogue else []
-        self.chat = ChatFormat(source, template_kwargs, tools or None)
+        self._tool_names = [tool["function"]["name"] for tool in tools]
+        self.chat = ChatFormat(source, chat_kwargs, tools or None)
         if config.multi_turn.enable:
             self.chat.check_turns()
         if tools:
-            check_format(config.multi_turn.format, self.chat.written_call(tools[0]["function"]["name"]))
+            check_format(config.multi_turn.format, self.chat.written_call(self._tool_names[0]))
 
     def describe(self) -> str:
         if self._custom.path:
             return f"by {describe_function(self._custom.path, self._custom.name)}"
-        named = {
-            "tools": [tool["function"]["name"] for tool in self.chat.tools or ()],
-            "interactions": self.interactions,
-        }
+        named = {"tools": self._tool_names, "interactions": self.interactions}
         return "; ".join(f"{kind} {', '.join(names)}" for kind, names in named.items() if names) or "one turn"
 
     def close(self) -> None:
         if self._dialogue:
             self._dialogue.close()
-
-
-def _warn_once(ranks: Ranks, topic: str, message: str) -> None:
-    """Warns from whichever rank meets the topic first."""
-    if ranks.store.add(f"warned/{topic}", 1) == 1:
-        say_here(f"warning: {message}")

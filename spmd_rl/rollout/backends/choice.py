@@ -22,7 +22,10 @@ def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = F
     if config.name == "hf" or (config.name == "auto" and device.type != "cuda"):
         return "hf"
     if not (problem := _sglang_problem()):
-        _check_sglang(config)
+        if config.engine_kwargs:
+            from spmd_rl.rollout.backends.sglang.engine import check_engine_kwargs
+
+            check_engine_kwargs(list(config.engine_kwargs))
         return "sglang"
     if config.name == "auto":
         warn(f"{problem}, so the hf engine samples, MANY TIMES SLOWER. {_INSTALL}, or set rollout.name=hf")
@@ -41,27 +44,19 @@ def tp_size(config: RolloutConfig, name: str) -> int:
 
 
 async def start_engine(
-    name: str,
-    config: RolloutConfig,
-    source: ModelSource,
-    tp_group: Ranks,
-    limits: EngineLimits,
-    seed: int,
-    from_disk: bool,
+    name: str, config: RolloutConfig, model: ModelSource, ranks: Ranks, limits: EngineLimits, seed: int, from_disk: bool
 ) -> Engine:
-    """Without `from_disk` the engine has no weights until its first sync. `tp_group` has the ranks that share it."""
-    device = tp_group.device
+    """Starts an engine that `ranks` share. Without `from_disk` it has no weights until its first sync."""
+    device = ranks.device
     dtype = compute_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
     if name == "hf":
-        return HFEngine(source, device, dtype, limits.sequences, from_disk, tp_group.status.progress)
+        return HFEngine(model, device, dtype, limits.sequences, from_disk, ranks.status.progress)
     from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
-    from spmd_rl.rollout.backends.sglang.engine import SGLangEngine
-    from spmd_rl.rollout.backends.sglang.sessions import SessionEngine
+    from spmd_rl.rollout.backends.sglang.engine import SessionEngine, SGLangEngine
 
     kind = SGLangEngine if metadata.version("sglang").startswith("0.") else SessionEngine
-    engine = kind(
-        engine_arguments(config, source, device, dtype, limits, seed, from_disk), source.spec, tp_group, from_disk
-    )
+    arguments = engine_arguments(config, model, device, dtype, limits, seed, from_disk)
+    engine = kind(arguments, model.spec, ranks, from_disk)
     await engine.freeze_heaps()
     return engine
 
@@ -74,10 +69,3 @@ def _sglang_problem() -> str | None:
     if found not in SGLANG_VERSIONS:
         return f"SGLang {found} is installed (supported: {', '.join(SGLANG_VERSIONS)})"
     return None
-
-
-def _check_sglang(config: RolloutConfig) -> None:
-    if config.engine_kwargs:
-        from spmd_rl.rollout.backends.sglang.engine import check_engine_kwargs
-
-        check_engine_kwargs(list(config.engine_kwargs))

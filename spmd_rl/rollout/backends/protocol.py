@@ -39,11 +39,10 @@ class Completion:
 
     @classmethod
     def of(cls, token_ids: list[int], finish_reason: str, version: int, **arrays: list[Any]) -> "Completion":
-        """`arrays` are any others that Sequence declares."""
+        """A completion of sampled tokens. `arrays` are any others that Sequence declares."""
         count = len(token_ids)
-        return cls(
-            Sequence(token_ids, loss_mask=[1] * count, weight_version=[version] * count, **arrays), finish_reason
-        )
+        tokens = Sequence(token_ids, loss_mask=[1] * count, weight_version=[version] * count, **arrays)
+        return cls(tokens, finish_reason)
 
 
 @dataclass(frozen=True)

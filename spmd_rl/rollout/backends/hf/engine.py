@@ -30,23 +30,18 @@ class _Decoding:
     finish_reason: str | None = None
 
 
+@dataclass
 class HFEngine:
-    def __init__(
-        self,
-        source: ModelSource,
-        device: torch.device,
-        dtype: torch.dtype,
-        batch_size: int,
-        from_disk: bool,
-        progress: Progress,
-    ) -> None:
-        self._source = source
-        self._device = device
-        self._dtype = dtype
-        self._batch_size = batch_size
-        self._skeleton = skeleton(source)
-        self._model: Any = load_model(source, dtype).to(device) if from_disk else None
-        self._progress = progress
+    source: ModelSource
+    device: torch.device
+    dtype: torch.dtype
+    batch_size: int
+    from_disk: bool
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self._skeleton = skeleton(self.source)
+        self._model: Any = load_model(self.source, self.dtype).to(self.device) if self.from_disk else None
         self._version = 0
         self._incoming: dict[str, torch.Tensor] = {}
         self._waiting: deque[_Decoding] = deque()
@@ -80,7 +75,7 @@ class HFEngine:
 
     async def load_weights(self, bucket: list[tuple[str, torch.Tensor]]) -> None:
         for name, tensor in bucket:
-            self._incoming[name] = tensor.to("cpu", self._dtype if tensor.is_floating_point() else None, copy=True)
+            self._incoming[name] = tensor.to("cpu", self.dtype if tensor.is_floating_point() else None, copy=True)
 
     async def finish_sync(self, version: int) -> None:
         """Builds the model anew, which leaves the mapping from checkpoint names to transformers."""
@@ -90,15 +85,15 @@ class HFEngine:
             None,
             config=copy.deepcopy(self._skeleton.config),
             state_dict=weights,
-            dtype=self._dtype,
-            attn_implementation=self._source.spec.attention_implementation,
+            dtype=self.dtype,
+            attn_implementation=self.source.spec.attention_implementation,
             output_loading_info=True,
         )
         if report["missing_keys"]:
             raise RunError(f"the weight sync did not reach {some_of(sorted(report['missing_keys']))}")
         if report["unexpected_keys"]:
             raise RunError(f"the engine does not know the tensors {some_of(sorted(report['unexpected_keys']))}")
-        self._model = model.to(self._device).eval()
+        self._model = model.to(self.device).eval()
         self._version = version
 
     def close(self) -> None:
@@ -108,10 +103,10 @@ class HFEngine:
     async def _serve(self) -> None:
         while self._waiting:
             await self._let_requests_arrive()
-            count = min(len(self._waiting), self._batch_size)
+            count = min(len(self._waiting), self.batch_size)
             self._running = [self._waiting.popleft() for _ in range(count)]
             try:
-                steps = _decode(self._model, self._running, self._source.decode, self._device)
+                steps = _decode(self._model, self._running, self.source.decode, self.device)
                 while await asyncio.get_running_loop().run_in_executor(self._thread, next, steps, False):
                     self._hand_back()
                 self._hand_back()
@@ -121,21 +116,19 @@ class HFEngine:
                         sequence.result.set_exception(error)
 
     async def _let_requests_arrive(self) -> None:
-        """Nothing joins a running batch, so wait until the burst of requests is over."""
+        """Waits until a burst of requests is over, since none can join a running batch."""
         seen = 0
-        while seen < len(self._waiting) < self._batch_size:
+        while seen < len(self._waiting) < self.batch_size:
             seen = len(self._waiting)
             await asyncio.sleep(_QUIET_SECONDS)
 
     def _hand_back(self) -> None:
-        self._progress()
-        for sequence in self._running:
-            if sequence.finish_reason and not sequence.result.done():
-                log_probs = sequence.log_probs if sequence.request.sampling.log_probs else []
-                completion = Completion.of(
-                    sequence.token_ids, sequence.finish_reason, self._version, log_probs=log_probs
-                )
-                sequence.result.set_result(completion)
+        self.progress()
+        for each in self._running:
+            if each.finish_reason and not each.result.done():
+                log_probs = each.log_probs if each.request.sampling.log_probs else []
+                completion = Completion.of(each.token_ids, each.finish_reason, self._version, log_probs=log_probs)
+                each.result.set_result(completion)
 
 
 @torch.no_grad()
@@ -176,7 +169,7 @@ def _forward(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> t
 
 def _extend(sequence: _Decoding, logits: torch.Tensor, decode: Callable[..., str]) -> None:
     request = sequence.request
-    sampling = sequence.request.sampling
+    sampling = request.sampling
     token, log_prob = choose_token(logits, request, sequence.token_ids)
     sequence.token_ids.append(token)
     sequence.log_probs.append(log_prob)

@@ -19,9 +19,8 @@ def draw_tokens(logits: torch.Tensor, temperatures: torch.Tensor) -> tuple[torch
     waits = logits.new_empty(rows, _LANES + depth, dtype=torch.float32).exponential_()
     tokens = waits.new_empty(rows, dtype=torch.int32)
     log_probs = waits.new_empty(rows)
-    _draw[(rows,)](
-        logits, logits.stride(0), temperatures, waits, tokens, log_probs, size, _LANES, depth, num_warps=_WARPS
-    )
+    kernel = _draw[(rows,)]
+    kernel(logits, logits.stride(0), temperatures, waits, tokens, log_probs, size, _LANES, depth, num_warps=_WARPS)
     return tokens, log_probs
 
 

@@ -11,6 +11,7 @@ from multiprocessing import util
 from pathlib import Path
 from typing import Any
 
+import sglang
 import torch
 from sglang.srt.managers import io_struct
 from sglang.srt.server_args import ServerArgs
@@ -150,6 +151,24 @@ class SGLangEngine:
 
     async def _gather(self, value: Any) -> list[Any]:
         return [value] if self._tp_group.size == 1 else await asyncio.to_thread(self._tp_group.gather, value)
+
+
+class SessionEngine(SGLangEngine):
+    """SGLang 1.0, which takes weights only inside a session."""
+
+    _launch = sglang.Engine  # its sampler has another interface
+    _is_in_session = False
+
+    async def finish_sync(self, version: int) -> None:
+        await super().finish_sync(version)
+        await self._update(lambda: self._manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
+        self._is_in_session = False
+
+    async def _send(self, message: weight_loader.Message) -> None:
+        if not self._is_in_session:
+            await self._update(lambda: self._manager.begin_weight_update(io_struct.BeginWeightUpdateReqInput()))
+            self._is_in_session = True
+        await super()._send(message)
 
 
 def _remove_leftovers(ports: Any) -> None:

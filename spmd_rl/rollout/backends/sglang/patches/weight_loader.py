@@ -47,9 +47,8 @@ def handle_message(model: Any, messages: list[Message]) -> None:
     elif request["action"] == "load":
         _load(model, unflatten(request["entries"], buffer))
     else:
-        report = ("; ".join(_problems + _unreached(_text_parameters(model, request["towers"]))) or "ok").encode()[
-            : len(buffer)
-        ]
+        problems = _problems + _unreached(_text_parameters(model, request["towers"]))
+        report = ("; ".join(problems) or "ok").encode()[: len(buffer)]
         buffer[: len(report)] = torch.tensor(list(report), dtype=torch.uint8)
     if buffer.is_cuda:
         torch.cuda.synchronize()  # the rank frees or reads the buffer as soon as we return
