@@ -28,7 +28,7 @@ lint: install ## ruff, mypy, the import rules and shellcheck
 	$(BIN)/shellcheck scripts/* .ci/run
 
 test: lint ## The linters, and the tests that need only a CPU
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-faults: install ## Jobs in which a CPU rank fails, dies or hangs
 	$(BIN)/pytest -m faults $(ARGS)

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles its imports again
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and tests run side by side
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 settings.register_profile(
     "seeded",
@@ -17,6 +18,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    from tests.support.jobs import Job
+
+    Job.may_fork = config.option.markexpr.startswith("not ")  # the default suite
 
 
 @pytest.fixture(scope="session")

@@ -137,7 +137,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[1, 2, 3], ids="{} ranks".format)
 def measured(request, folders):
-    return on_ranks(request.param, measure, folders)[0]
+    return on_ranks(request.param, measure, folders, is_cold=request.param == 2)[0]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -44,7 +44,7 @@ def finished(model, digits, tmp_path_factory):
         *(f"trainer.rollout_data_dir={folder}/all", f"trainer.validation_data_dir={folder}/val"),
         *("trainer.test_freq=2", "trainer.snapshot_freq=2", "trainer.save_best=true"),
     ]
-    return folder, run("train", *small_run(model, digits, folder), *settings, ranks=2)
+    return folder, run("train", *small_run(model, digits, folder), *settings, ranks=2, is_cold=True)
 
 
 def test_metrics_and_progress(finished):

@@ -16,6 +16,8 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
+from tests.support import preloaded
+
 ROOT = Path(__file__).parents[2]
 REWARDS = str(Path(__file__).with_name("rewards.py"))
 started_jobs = []  # since the present test began
@@ -29,21 +31,28 @@ def shared_data(name):
 
 
 class Job:
-    """`fault` is (name in tests.support.faults, its arguments...), injected in each rank before the command."""
+    """`fault` is (name in tests.support.faults, its arguments...), injected in each rank before the command.
 
-    def __init__(self, *arguments, ranks=0, fault=None, module="spmd_rl", torchrun=(), env=None, program=None):
+    In the default suite it is forked (see preloaded.py), unless it is cold or has a program or environment of its own.
+    """
+
+    may_fork = False  # conftest.py sets this
+
+    def __init__(
+        self, *arguments, ranks=0, fault=None, module="spmd_rl", torchrun=(), env=None, program=None, is_cold=False
+    ):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", *torchrun]
         launcher = [*launcher, f"--nproc_per_node={ranks}"] if ranks else []
         target = ["tests.support.faults", json.dumps(fault)] if fault else [module]
+        command = [*(program or [sys.executable, *launcher, "-m", *target]), *map(str, arguments)]
         self._tag = uuid.uuid4().hex
         self._files = [tempfile.TemporaryFile("a+", errors="replace") for _ in range(2)]  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*(program or [sys.executable, *launcher, "-m", *target]), *map(str, arguments)],
-            stdout=self._files[0],
-            stderr=self._files[1],
-            cwd=ROOT,
-            env=os.environ | {"TEST_JOB": self._tag, "OMP_NUM_THREADS": "1"} | (env or {}),
-        )
+        self._is_forked = self.may_fork and not (is_cold or program or env)
+        env = os.environ | {"TEST_JOB": self._tag, "OMP_NUM_THREADS": "1"} | (env or {})
+        if self._is_forked:
+            self.process = preloaded.start(command[2:], self._files, ROOT, env)
+        else:
+            self.process = subprocess.Popen(command, stdout=self._files[0], stderr=self._files[1], cwd=ROOT, env=env)
         started_jobs.append(self)
 
     @property
@@ -74,16 +83,18 @@ class Job:
         return self
 
     def processes(self):
-        """All that it started, found by their environment, since an orphan has no parent to ask."""
+        """All that it started, found by their environment or their log, since an orphan has no parent to ask."""
         found = []
         for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_JOB") == self._tag:
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.environ().get("TEST_JOB") == self._tag or self._writes_the_log(process):
                     found.append(process)
         return found
 
     def rank(self, number):
         children = psutil.Process(self.process.pid).children()
+        if self._is_forked:  # /proc shows the environment from before the fork
+            return sorted(children, key=lambda child: (child.create_time(), child.pid))[number]
         return next(child for child in children if child.environ().get("RANK") == str(number))
 
     def assert_nothing_survives(self, others=()):
@@ -96,6 +107,9 @@ class Job:
                 process.kill()
         self.process.wait()
 
+    def _writes_the_log(self, process):
+        return os.path.samestat(Path(f"/proc/{process.pid}/fd/2").stat(), os.fstat(self._files[1].fileno()))
+
     def _read(self, number):
         return os.pread(self._files[number].fileno(), 1 << 24, 0).decode(errors="replace")
 
@@ -104,11 +118,11 @@ def run(*arguments, code=0, **options):
     return Job(*arguments, **options).wait(code)
 
 
-def on_ranks(count, function, *arguments):
+def on_ranks(count, function, *arguments, is_cold=False):
     """Calls `function(ranks, *arguments)` on real ranks, and returns each one's result."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function, arguments)))
-        run(folder, ranks=count, module="tests.support.rank_main")
+        run(folder, ranks=count, module="tests.support.rank_main", is_cold=is_cold)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
 
 
