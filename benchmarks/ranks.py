@@ -23,6 +23,7 @@ _TOKEN_BYTES = sum(np.dtype(array["dtype"]).itemsize for array in TOKEN_ARRAYS.v
 @dataclass(frozen=True)
 class Outcome:
     excess: float  # of the busiest rank's load over a bound that no plan can beat
+    most_tokens: float  # that a rank computes
     mean_bytes: float  # of tokens that a rank receives
     most_bytes: float
     seconds: float
@@ -47,7 +48,8 @@ def simulate(ranks: int, sequences_per_rank: int, seed: int) -> Outcome:
     starts_unit = np.diff(plan.unit_of_row, prepend=-1) > 0
     loads = np.bincount(rank_of_row, prompt_costs * starts_unit + costs, ranks)
     received = np.bincount(rank_of_row, _TOKEN_BYTES * (prompts + responses), ranks)  # a row has its own prompt
-    return Outcome(loads.max() / bound - 1, received.mean(), received.max(), seconds)
+    tokens = np.bincount(plan.rank_of_unit, plan.tokens_of_unit)
+    return Outcome(loads.max() / bound - 1, tokens.max(), received.mean(), received.max(), seconds)
 
 
 def main() -> None:
@@ -55,7 +57,7 @@ def main() -> None:
     for sequences in (32, 128):
         for ranks in RANK_COUNTS:
             outcomes = [vars(simulate(ranks, sequences, seed)) for seed in range(10)]
-            excess, mean, most, seconds = (max(outcome[name] for outcome in outcomes) for name in outcomes[0])
+            excess, _, mean, most, seconds = (max(outcome[name] for outcome in outcomes) for name in outcomes[0])
             print(f"| {sequences} | {ranks} | {excess:.1%} | {mean / 1e3:.0f} | {most / 1e3:.0f} | {seconds:.2f} |")
 
 

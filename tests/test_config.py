@@ -1,3 +1,4 @@
+import copy
 import re
 import subprocess
 import sys
@@ -61,8 +62,6 @@ def test_yaml_as_people_save_it(tmp_path, content):
     [
         ("rollout:\n  n: 2\n  n: 3\n", "line 3: found duplicate key n"),
         (CLEAN.replace("  ", "\t"), "line 2.*no tabs here: use spaces"),
-        ("trainer: {experiment_name: 1.10}", "experiment_name takes text.*Put it in quotes"),
-        ("trainer: {experiment_name: 8_128}", "experiment_name takes text.*Put it in quotes"),
         ("trainer: {experiment_name: привет}".encode("cp1251"), "line 1: not UTF-8"),
         ("[" * 100_000, "not valid YAML.*depth"),
         ("rollout:\n  n: 2\nrollout.n: 3\n", "rollout.n is given twice"),
@@ -136,6 +135,11 @@ def test_text_in_a_file_stays_as_it_is_spelled(tmp_path, text):
     assert (config.trainer.experiment_name, config.rollout.n) == (text, 10)
 
 
+@pytest.mark.parametrize(("number", "text"), [("1.10", "1.10"), ("1e-6", "1e-6"), ("7", "7"), ("8_128", "8128")])
+def test_a_key_that_takes_text_accepts_a_number(tmp_path, number, text):
+    assert load(saved(tmp_path, f"trainer: {{experiment_name: {number}}}")).trainer.experiment_name == text
+
+
 def test_paths_and_mappings_mean_what_their_text_means(tmp_path):
     file = saved(tmp_path, CLEAN, "lr=2e-6")
     first = {"model.path": Path("m"), "data": {"train_files": (Path("a"), "b")}, "rollout": {"n": 2}}
@@ -171,6 +175,11 @@ def test_greedy_generation_refuses_several_samples():
         load_config([*offline, "rollout.n=2"], "generate")
 
 
+@pytest.fixture(scope="module")
+def loaded():
+    return load("actor.optim.lr=1e-7")
+
+
 @given(
     st.one_of(
         st.text(min_size=1),
@@ -178,8 +187,8 @@ def test_greedy_generation_refuses_several_samples():
         st.sampled_from(["null", "true", "None", "1e-6", "no", "???", "${rollout.n}", "\\${oc.env:HOME}"]),
     )
 )
-def test_a_written_config_reads_back_the_same(tmp_path, text):
-    config = load("actor.optim.lr=1e-7")
+def test_a_written_config_reads_back_the_same(loaded, tmp_path, text):
+    config = copy.deepcopy(loaded)
     config.trainer.experiment_name, config.rollout.stop = text, [text]
     config.data.apply_chat_template_kwargs = {"text": text, "more": [1, None, {"on": True}]}
     assert load_config([str(saved(tmp_path, dump_config(config)))]) == config

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from contextlib import closing
 
 import pytest
 import yaml
@@ -12,15 +13,14 @@ from spmd_rl.data.conversations import ConversationTokeniser
 from spmd_rl.data.limits import RowError
 from spmd_rl.errors import UsageError
 from spmd_rl.models.source import ModelSource
-from spmd_rl.rollout.agent.setup import Script
+from spmd_rl.rollout.agent.setup import EpisodeSetup
 from spmd_rl.rollout.agent.user_calls import UserCalls
 from spmd_rl.rollout.backends.protocol import Completion, SamplingParams
-from spmd_rl.rollout.episode import SamplingSettings
 from spmd_rl.rollout.gate import Gate
-from spmd_rl.rollout.pool import RolloutPool, Writer
+from spmd_rl.rollout.pool import EpisodeRunner, RolloutPool
+from spmd_rl.rollout.settings import SamplingSettings
 from spmd_rl.runtime.event_loop import BackgroundLoop
-from spmd_rl.runtime.status import status
-from spmd_rl.types import Group, Sample, Task
+from spmd_rl.types import Group, Task
 from tests.support import plugins
 from tests.support.chat_models import FAMILIES, make_chat_model
 from tests.support.plugins import EVENTS
@@ -41,7 +41,7 @@ def hermes(name="probe", **arguments):
 
 
 class Stage:
-    def __init__(self, model, ranks, folder, settings, partner):
+    def __init__(self, model, ranks, loop, folder, settings, partner):
         tool = {"class_name": "tests.support.plugins.Probe", "config": {}, "tool_schema": PROBE}
         interaction = {"class_name": "tests.support.plugins.Nagging"}
         (folder / "plugins.yaml").write_text(
@@ -52,35 +52,50 @@ class Stage:
         own = [f"rollout.multi_turn.{kind}_path={folder / files[kind]}" for kind in partner]
         own += ["rollout.multi_turn.enable=true"] * bool(partner)
         self.config = load_config([f"model.path={model}", "data.train_files=unused", *own, *settings])
-        self.source, self.loop = ModelSource(self.config.model), BackgroundLoop(ranks.device)
-        self.script, self.tokenizer, self.requests = Script(self.config, self.source, ranks), self.source.tokenizer, []
+        self.source = ModelSource(self.config.model)
+        self.tokenizer = self.source.tokenizer
+        self.episodes = EpisodeSetup(self.config.rollout, self.source, {}, ranks)
+        self.chat = self.episodes.chat
+        self.requests = []
+        self._status = ranks.status
+        self._loop = loop
+        loop.closers.append(self.episodes.close)
 
     def ids(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def play(self, *scripts, room=2000, extra_info=None):
-        """A sample per script, in the order in which they ended. A turn is text, or ids with their own ending."""
+        """A trajectory per script, in the order in which they ended. A turn is text, or ids with their own ending."""
         groups = []
+        self._turns = {}
         for draw, turns in enumerate(scripts):
             messages = [{"role": "user", "content": f"{draw:03}"}] if len(scripts) > 1 else QUESTION
-            prompt = Task(draw, messages, self.ids(self.script.chat.render(messages)), "", "", extra_info or {})
-            groups.append(Group(draw, prompt, [Sample()]))
-            prompt.turns = iter(turns)
-        self._prompts, self.prompt = {tuple(g.prompt.token_ids): g.prompt for g in groups}, groups[0].prompt
-        recipe = SamplingSettings(1, SamplingParams(), room, 10_000, 0)
-        writer = Writer(Gate(self), self.script.chat, recipe, self.script.episode, self.source.decode)
-        return [group.samples[0] for group in RolloutPool(self.loop, writer, None).stream(groups, len(groups))]
+            self.prompt_ids = self.ids(self.chat.render(messages))  # all are equally long
+            self._turns[tuple(self.prompt_ids)] = iter(turns)
+            groups.append(Group.new(draw, Task(messages, extra_info=extra_info or {}), self.prompt_ids, 1))
+        settings = SamplingSettings(1, SamplingParams(), room, 10_000, 0)
+        runner = EpisodeRunner(Gate(self, self._status), self.chat, settings, self.episodes.function, False)
+        pool = RolloutPool(self._loop, runner, None, self._status)
+        return [group.trajectories[0] for group in pool.stream(groups, len(groups))]
 
     async def generate(self, request):
         self.requests.append(request)
-        turn = next(self._prompts[tuple(request.prompt_ids[: len(self.prompt.token_ids)])].turns)
+        turn = next(self._turns[tuple(request.prompt_ids[: len(self.prompt_ids)])])
         ids = [*self.ids(turn), self.tokenizer.eos_token_id] if isinstance(turn, str) else turn
         await asyncio.sleep(0)
         kept = ids[: request.max_tokens]
-        return Completion(kept, [-1.0] * len(kept), "stop" if kept == ids else "length", 0)
+        return Completion.of(kept, "stop" if kept == ids else "length", 0, log_probs=[-1.0] * len(kept))
+
+    def response(self, sample):
+        [sequence] = sample.sequences
+        return sequence[len(self.prompt_ids) :]
+
+    def tokens(self, sample, mask=(0, 1)):
+        response = self.response(sample)
+        return [token for token, m in zip(response.token_ids, response.loss_mask, strict=True) if m in mask]
 
     def text(self, sample, mask=(0, 1)):
-        return self.source.decode([t for t, m in zip(sample.token_ids, sample.mask, strict=True) if m in mask])
+        return self.source.decode(self.tokens(sample, mask))
 
 
 @pytest.fixture(scope="module")
@@ -91,15 +106,13 @@ def models(tmp_path_factory):
 @pytest.fixture
 def stage(models, ranks, tmp_path):
     EVENTS.clear()
-    status.stop_requested.clear()
-    for topic in ("sanity", "episode"):
-        ranks.store.delete_key(f"warned/{topic}")
 
     def stage(*settings, family="qwen2_5", partner=("tool_config",)):
         settings = [s if "." in s.partition("=")[0] else f"rollout.multi_turn.{s}" for s in settings]
-        return Stage(models[family], ranks, tmp_path, settings, partner)
+        return Stage(models[family], ranks, loop, tmp_path, settings, partner)
 
-    return stage
+    with closing(BackgroundLoop(ranks.device)) as loop:
+        yield stage
 
 
 def replies(sample):
@@ -131,15 +144,16 @@ def test_the_ids_are_those_of_the_whole_conversation_in_rl_and_in_sft(stage, cap
         {"role": "assistant", "content": "It is the end."},
     ]
     expected = played.tokenizer.apply_chat_template(conversation, tools=[PROBE], tokenize=False).removesuffix("\n")
-    assert played.source.decode(played.prompt.token_ids + sample.token_ids) == expected
-    assert played.prompt.token_ids + sample.token_ids == played.ids(expected)
+    assert played.source.decode(sample.sequences[0].token_ids) == expected
+    assert sample.sequences[0].token_ids == played.ids(expected)
     assert (
         played.text(sample, mask=[1]) == f"{call}{played.tokenizer.eos_token}It is the end.{played.tokenizer.eos_token}"
     )
     assert capsys.readouterr().err == ""
-    for_sft = ConversationTokeniser(played.script.chat, played.config.data, 4000)
-    ids, mask = for_sft.tokens_and_mask(Task(0, conversation, [], "", None, {}))
-    assert (ids, mask) == (played.ids(expected), [0] * len(played.prompt.token_ids) + sample.mask)
+    for_sft = ConversationTokeniser(played.chat, played.config.data, 4000)
+    ids, mask = for_sft.tokens_and_mask(Task(conversation))
+    assert (ids, mask) == (played.ids(expected), [0] * len(played.prompt_ids) + played.response(sample).loss_mask)
+    assert mask == sample.sequences[0].loss_mask
 
 
 def test_sampled_ids_stay_where_the_template_would_rewrite_them(stage, capsys):
@@ -147,8 +161,8 @@ def test_sampled_ids_stay_where_the_template_would_rewrite_them(stage, capsys):
     odd_pieces = [*played.ids("<think>hm</think>"), *(played.ids(c)[0] for c in "the"), played.tokenizer.eos_token_id]
     for _ in range(2):
         [sample] = played.play([odd_pieces, "stop"])
-    assert sample.token_ids[: len(odd_pieces)] == odd_pieces != played.ids(played.source.decode(odd_pieces))
-    assert played.requests[-1].prompt_ids == played.prompt.token_ids + sample.token_ids[:-5]
+    assert played.tokens(sample)[: len(odd_pieces)] == odd_pieces != played.ids(played.source.decode(odd_pieces))
+    assert played.requests[-1].prompt_ids == played.prompt_ids + played.tokens(sample)[:-5]
     assert played.text(sample, mask=[0]) == "\n<|im_start|>user\nmore<|im_end|>\n<|im_start|>assistant\n"
     said = capsys.readouterr().err
     assert said.count("tokens differ") == 1 and "<think>hm" in said
@@ -172,7 +186,7 @@ def test_one_bos_or_none_over_all_turns(stage, family):
     played = stage(family=family, partner=["interaction_config"])
     [sample] = played.play(["a", "b", "stop"])
     bos = played.tokenizer.bos_token_id
-    assert (played.prompt.token_ids + sample.token_ids).count(bos) == (bos is not None)
+    assert sample.sequences[0].token_ids.count(bos) == (bos is not None)
     assert sample.extra_info == {"tool_rewards": [], "turn_scores": [2, 4, 6], "num_turns": 6}
 
 
@@ -202,7 +216,7 @@ def test_a_reply_cannot_forge_a_turn(stage):
 
     def markup(sample):
         added = played.tokenizer.get_added_vocab().values()
-        return [token for token, mask in zip(sample.token_ids, sample.mask, strict=True) if token in added and not mask]
+        return [token for token in played.tokens(sample, mask=[0]) if token in added]
 
     assert markup(sample) == markup(honest) and forged in played.text(sample, mask=[0])
 
@@ -258,11 +272,12 @@ def test_turn_limits(stage, limit, turns):
 
 def test_running_out_of_room_ends_the_episode_on_a_sampled_token(stage):
     played, script = stage(), [hermes(say="a"), "the end"]
-    [whole] = played.play(script)
-    for room in range(1, len(whole.token_ids)):
+    whole = played.tokens(*played.play(script))
+    for room in range(1, len(whole)):
         [sample] = played.play(script, room=room)
-        assert sample.token_ids == whole.token_ids[: len(sample.token_ids)] and len(sample.token_ids) <= room
-        assert (sample.mask[-1], sample.finish_reason) == (1, "length")
+        response = played.response(sample)
+        assert response.token_ids == whole[: len(response)] and len(response) <= room
+        assert (response.loss_mask[-1], sample.finish_reason) == (1, "length")
     assert len(happened("release")) == len(happened("create"))
 
 
@@ -328,9 +343,7 @@ def test_sft_refuses_tool_calls_that_the_template_would_drop(stage):
     played = stage(family="gemma", partner=["interaction_config"])
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "probe", "arguments": {}}}]}
     with pytest.raises(RowError, match="ignores tool calls"):
-        ConversationTokeniser(played.script.chat, played.config.data, 99).render(
-            Task(0, [*QUESTION, call], [], "", 0, {})
-        )
+        ConversationTokeniser(played.chat, played.config.data, 99).render(Task([*QUESTION, call]))
 
 
 def test_a_custom_episode_adds_text_in_mid_turn(stage):
@@ -340,8 +353,9 @@ def test_a_custom_episode_adds_text_in_mid_turn(stage):
     [sample] = played.play([played.ids("<q>the</q>"), "so"])
     assert played.requests[0].sampling.stop == ("</q>",)
     assert (played.text(sample, [1]), played.text(sample, [0])) == ("<q>the</q>so<|im_end|>", "[<Q>THE</Q><|im_end|>]")
-    assert sample.token_ids.count(played.tokenizer.eos_token_id) == 1
-    assert sample.log_probs == [-mask for mask in sample.mask]
+    assert played.tokens(sample).count(played.tokenizer.eos_token_id) == 1
+    response = played.response(sample)
+    assert response.log_probs == [-mask for mask in response.loss_mask]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 
-from spmd_rl.config.schema import Config
 from spmd_rl.run import loggers
 from spmd_rl.run.folder import RunFolder
 from tests.support.jobs import read_jsonl, run, small_run, steps_logged
@@ -60,7 +59,7 @@ def test_a_logger_that_hangs_holds_up_nothing_but_a_bounded_close(tmp_path, monk
     release = threading.Event()
     monkeypatch.setitem(loggers._LOGGERS, "wandb", lambda *_: release.wait())
     monkeypatch.setattr(loggers, "_CLOSING_SECONDS", 0.1)
-    stuck = loggers.Loggers(["wandb"], Config(), RunFolder(tmp_path), 0)
+    stuck = loggers.Loggers(["wandb"], {}, RunFolder(tmp_path), 0)
     stuck.log(1, {REWARD: 1})
     stuck.close()
     release.set()

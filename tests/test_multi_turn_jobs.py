@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from spmd_rl.errors import Stopped, UsageError
-from spmd_rl.runtime.status import status
+from spmd_rl.jobs.train import Trainer
 from tests.support import plugins
 from tests.support.chat_models import make_chat_model
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
@@ -117,8 +117,15 @@ def test_partial_rollouts_ask_nothing_twice(chatty, nagging, here, tmp_path):
 def test_a_stop_finalizes_open_episodes_and_they_begin_again(chatty, nagging, here, tmp_path, monkeypatch):
     command = ["train", *small_run(chatty, rows_that_wait(tmp_path, 0, 0, 0, 2), tmp_path), *nagging]
     command += ["rollout.max_staleness=2", "trainer.total_training_steps=3", f"trainer.rollout_data_dir={tmp_path}/all"]
+    take_step = Trainer.step
+
+    def step_then_stop(trainer, step):
+        metrics = take_step(trainer, step)
+        trainer.ranks.status.stop_requested.set()
+        return metrics
+
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr("spmd_rl.jobs.train.Trainer.headline", lambda *_: status.stop_requested.set())
+        patch.setattr(Trainer, "step", step_then_stop)
         here(*command)
     started, finalized = ({detail for kind, detail in EVENTS if kind == wanted} for wanted in ("start", "finalize"))
     assert started == finalized and len(started) == 32

@@ -3,16 +3,18 @@
 import json
 import shutil
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from spmd_rl.jobs.generate import generate
 
 from spmd_rl.config.load import load_config
 from spmd_rl.errors import RunError, Stopped, UsageError
+from spmd_rl.jobs.offline import generate
+from spmd_rl.runtime.event_loop import BackgroundLoop
 from tests.support.jobs import (
     REWARDS,
     Job,
@@ -80,7 +82,8 @@ def test_parquet_keeps_its_column_types_and_filtered_rows_their_places(model, he
 def generate_on_ranks(ranks, model, folder):
     for count in ROW_COUNTS:
         settings = sampling(model, folder / f"in{count}.jsonl", folder / f"out{count}.jsonl", "data.batch_size=4")
-        generate(load_config(settings, "generate"), ranks)
+        with closing(BackgroundLoop(ranks.device)) as loop:
+            generate(load_config(settings, "generate"), ranks, loop)
 
 
 def test_any_number_of_rows_on_three_ranks(model, here, tmp_path):

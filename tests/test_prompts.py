@@ -1,14 +1,16 @@
 """From rows to token ids, and the order in which they are drawn."""
 
+import re
+
 import pytest
-from spmd_rl.data.order import index_of_draw
-from spmd_rl.jobs.inputs import load_prompts
 
 from spmd_rl.config.load import load_config
-from spmd_rl.data.table import Table
+from spmd_rl.data.load import open_training_tasks
+from spmd_rl.data.rows import Tokeniser
 from spmd_rl.errors import UsageError
+from spmd_rl.jobs.parts import task_reader
 from spmd_rl.models.source import ModelSource
-from spmd_rl.rollout.agent.setup import Script
+from spmd_rl.rollout.agent.setup import EpisodeSetup
 from tests.support.jobs import REWARDS, shared_data, write_jsonl
 from tests.support.models import BOS, SYMBOLS, make_model
 
@@ -20,8 +22,10 @@ def load(model, ranks, tmp_path):
     def load(rows, *settings):
         file = rows if isinstance(rows, str) else write_jsonl(tmp_path / "rows.jsonl", rows)
         config = load_config([f"model.path={model}", f"data.train_files={file}", *settings])
-        table = Table(config.data.train_files, "data.train_files", config.data)
-        return load_prompts(table, config, Script(config, ModelSource(config.model), ranks), ranks, is_graded=True)
+        source = ModelSource(config.model)
+        episodes = EpisodeSetup(config.rollout, source, config.data.apply_chat_template_kwargs, ranks)
+        tokeniser = Tokeniser.for_prompts(episodes.chat, config.data, config.rollout.max_model_len)
+        return open_training_tasks(task_reader(config, episodes, is_graded=True), tokeniser, ranks, config.trainer.seed)
 
     return load
 
@@ -30,16 +34,20 @@ def ids(text):
     return [SYMBOLS.index(character) for character in text]
 
 
+def prompt_ids(tasks, index=0):
+    return tasks.group(index, n=1).prompt_ids
+
+
 def asking(*questions):
     return [{"question": question, "answer": "1"} for question in questions]
 
 
 def test_exactly_the_bos_that_the_model_expects(load, tmp_path):
-    assert load(asking("ab"))[0].token_ids == [BOS, USER, *ids("ab"), ASSISTANT]
+    assert prompt_ids(load(asking("ab"))) == [BOS, USER, *ids("ab"), ASSISTANT]
     without = "model.custom_chat_template={% for m in messages %}<u>{{ m.content }}{% endfor %}"
-    assert load(asking("ab"), without)[0].token_ids == [USER, *ids("ab")]
+    assert prompt_ids(load(asking("ab"), without)) == [USER, *ids("ab")]
     base = make_model(tmp_path / "base", template=None)
-    assert load(asking("ab"), f"model.path={base}")[0].token_ids == [BOS, *ids("ab")]
+    assert prompt_ids(load(asking("ab"), f"model.path={base}")) == [BOS, *ids("ab")]
 
 
 def test_template_keys_and_transform(load):
@@ -49,8 +57,8 @@ def test_template_keys_and_transform(load):
         "data.apply_chat_template_kwargs.ending=z",
         f"data.transform.path={REWARDS}",
     ]
-    prompts = load([{"q": "drop", "a": 1}, {"q": "x", "a": 27.0}], *settings)
-    assert (len(prompts), prompts[0].row, prompts[0].token_ids, prompts[0].ground_truth) == (1, 1, ids("x? =z"), 27.0)
+    tasks = load([{"q": "drop", "a": 1}, {"q": "x", "a": 27.0}], *settings)
+    assert (tasks.size, tasks[0].id, prompt_ids(tasks), tasks[0].ground_truth) == (1, 1, ids("x? =z"), 27.0)
     named = load([{"q": "x", "info": {"a": "025"}}], "data.prompt_key=q", "data.answer_key=info.a")
     assert named[0].ground_truth == "025"
 
@@ -58,7 +66,7 @@ def test_template_keys_and_transform(load):
 def test_rows_that_the_template_does_not_reach_are_counted(load):
     rows = asking("a", *([{"role": "user", "content": text}] for text in ("b", "c", "d =")))
     assert not load(rows).notes
-    notes = load(rows, "data.prompt_template={prompt} =").describe_notes()
+    notes = load(rows, "data.prompt_template={prompt} =").notes
     assert notes == "2 in chat form, so without data.prompt_template"
 
 
@@ -67,10 +75,10 @@ def test_only_a_prompt_over_the_limit_is_refused_dropped_or_cut(load):
     with pytest.raises(UsageError, match=r"row 2 \(line 3\): the prompt has 7 tokens, and the limit is 6"):
         load(rows, limit)
     filtered = load(rows, limit, "data.filter_overlong_prompts=true")
-    assert (filtered.rows.tolist(), filtered.describe_notes()) == ([0, 1], "1 over 6 tokens dropped")
+    assert (filtered.rows.tolist(), filtered.notes) == ([0, 1], "1 over 6 tokens dropped")
     whole = [BOS, USER, *ids("abcd"), ASSISTANT]
     for side, expected in {"left": whole[1:], "right": whole[:6], "middle": whole[:3] + whole[4:]}.items():
-        assert load(rows, limit, f"data.truncation={side}")[2].token_ids == expected
+        assert prompt_ids(load(rows, limit, f"data.truncation={side}"), 2) == expected
 
 
 def test_a_spreadsheets_decimal_commas_are_pointed_out(load, tmp_path, capsys):
@@ -80,9 +88,10 @@ def test_a_spreadsheets_decimal_commas_are_pointed_out(load, tmp_path, capsys):
 
 
 def test_empty_ground_truths_are_reported_and_do_not_block(load, capsys):
-    prompts = load(shared_data("verl_math_train.parquet"), "data.truncation=left")
-    assert (len(prompts), prompts.empty_truths) == (7500, [5341, 5343])
-    assert "row 5341; " in capsys.readouterr().err
+    assert load(shared_data("verl_math_train.parquet"), "data.truncation=left").size == 7500
+    said = capsys.readouterr().err
+    assert "2 rows have an empty ground truth" in said and "row 5341; " in said
+    assert re.findall(", row ([0-9]+)", said) == ["5341", "5343"]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +105,7 @@ def test_empty_ground_truths_are_reported_and_do_not_block(load, capsys):
         ({"prompt": '[{"role": "user", "con', "answer": "1"}, "field prompt starts like JSON"),
         ({"prompt": "a", "answer": "1", "decoded_image": {"bytes": "a"}}, "column 'decoded_image' holds images"),
         ({"prompt": " ", "answer": "1"}, "field prompt is empty"),
-        ({"Task": "a", "PROMPT": "b", "answer": "1"}, "could each be 'prompt'"),
+        ({"Prompt": "a", "PROMPT": "b", "answer": "1"}, "could each be 'prompt'"),
         ({"prompt": "a", "answer": "1", "extra_info": 3}, "field extra_info must be an object"),
     ],
 )
@@ -105,9 +114,10 @@ def test_bad_rows_name_the_file_row_and_field(load, row, message):
         load([{"prompt": "a", "answer": "1"}, row])
 
 
-def test_each_epoch_visits_every_row_in_an_order_of_its_own():
+def test_each_epoch_visits_every_row_in_an_order_of_its_own(load):
     def epoch(number, seed=0, shuffle=True):
-        return [index_of_draw(draw, 12, seed, shuffle) for draw in range(12 * number, 12 * number + 12)]
+        tasks = load(asking(*"abcdefghijkl"), f"trainer.seed={seed}", f"data.shuffle={shuffle}")
+        return [tasks.get(draw).id for draw in range(12 * number, 12 * number + 12)]
 
     assert sorted(epoch(0)) == sorted(epoch(1)) == epoch(1, shuffle=False) == list(range(12))
     assert epoch(0) != epoch(1) != epoch(1, seed=1)

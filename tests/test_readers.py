@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from dataclasses import replace
 
 import fsspec
 import pyarrow as pa
@@ -18,6 +19,7 @@ from spmd_rl.data.limits import MAX_ROW_BYTES
 from spmd_rl.data.rows import TaskReader
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
+from spmd_rl.runtime.status import Status
 
 ROWS = [{"question": 'Café, “5”; or "6"?\nSay.', "answer": "025"}, {"question": "1+2", "answer": "3.50"}]
 TEXT = st.text(st.one_of(st.sampled_from(',;\t"\n \\\u2028\x85é€'), st.characters(categories=["L", "N", "P"])))
@@ -41,7 +43,7 @@ def as_parquet(rows):
 
 
 def table_of(*patterns):
-    return Table(list(map(str, patterns)), "data.path", DataConfig())
+    return Table(list(map(str, patterns)), "data.path", DataConfig(), Status().progress)
 
 
 def save(folder, name, content):
@@ -50,8 +52,9 @@ def save(folder, name, content):
 
 
 def meaning(table):
+    """The tasks, without their columns as stored."""
     reader = TaskReader(DataConfig(), needs_prompt=True, needs_truth=False)
-    return [reader.prompt(number, row) for number, row in enumerate(table)]
+    return [replace(reader.read(number, row), row={}) for number, row in enumerate(table)]
 
 
 @given(CELLS, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]), st.sampled_from(",;\t|"), st.booleans())

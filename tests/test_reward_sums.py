@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from spmd_rl.errors import UsageError
 from spmd_rl.reward.model import BATCH_TOKENS, RewardModel
-from spmd_rl.types import Sample, Task
+from spmd_rl.types import Task, Trajectory
 from tests.support.jobs import REWARDS, read_jsonl, small_run, write_jsonl
 from tests.support.models import TEMPLATE, make_classifier
 from tests.support.rewards import checksum
@@ -28,8 +28,8 @@ def score_all(folder, texts, device="cpu"):
     async def work():
         model = RewardModel(folder, False, torch.device(device))
         model.load()
-        prompt = Task(0, [{"role": "user", "content": "q"}], [], "", None, {})
-        return await asyncio.gather(*(model.score(prompt, Sample(text=text)) for text in texts))
+        task = Task([{"role": "user", "content": "q"}])
+        return await asyncio.gather(*(model.score(task, Trajectory(text=text)) for text in texts))
 
     return asyncio.run(work())
 

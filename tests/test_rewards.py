@@ -2,7 +2,12 @@
 
 import asyncio
 import itertools
+import pickle
 import statistics
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -12,7 +17,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.reward.scorer import Scorer
 from spmd_rl.run.tally import Tally
 from spmd_rl.runtime.environment import cores_per_rank
-from spmd_rl.types import Sample, Score, Task
+from spmd_rl.types import Score, Task, Trajectory
 from tests.support.jobs import REWARDS
 
 KEY = "reward.custom_reward_function"
@@ -21,9 +26,9 @@ KEY = "reward.custom_reward_function"
 def score_all(name, texts, truth="1", path=REWARDS, extra=None, **kwargs):
     async def work():
         scorer = Scorer(RewardConfig(timeout=1.5, num_workers=2), RewardFunctionConfig(path, name, kwargs), KEY)
-        prompt = Task(0, [{"role": "user", "content": "q"}], [], "source", truth, extra or {})
+        task = Task([{"role": "user", "content": "q"}], truth, data_source="source", extra_info=extra or {})
         await scorer.start()
-        return await asyncio.gather(*(scorer.score(prompt, Sample(text=t, finish_reason="stop")) for t in texts))
+        return await asyncio.gather(*(scorer.score(task, Trajectory(text=t, finish_reason="stop")) for t in texts))
 
     before = set(psutil.Process().children())
     try:
@@ -87,14 +92,32 @@ def test_workers_follow_the_affinity_mask_and_the_ranks_on_the_node(monkeypatch)
     assert cores_per_rank() == len(Scorer(RewardConfig(), RewardFunctionConfig(), KEY)._workers) == 3
 
 
+def reduce_together(halves):
+    """As two ranks would, each on a thread."""
+    sent = {}
+    barrier = threading.Barrier(2, timeout=60)
+
+    def gather(rank, value):
+        sent[rank] = pickle.dumps(value)
+        barrier.wait()
+        values = [pickle.loads(sent[other]) for other in range(2)]
+        barrier.wait()
+        return values
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda rank: halves[rank].reduce(SimpleNamespace(gather=partial(gather, rank))), range(2)))
+
+
 def test_figures_against_counting_by_hand():
     rows = [["a", "b", "b", None], ["a", "a", "b", "c"], ["a", "b", None, None]]  # "a" is right
     halves = Tally(), Tally()
     for number, answers in enumerate(rows):
         halves[number % 2].add("x", [Score(float(answer == "a"), answer) for answer in answers])
     halves[1].add("y", [Score(1.0, "a"), Score(failure="timeout")])
-    halves[0].merge(halves[1])
-    figures = halves[0].figures()
+    reduce_together(halves)
+    figures = {"x": {}, "y": {}}
+    for source, name, summary in halves[0].figures():
+        figures[source][name] = summary.value, summary.standard_error
 
     def with_error(values):
         return pytest.approx((statistics.mean(values), statistics.stdev(values) / 3**0.5))

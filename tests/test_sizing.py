@@ -7,6 +7,7 @@ from benchmarks.workloads import CASES, SHAPES
 from spmd_rl.config.load import load_config
 from spmd_rl.engine.memory.estimate import Memory
 from spmd_rl.engine.memory.sizing import Sizing
+from spmd_rl.jobs.parts import open_models
 from tests.support.jobs import run
 from tests.support.models import make_classifier, make_tokenizer
 
@@ -29,7 +30,7 @@ def shapes(tmp_path_factory):
 
 def estimate(folder, settings="", gpus=1, gpu_gib=80):
     config = load_config([f"model.path={folder}", *settings.split()], "check")
-    return Memory(config, gpu_gib).estimate(config, gpus)
+    return Memory(config, open_models(config), gpu_gib).estimate(config, gpus)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_a_critic_and_a_reward_model_count(shapes, tmp_path):
 )
 def test_advice(shapes, shape, settings, gpus, advice):
     config = load_config([f"model.path={shapes / shape}", *settings.split()], "check")
-    assert advice in Sizing(config, 80).describe(gpus)
+    assert advice in Sizing(config, Memory(config, open_models(config), 80)).describe(gpus)
 
 
 def test_the_command_needs_no_data_and_no_weights(shapes):

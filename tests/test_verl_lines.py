@@ -15,7 +15,7 @@ from spmd_rl.reward.grader import score_as_verl
 from spmd_rl.rollout.agent.parsers import ToolCall
 from spmd_rl.rollout.agent.plugins import load_interactions, load_tools
 from spmd_rl.rollout.agent.tools import ToolSession
-from spmd_rl.types import Sample
+from spmd_rl.types import Trajectory
 from spmd_rl.usercode import load_module
 from tests.support.jobs import REWARDS, read_jsonl, run, small_run, write_jsonl
 
@@ -334,8 +334,8 @@ async def rewarded():
 def test_decorated_functions_follow_verls_contract(tmp_path):
     (tmp_path / "tools.py").write_text(DECORATED)
     config = MultiTurnConfig(function_tool_path=str(tmp_path / "tools.py"))
-    tools, episode = load_tools(config), SimpleNamespace(sample=Sample())
+    tools, episode = load_tools(config), SimpleNamespace(trajectory=Trajectory())
     session = ToolSession(tools, episode, config, asyncio.Semaphore(2))
     replies = asyncio.run(session.answer([ToolCall(name, {}) for name in tools]))
     assert [(reply["name"], reply["content"]) for reply in replies] == [("seven", "7"), ("rewarded", "8")]
-    assert session.rewards == [0.5] and episode.sample.metrics["tools/rewarded/m"] == 2
+    assert session.rewards == [0.5] and episode.trajectory.metrics["tools/rewarded/m"] == 2
