@@ -127,6 +127,8 @@ def _escape(value: Any) -> Any:
         return [_escape(item) for item in value]
     if isinstance(value, float):
         return float(value)  # OmegaConf takes no subclass
+    if isinstance(value, int) and not isinstance(value, bool):
+        return int(value)
     if isinstance(value, str):
         return re.sub(r"^(?=\\*\?\?\?\Z)", r"\\", _quote(_LITERAL_BRACE, value))  # ??? is OmegaConf's "missing"
     return value

@@ -28,7 +28,20 @@ def _construct_float(constructor: Any, node: yaml.ScalarNode) -> _Float:
     return number
 
 
+class _Int(int):
+    """Likewise: a run named 8_128 must not become 8128."""
+
+    text: str
+
+
+def _construct_int(constructor: Any, node: yaml.ScalarNode) -> int:
+    number = _Int(constructor.construct_yaml_int(node))
+    number.text = node.value
+    return int(number) if str(number) == number.text else number
+
+
 _Constructor.add_constructor("tag:yaml.org,2002:float", _construct_float)
+_Constructor.add_constructor("tag:yaml.org,2002:int", _construct_int)
 
 
 class _Typed(yaml.BaseLoader):
