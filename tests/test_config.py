@@ -96,6 +96,7 @@ def test_ambiguous_yaml_names_the_cause(tmp_path, content, message):
         ("rollout.stop=[1.10,007,true]", ["1.10", "007", "true"]),
         ("rollout.stop_token_ids=7", [7]),
         ("data.max_prompt_length=1e3", 1000),
+        ("data.max_prompt_length=1_024", 1024),
         ("data.shuffle=False", False),
         ("trainer.save_freq=null", None),
         ("rollout.engine_kwargs={a:1,b:true}", {"a": 1, "b": True}),
@@ -135,9 +136,9 @@ def test_text_in_a_file_stays_as_it_is_spelled(tmp_path, text):
     assert (config.trainer.experiment_name, config.rollout.n) == (text, 10)
 
 
-@pytest.mark.parametrize(("number", "text"), [("1.10", "1.10"), ("1e-6", "1e-6"), ("7", "7"), ("8_128", "8128")])
-def test_a_key_that_takes_text_accepts_a_number(tmp_path, number, text):
-    assert load(saved(tmp_path, f"trainer: {{experiment_name: {number}}}")).trainer.experiment_name == text
+@pytest.mark.parametrize("number", ["1.10", "1e-6", "7", "8_128", "+5"])
+def test_a_key_that_takes_text_accepts_a_number(tmp_path, number):
+    assert load(saved(tmp_path, f"trainer: {{experiment_name: {number}}}")).trainer.experiment_name == number
 
 
 def test_paths_and_mappings_mean_what_their_text_means(tmp_path):

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from spmd_rl.errors import UsageError
+from spmd_rl.jobs.launch import launch
 from spmd_rl.run.report import content
 from spmd_rl.run.report.page import write_report
 from tests.support.jobs import read_jsonl, run, small_run, write_jsonl
@@ -20,7 +21,8 @@ SAFE_MARKUP = MARKUP[:-2]
 @pytest.fixture(scope="module")
 def trained(model, digits, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "first"
-    run("train", *small_run(model, digits, folder), f"data.val_files={digits}", "actor.use_kl_loss=true")
+    own = [f"data.val_files={digits}", "actor.use_kl_loss=true", "reward.num_workers=1"]
+    launch("train", [*small_run(model, digits, folder), *own])
     return folder
 
 

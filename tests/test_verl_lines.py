@@ -194,7 +194,7 @@ def test_a_verl_line_trains_as_its_native_twin(model, digits, tmp_path, here):
     line += [f"actor_rollout_ref.{s}" for s in ("rollout.n=4", "rollout.name=vllm", "actor.ppo_mini_batch_size=4")]
     line += ["actor_rollout_ref.actor.optim.lr=1e-3", "algorithm.adv_estimator=grpo", "trainer.logger=console"]
     line += ["trainer.total_epochs=1", "trainer.nnodes=1", f"trainer.default_local_dir={tmp_path}/verl"]
-    printed = yaml.safe_load(run("check", *line).stdout.partition("\n\n")[0])
+    printed = yaml.safe_load(here("check", *line).out.partition("\n\n")[0])
     assert printed["actor"] == {"optim": {"lr": 1e-3}, "ppo_mini_batch_size": 4}
     assert run("train", *line, ranks=2).stderr.count("no meaning here: trainer.nnodes") == 1
     here("train", *small_run(model, digits, tmp_path / "ours"))
