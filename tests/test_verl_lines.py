@@ -15,7 +15,7 @@ from spmd_rl.reward.grader import score_as_verl
 from spmd_rl.rollout.agent.parsers import ToolCall
 from spmd_rl.rollout.agent.plugins import load_interactions, load_tools
 from spmd_rl.rollout.agent.tools import ToolSession
-from spmd_rl.types import Sample
+from spmd_rl.types import Trajectory
 from spmd_rl.usercode import load_module
 from tests.support.jobs import REWARDS, read_jsonl, run, small_run, write_jsonl
 
@@ -194,7 +194,7 @@ def test_a_verl_line_trains_as_its_native_twin(model, digits, tmp_path, here):
     line += [f"actor_rollout_ref.{s}" for s in ("rollout.n=4", "rollout.name=vllm", "actor.ppo_mini_batch_size=4")]
     line += ["actor_rollout_ref.actor.optim.lr=1e-3", "algorithm.adv_estimator=grpo", "trainer.logger=console"]
     line += ["trainer.total_epochs=1", "trainer.nnodes=1", f"trainer.default_local_dir={tmp_path}/verl"]
-    printed = yaml.safe_load(run("check", *line).stdout.partition("\n\n")[0])
+    printed = yaml.safe_load(here("check", *line).out.partition("\n\n")[0])
     assert printed["actor"] == {"optim": {"lr": 1e-3}, "ppo_mini_batch_size": 4}
     assert run("train", *line, ranks=2).stderr.count("no meaning here: trainer.nnodes") == 1
     here("train", *small_run(model, digits, tmp_path / "ours"))
@@ -334,8 +334,8 @@ async def rewarded():
 def test_decorated_functions_follow_verls_contract(tmp_path):
     (tmp_path / "tools.py").write_text(DECORATED)
     config = MultiTurnConfig(function_tool_path=str(tmp_path / "tools.py"))
-    tools, episode = load_tools(config), SimpleNamespace(sample=Sample())
+    tools, episode = load_tools(config), SimpleNamespace(trajectory=Trajectory())
     session = ToolSession(tools, episode, config, asyncio.Semaphore(2))
     replies = asyncio.run(session.answer([ToolCall(name, {}) for name in tools]))
     assert [(reply["name"], reply["content"]) for reply in replies] == [("seven", "7"), ("rewarded", "8")]
-    assert session.rewards == [0.5] and episode.sample.metrics["tools/rewarded/m"] == 2
+    assert session.rewards == [0.5] and episode.trajectory.metrics["tools/rewarded/m"] == 2
