@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from spmd_rl.config.combinations import algorithm_problems, changed_keys, reward_problems
-from spmd_rl.config.schema import Config, OptimConfig, RolloutConfig, leaves
+from spmd_rl.config.schema import Config, RolloutConfig, leaves
 from spmd_rl.errors import UsageError
 from spmd_rl.storage import is_url
 
-OUTPUT_SUFFIXES = (".parquet", ".jsonl")
 _PLACEMENT_ARGUMENTS = {"tp_size", "pp_size", "nnodes", "node_rank", "dist_init_addr", "base_gpu_id"}
 _NOT_IN_SFT = (
     *("rollout.temperature", "rollout.ranks", "algorithm.", "actor.policy_loss", "actor.custom_loss"),
@@ -112,15 +111,11 @@ def _update_problems(config: Config) -> Iterator[str]:
     batch = config.data.train_batch_size
     if batch % (actor.ppo_mini_batch_size or batch):
         yield f"actor.ppo_mini_batch_size ({actor.ppo_mini_batch_size}) must divide data.train_batch_size ({batch})"
-    yield from _optimizer_problems("actor.optim", actor.optim)
-    yield from _optimizer_problems("critic.optim", config.critic.optim)
-
-
-def _optimizer_problems(section: str, optim: OptimConfig) -> Iterator[str]:
-    if len(optim.betas) != 2 or max(optim.betas) >= 1:
-        yield f"{section}.betas must be two numbers below 1, not {optim.betas}"
-    if optim.lr_warmup_steps and optim.lr_warmup_steps_ratio:
-        yield f"set only one of {section}.lr_warmup_steps and {section}.lr_warmup_steps_ratio"
+    for section, optim in (("actor.optim", actor.optim), ("critic.optim", config.critic.optim)):
+        if len(optim.betas) != 2 or max(optim.betas) >= 1:
+            yield f"{section}.betas must be two numbers below 1, not {optim.betas}"
+        if optim.lr_warmup_steps and optim.lr_warmup_steps_ratio:
+            yield f"set only one of {section}.lr_warmup_steps and {section}.lr_warmup_steps_ratio"
 
 
 def _run_problems(config: Config) -> Iterator[str]:
@@ -147,7 +142,7 @@ def _offline_problems(config: Config, command: str) -> Iterator[str]:
         yield "model.path is required: a Hugging Face model's folder or name"
     if command == "generate" and not data.output_path:
         yield "data.output_path is required: a .parquet or .jsonl file"
-    if data.output_path and not data.output_path.lower().endswith(OUTPUT_SUFFIXES):
+    if data.output_path and not data.output_path.lower().endswith((".parquet", ".jsonl")):
         yield f"data.output_path must end in .parquet or .jsonl, not {data.output_path!r}"
     if rollout.temperature == 0 and rollout.n > 1:
         yield f"rollout.temperature=0 with rollout.n={rollout.n} would give the same response each time"

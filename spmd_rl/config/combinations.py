@@ -4,19 +4,21 @@ import math
 from collections.abc import Iterator
 
 from spmd_rl.config.derived import loads_reference, reward_weights
+from spmd_rl.config.keys import DEFAULTS
 from spmd_rl.config.schema import Config, leaves
 
 BUILT_IN_REWARDS = ("custom", "grader", "episode", "model", "group", "acc", "score")
+_NEEDS_KL = "it needs algorithm.use_kl_in_reward=true"
+_NEEDS_TURNS = "it needs rollout.multi_turn.enable=true"
 
 
 def changed_keys(config: Config) -> list[str]:
-    pairs = zip(leaves(config), leaves(Config()), strict=True)
-    return [name for (name, _, value), (_, _, default) in pairs if value != default]
+    return [name for name, _, value in leaves(config) if value != DEFAULTS[name]]
 
 
 def idle_keys(config: Config) -> dict[str, str]:
-    """Those that are set but would do nothing, and why."""
-    unmet = [(keys, reason) for keys, is_used, reason in _conditions(config) if not is_used]
+    """The keys that are set but would do nothing, each with the reason."""
+    unmet = [(tuple(keys.split()), reason) for keys, is_used, reason in _conditions(config) if not is_used]
     changed = changed_keys(config)
     return {name: reason for keys, reason in reversed(unmet) for name in changed if name.startswith(keys)}
 
@@ -56,52 +58,35 @@ def reward_problems(config: Config) -> Iterator[str]:
             yield f"reward.weights.{name} must be a finite number, not {weight}"
 
 
-def _conditions(config: Config) -> list[tuple[str | tuple[str, ...], object, str]]:
-    """(how keys begin, whether they have an effect, why not)."""
+def _conditions(config: Config) -> list[tuple[str, object, str]]:
+    """A table of (prefixes of keys with spaces between them, whether those keys have an effect, why not)."""
     algorithm = config.algorithm
     actor = config.actor
-    own_advantage = algorithm.custom_advantage.path
-    own_loss = actor.custom_loss.path
-    estimator = None if own_advantage else algorithm.adv_estimator
-    loss = None if own_loss else actor.policy_loss.loss_mode
+    estimator = None if algorithm.custom_advantage.path else algorithm.adv_estimator
+    loss = None if actor.custom_loss.path else actor.policy_loss.loss_mode
+    distils = estimator == "distillation"
+    has_kl = algorithm.use_kl_in_reward
+    filters = algorithm.filter_groups.enable
+    has_turns = config.rollout.multi_turn.enable
+    rewards = reward_weights(config.reward, config.rollout)
     return [
         ("algorithm.adv_estimator", estimator, "algorithm.custom_advantage replaces it"),
-        (("actor.policy_loss", "actor.clip_ratio"), loss, "actor.custom_loss replaces the loss"),
-        (("critic.", "trainer.critic_warmup"), estimator == "gae", "only algorithm.adv_estimator=gae has a critic"),
-        ("ref.", loads_reference(config) or estimator == "distillation", "there is no reference model or teacher"),
+        ("actor.policy_loss actor.clip_ratio", loss, "actor.custom_loss replaces the loss"),
+        ("critic. trainer.critic_warmup", estimator == "gae", "only algorithm.adv_estimator=gae has a critic"),
+        ("ref.", loads_reference(config) or distils, "there is no reference model or teacher"),
         ("algorithm.lam", estimator == "gae", "only algorithm.adv_estimator=gae uses it"),
         ("algorithm.gamma", estimator in ("gae", "reinforce_plus_plus"), "only gae and reinforce_plus_plus discount"),
         ("algorithm.norm_adv_by_std_in_grpo", estimator == "grpo", "only algorithm.adv_estimator=grpo divides"),
-        ("distillation.", estimator == "distillation", "it needs algorithm.adv_estimator=distillation"),
-        (
-            ("algorithm.use_kl_in_reward", "reward.overlong_buffer"),
-            estimator != "distillation",
-            "distillation does not train on the reward",
-        ),
-        ("algorithm.kl_ctrl.type", algorithm.use_kl_in_reward, "it needs algorithm.use_kl_in_reward=true"),
-        (
-            "algorithm.kl_ctrl.kl_coef",
-            algorithm.use_kl_in_reward or not algorithm.kl_ctrl.kl_coef,
-            "it needs algorithm.use_kl_in_reward=true",
-        ),
+        ("distillation.", distils, "it needs algorithm.adv_estimator=distillation"),
+        ("algorithm.use_kl_in_reward reward.overlong_buffer", not distils, "distillation does not train on the reward"),
+        ("algorithm.kl_ctrl.type", has_kl, _NEEDS_KL),
+        ("algorithm.kl_ctrl.kl_coef", has_kl or not algorithm.kl_ctrl.kl_coef, _NEEDS_KL),
         ("actor.kl_loss_coef", actor.use_kl_loss or not actor.kl_loss_coef, "it needs actor.use_kl_loss=true"),
         ("actor.tau_", loss == "sapo", "it needs actor.policy_loss.loss_mode=sapo"),
-        (
-            ("algorithm.filter_groups.", "algorithm.custom_filter"),
-            algorithm.filter_groups.enable,
-            "it needs algorithm.filter_groups.enable=true",
-        ),
+        ("algorithm.filter_groups. algorithm.custom_filter", filters, "it needs algorithm.filter_groups.enable=true"),
         ("algorithm.filter_groups.metric", not algorithm.custom_filter.path, "algorithm.custom_filter replaces it"),
         ("reward.overlong_buffer", config.reward.overlong_buffer.len, "reward.overlong_buffer.len is 0"),
-        (
-            ("rollout.multi_turn.max_parallel_calls", "rollout.multi_turn.max_tool_response_length"),
-            config.rollout.multi_turn.enable,
-            "it needs rollout.multi_turn.enable=true",
-        ),
-        (
-            "reward.grader",
-            "grader" in reward_weights(config.reward, config.rollout),
-            "another reward replaces the grader",
-        ),
-        (("model.lora_alpha", "model.target_modules"), config.model.lora_rank, "model.lora_rank is 0"),
+        ("rollout.multi_turn.max_parallel_calls rollout.multi_turn.max_tool_response_length", has_turns, _NEEDS_TURNS),
+        ("reward.grader", "grader" in rewards, "another reward replaces the grader"),
+        ("model.lora_alpha model.target_modules", config.model.lora_rank, "model.lora_rank is 0"),
     ]

@@ -20,7 +20,7 @@ def max_sequences(rollout: RolloutConfig, engine: str) -> int:
 
 
 def batches_under_way(rollout: RolloutConfig) -> int:
-    """Two if rollout.max_staleness allows it, else one. Sampling during the update uses up one step of that bound."""
+    """How many batches are sampled at once. Sampling during the update uses up one step of rollout.max_staleness."""
     return 2 if rollout.max_staleness > bool(rollout.ranks) else 1
 
 
@@ -34,12 +34,13 @@ def loads_reference(config: Config) -> bool:
 
 
 def reward_weights(reward: RewardConfig, rollout: RolloutConfig) -> dict[str, float]:
-    """The weight of each reward in use. One that can stand alone replaces the grader, unless that is given a weight."""
+    """The weight of each reward in use. A user's main reward replaces the grader, unless the grader has a weight."""
     custom = reward.custom_reward_function.path
     model = reward.reward_model.model_path
     group = reward.custom_group_function.path
     from_python = any(isinstance(function.path, InMemory) for function in reward.functions.values())
     grader = "grader" in reward.weights or not (custom or model or group or from_python)
-    episode = rollout.custom_episode.path and not (custom or grader or from_python)  # else it stands in for those
+    # Beside one of these, the reward that an episode returns takes that one's place, and is no part of its own.
+    episode = rollout.custom_episode.path and not (custom or grader or from_python)
     in_use = {"custom": custom, "grader": grader, "episode": episode, "model": model, "group": group}
     return {name: reward.weights.get(name, 1.0) for name in (*filter(in_use.get, in_use), *reward.functions)}

@@ -7,17 +7,15 @@ from functools import reduce
 from typing import Any
 
 LOGGERS = ("console", "tensorboard", "wandb")
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+_OUTPUT_FIELDS = ("token_counts", "finish_reasons", "token_ids", "log_probs")
+_TRUNCATIONS = ("error", "left", "right", "middle")
+_CHECK_MODES = ("strict", "ignore_strippable", "disable")
+_LOSS_AGG_MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 _KL_FORMS = ("k1", "kl", "abs", "k2", "mse", "k3", "low_var_kl")
-_ESTIMATORS = (
-    "grpo",
-    "rloo",
-    "opo",
-    "reinforce_plus_plus",
-    "reinforce_plus_plus_baseline",
-    "remax",
-    "gae",
-    "distillation",
-)
+_REINFORCE_FORMS = ("reinforce_plus_plus", "reinforce_plus_plus_baseline")
+_ESTIMATORS = ("grpo", "rloo", "opo", *_REINFORCE_FORMS, "remax", "gae", "distillation")
+_RESUME_MODES = ("auto", "force", "disable", "resume_path")
 
 
 def key(default: Any, doc: str, **rules: Any) -> Any:
@@ -35,7 +33,7 @@ def section(kind: type, **defaults: Any) -> Any:
 
 
 def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
-    """(dotted name, definition, value) for each key under a section."""
+    """Yields (dotted name, definition, value) for each key under a section."""
     for definition in fields(node):
         value = getattr(node, definition.name)
         if is_dataclass(value):
@@ -80,9 +78,7 @@ class DataConfig:
     path: list[str] = option([], "Task files for `generate` and `eval`.")
     output_path: str | None = option(None, "The .parquet or .jsonl that `generate` or `eval` writes.")
     overwrite: bool = option(False, "Let `generate` or `eval` replace another job's output.")
-    output_fields: list[str] = key(
-        [], "More output columns.", choices=("token_counts", "finish_reasons", "token_ids", "log_probs")
-    )
+    output_fields: list[str] = key([], "More output columns.", choices=_OUTPUT_FIELDS)
     prompt_key: str = key("prompt", "The prompt's column; the default also finds `question` and others.")
     answer_key: str = key("answer", "The ground truth's column; the default prefers verl's `reward_model`.")
     prompt_template: str | None = key(None, "Text around a plain prompt, which replaces `{prompt}` in it.")
@@ -95,9 +91,7 @@ class DataConfig:
     max_prompt_length: int = key(512, "Most tokens in a prompt, after the chat template.", least=1)
     max_response_length: int = key(512, "Most tokens in a response.", least=1)
     filter_overlong_prompts: bool = key(False, "Drop and count longer prompts.")
-    truncation: str = key(
-        "error", "Which part of a longer prompt to cut.", choices=("error", "left", "right", "middle")
-    )
+    truncation: str = key("error", "Which part of a longer prompt to cut.", choices=_TRUNCATIONS)
     shuffle: bool = key(True, "Visit training rows in a new seeded order each epoch.")
 
 
@@ -124,9 +118,7 @@ class MultiTurnConfig:
     max_concurrent_calls: int = option(256, "Most tool calls at once per rank.", least=1)
     tool_timeout: float = option(60.0, "Seconds that a call of a tool or an interaction may take.", above=0)
     tokenization_sanity_check_mode: str = option(
-        "strict",
-        "Warn once if an episode's tokens differ from the render of its messages.",
-        choices=("strict", "ignore_strippable", "disable"),
+        "strict", "Warn once if an episode's tokens differ from the render of its messages.", choices=_CHECK_MODES
     )
 
 
@@ -151,9 +143,7 @@ class RolloutConfig:
     stop_token_ids: list[int] = key([], "Tokens that end a response, besides the model's own.", least=0)
     skip_special_tokens: bool = key(True, "Leave special tokens out of a response's text.")
     dtype: str = key(
-        "auto",
-        "The engine's precision; `auto` is bfloat16 on a GPU and float32 on a CPU.",
-        choices=("auto", "bfloat16", "float16", "float32"),
+        "auto", "The engine's precision; `auto` is bfloat16 on a GPU and float32 on a CPU.", choices=DTYPES
     )
     max_model_len: int | None = key(None, "Most tokens in prompt plus response; at most the model's.", least=2)
     max_num_seqs: int | None = option(
@@ -220,11 +210,7 @@ class ActorConfig:
         "Most tokens of a micro-batch on one rank; by default what free GPU memory allows, or 2048 on a CPU.",
         least=2,
     )
-    loss_agg_mode: str = key(
-        "token-mean",
-        "How token losses add up over an update.",
-        choices=("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"),
-    )
+    loss_agg_mode: str = key("token-mean", "How token losses add up over an update.", choices=_LOSS_AGG_MODES)
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
     custom_loss: PluginConfig = section(PluginConfig, name="compute_loss")
     clip_ratio_low: float = key(0.2, "The ratio is clipped below at 1 minus this; from 1 on, not at all.", least=0)
@@ -363,7 +349,7 @@ class TrainerConfig:
     resume_mode: str = option(
         "auto",
         "`force` resumes despite changes; `disable` sets an earlier run aside and starts anew.",
-        choices=("auto", "force", "disable", "resume_path"),
+        choices=_RESUME_MODES,
     )
     resume_from_path: str | None = option(None, "A checkpoint to start from.")
     rollout_data_dir: str | None = option(None, "A folder for all training samples.")

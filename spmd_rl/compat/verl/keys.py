@@ -42,18 +42,15 @@ _BUFFERS = (
     *("reward_model.overlong_buffer", "custom_reward_function.overlong_buffer"),
     *("reward.reward_kwargs.overlong_buffer_cfg", "reward_model.reward_kwargs.overlong_buffer_cfg"),
 )
+_OFFLOADS = ("param_offload", "optimizer_offload")
 RENAMED = {
     **ALIASES,
     **dict.fromkeys(_BUFFERS, "reward.overlong_buffer"),
-    **{
-        f"{role}.optim.{old}": f"{role}.grad_clip" for role in ("actor", "critic") for old in ("clip_grad", "grad_clip")
-    },
+    **dict.fromkeys(("actor.optim.clip_grad", "actor.optim.grad_clip"), "actor.grad_clip"),
+    **dict.fromkeys(("critic.optim.clip_grad", "critic.optim.grad_clip"), "critic.grad_clip"),
     **{f"{role}.optim.warmup_style": f"{role}.optim.lr_scheduler_type" for role in ("actor", "critic")},
-    **{
-        f"critic.{old}.{kind}_offload": f"critic.fsdp_config.{kind}_offload"
-        for old in ("fsdp", "model.fsdp_config")
-        for kind in ("param", "optimizer")
-    },
+    **{f"critic.fsdp.{name}": f"critic.fsdp_config.{name}" for name in _OFFLOADS},
+    **{f"critic.model.fsdp_config.{name}": f"critic.fsdp_config.{name}" for name in _OFFLOADS},
     "actor.fsdp_config.ulysses_sequence_parallel_size": "actor.ulysses_sequence_parallel_size",
     "custom_reward_function": "reward.custom_reward_function",
     "reward_model.enable": "reward.reward_model.enable",
@@ -67,15 +64,15 @@ RENAMED = {
     "data.trust_remote_code": "model.trust_remote_code",
     "global_profiler.steps": "trainer.profile_steps",
 }
-# These set keys that the line leaves out.
+# Each gives its value to the keys listed, unless the line sets those too.
 STAND_INS = {"actor.clip_ratio": ("actor.clip_ratio_low", "actor.clip_ratio_high"), "rollout.seed": ("trainer.seed",)}
-# With these values, they set another key whatever the line says.
+# From (a key, its value) to the (key, value) that it forces, whatever else the line says.
 IMPLIED = {
     ("rollout.do_sample", False): ("rollout.temperature", 0),
     ("rollout.agent.default_agent_loop", "tool_agent"): ("rollout.multi_turn.enable", True),
 }
 LISTS = "data.train_files data.val_files data.path trainer.logger model.target_modules"  # which may come in quotes
-EMPTY_COUNTS = "trainer.max_actor_ckpt_to_keep trainer.logger data.val_files"  # elsewhere null is "not given"
+EMPTY_COUNTS = "trainer.max_actor_ckpt_to_keep trainer.logger data.val_files"  # for other keys null is unset
 OTHER_LOGGERS = ("mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "rl_insight", "file")
 _FORMATS = ("dummy_dtensor", "dummy_hf", "dummy_megatron", "dtensor", "hf", "megatron")
 VALUES: dict[str, dict[Any, Any]] = {

@@ -43,7 +43,7 @@ class BaseTool:
 
     def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None) -> None:
         self.config = config
-        self.tool_schema = tool_schema
+        self.tool_schema = tool_schema  # get_openai_tool_schema may read it
         self.tool_schema = tool_schema or self.get_openai_tool_schema()
         if not self.tool_schema:
             raise ValueError("it needs a tool_schema, in the YAML file or from get_openai_tool_schema")

@@ -25,11 +25,11 @@ class Translation:
     command: str
     is_verl_line: bool
     settings: list[Setting] = field(default_factory=list)
-    defaults: dict[str, Any] = field(default_factory=dict)  # those of verl's that the line leaves to hold
+    defaults: dict[str, Any] = field(default_factory=dict)  # verl's defaults, for the keys that the line does not set
     ignored: list[Setting] = field(default_factory=list)
     unused: list[Setting] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-    tied: dict[str, Any] = field(default_factory=dict)
+    tied: dict[str, Any] = field(default_factory=dict)  # settings that must agree with the merged config
 
     def drop_unused(self, config: Config) -> bool:
         """Drops settings that the run does not use, which verl allows. True if `config` must be merged again."""
