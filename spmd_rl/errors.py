@@ -22,4 +22,4 @@ class OutOfRoom(Exception):
 
 
 class EnvironmentFailure(Exception):
-    """A user's episode or interaction raised. The sample is left out, like one whose reward failed."""
+    """A user's episode or interaction raised. The trajectory is left out, like one whose reward failed."""

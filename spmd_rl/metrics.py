@@ -1,4 +1,4 @@
-"""Metrics as running sums, which add up over samples, micro-batches and ranks."""
+"""Metrics as running sums, which add up over trajectories, micro-batches and ranks."""
 
 import math
 from collections.abc import Callable, Iterable

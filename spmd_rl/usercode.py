@@ -15,7 +15,6 @@ from spmd_rl.errors import UsageError
 from spmd_rl.in_memory import InMemory
 
 _PACKAGE = "pkg://"
-_FILE = "file://"
 _INSTEAD_OF_VERL = (
     ". Change the import line to `from spmd_rl import BaseTool, BaseInteraction, ToolResponse`; "
     "OpenAIFunctionToolSchema, function_tool and rollout_trace_op are there too. "
@@ -24,7 +23,7 @@ _INSTEAD_OF_VERL = (
 
 
 def load_function(path: str, name: str, key: str, keywords: Sequence[str] = ()) -> Callable[..., Any]:
-    """`key` is the config section that named the function, for messages. `keywords` are those it is called with."""
+    """The function, checked to accept `keywords`. `key` is the config section that names it, for messages."""
     if isinstance(path, InMemory):
         return path.value
     module = load_module(path, f"{key}.path")
@@ -45,7 +44,7 @@ def describe_function(path: str | None, name: str) -> str:
 
 
 def load_module(path: str, key: str) -> ModuleType:
-    """`path` is a file's, or `pkg://` and a module's name."""
+    """Imports a file, or the module that `pkg://name` names."""
     name = _module_name(path)
     if name is None and not _as_file(path).is_file():
         raise UsageError(f"{key}: no such file: {path}")
@@ -56,7 +55,7 @@ def load_module(path: str, key: str) -> ModuleType:
 
 
 def source_file(path: str, key: str) -> Path:
-    """The file that holds the code. It runs none of it, since a reward's belongs in its workers."""
+    """The file that holds the code. It is not imported, since a reward's code must run only in its workers."""
     if (name := _module_name(path)) is None:
         return _as_file(path)
     _search_current_folder()
@@ -86,7 +85,7 @@ def _search_current_folder() -> None:
 
 
 def _as_file(path: str) -> Path:
-    return Path(path.removeprefix(_FILE)).expanduser().resolve()
+    return Path(path.removeprefix("file://")).expanduser().resolve()
 
 
 def _module_name(path: str) -> str | None:

@@ -40,7 +40,7 @@ def expected_names(config: DataConfig) -> frozenset[str]:
 
 
 def first_present(row: dict[str, Any], keys: Iterable[str]) -> tuple[str, Any]:
-    """(key, value) for the first key that has a value; else None if a column is there, else MISSING."""
+    """The first (key, value) that is not null. Failing that, the value is None if a column exists, else MISSING."""
     fallback = "", MISSING
     for key in keys:
         value = lookup(row, key)
@@ -52,7 +52,7 @@ def first_present(row: dict[str, Any], keys: Iterable[str]) -> tuple[str, Any]:
 
 
 def lookup(row: dict[str, Any], key: str) -> Any:
-    """A dot reaches into a struct, unless a column has that very name."""
+    """The field's value, or MISSING. A dot reaches into a struct, unless a column has that very name."""
     if key in row:
         return row[key]
     wanted = normal_name(key)
@@ -68,7 +68,7 @@ def lookup(row: dict[str, Any], key: str) -> Any:
 
 
 def structured(value: Any, key: str) -> Any:
-    """A list or struct that a spreadsheet holds as text, in JSON or as Python prints it. Never evaluated."""
+    """Parses a list or struct that a spreadsheet holds as text, in JSON or as Python prints it. It runs no code."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -86,10 +86,5 @@ def structured(value: Any, key: str) -> Any:
 
 def refuse_media(row: dict[str, Any]) -> None:
     for name, value in row.items():
-        if value not in (None, "", [], "[]") and _is_media_name(str(name)):
+        if value not in (None, "", [], "[]") and _MEDIA_COLUMN.fullmatch(normal_name(str(name))):
             raise RowError(f"column {name!r} holds images, video or audio, and only text is supported")
-
-
-@lru_cache(maxsize=4096)
-def _is_media_name(name: str) -> bool:
-    return _MEDIA_COLUMN.fullmatch(normal_name(name)) is not None

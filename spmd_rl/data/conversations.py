@@ -1,21 +1,20 @@
 """Whole conversations for `sft`, as the tokens and masks that an episode with the same turns would have."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
-from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.columns import MISSING, lookup, structured
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import without_nulls
 from spmd_rl.data.rows import TaskReader, Tokeniser, is_empty_truth
 from spmd_rl.errors import UsageError
-from spmd_rl.models.chat import ChatFormat
 from spmd_rl.types import Group, Message, Sequence, Task, Trajectory
 
 
 class ConversationReader(TaskReader):
     def _task(self, task_id: int | str, row: dict[str, Any]) -> Task:
-        """A task whose messages end with the assistant's, which is the row's answer if they did not."""
+        """A task whose last message is the assistant's. If the row's is not, its answer is added as that message."""
         task = super()._task(task_id, row)
         if task.messages[-1]["role"] != "assistant" and not is_empty_truth(task.ground_truth):
             if isinstance(task.ground_truth, list | dict):
@@ -28,13 +27,13 @@ class ConversationReader(TaskReader):
         return task
 
 
+@dataclass
 class ConversationTokeniser(Tokeniser):
     limit_keys = "data.max_prompt_length or data.max_response_length"
 
-    def __init__(self, chat: ChatFormat, config: DataConfig, limit: int) -> None:
-        if not chat.source.tokenizer.chat_template:
+    def __post_init__(self) -> None:
+        if not self.chat.source.tokenizer.chat_template:
             raise UsageError("sft needs a chat template: set model.custom_chat_template")
-        super().__init__(chat, config, limit)
 
     def group(self, draw: int, task: Task) -> Group:
         """The conversation as a trajectory of one sequence, without log-probs or a score."""
@@ -48,22 +47,21 @@ class ConversationTokeniser(Tokeniser):
         return rendered
 
     def tokens_and_mask(self, task: Task) -> tuple[list[int], list[int]]:
-        """The mask is 1 on what the assistant says, its stop token included."""
+        """The token ids and the loss mask, which is 1 on what the assistant says, its stop token included."""
         messages = task.messages
-        chat = self._chat
         tools = structured(lookup(task.row, "tools"), "tools")
         tools = None if tools is MISSING else without_nulls(tools) or None
         turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         try:
-            opening = chat.render(messages[: turns[0]], tools)
+            opening = self.chat.render(messages[: turns[0]], tools)
             if any(tool.get("function", tool)["name"] not in opening for tool in tools or ()):
                 raise ValueError("it ignores tools")
             [ids] = super().encode([opening])
             mask = [0] * len(ids)
             for place, following in zip(turns, [*turns[1:], None], strict=True):
                 between = messages[place + 1 : following]
-                said = chat.assistant_turn(messages[: place + 1], tools, between)
-                replies = chat.between_turns(said[-1], between) if following else []
+                said = self.chat.assistant_turn(messages[: place + 1], tools, between)
+                replies = self.chat.between_turns(said[-1], between) if following else []
                 ids += said + replies
                 mask += [1] * len(said) + [0] * len(replies)
         except Exception as error:

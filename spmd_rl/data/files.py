@@ -14,15 +14,8 @@ import fsspec
 from spmd_rl.errors import UsageError
 from spmd_rl.storage import is_url
 
-FORMATS = {
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-}
+_SUFFIXES = (".parquet", ".pq", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_SYNONYMS = {".pq": "parquet", ".ndjson": "jsonl"}
 Skip = Callable[[Any, str], bool]  # takes a file system and a path
 _DATASET_NOTES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
@@ -35,7 +28,8 @@ class DataFile:
 
     @property
     def format(self) -> str | None:
-        return FORMATS.get(PurePosixPath(self.path.lower().removesuffix(".gz")).suffix)
+        suffix = PurePosixPath(self.path.lower().removesuffix(".gz")).suffix
+        return _SYNONYMS.get(suffix, suffix[1:]) if suffix in _SUFFIXES else None
 
     @contextmanager
     def open(self) -> Iterator[Any]:
@@ -58,7 +52,7 @@ def find_files(patterns: Sequence[str], key: str, skip: Skip | None = None) -> l
             hint = " Give several files as a list: [a,b]." if "," in pattern else ""
             raise UsageError(f"{key}: no data file at {pattern}.{hint}")
         if found[0].format is None:
-            raise UsageError(f"{key}: {pattern} must end in one of {', '.join(FORMATS)}, with or without .gz")
+            raise UsageError(f"{key}: {pattern} must end in one of {', '.join(_SUFFIXES)}, with or without .gz")
         files += found
     return files
 

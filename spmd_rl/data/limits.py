@@ -1,5 +1,6 @@
 """Limits on a row, far above real use, so that a wrong or hostile file is refused quickly."""
 
+from itertools import chain
 from typing import Any
 
 MAX_ROW_BYTES = 32 << 20
@@ -15,12 +16,8 @@ class RowError(Exception):
 def check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
-        level = [
-            inner
-            for outer in level
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(inner, dict | list | tuple)
-        ]
+        items = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for item in items if isinstance(item, dict | list | tuple)]
         if not level:
             return
     raise RowError(TOO_DEEP)

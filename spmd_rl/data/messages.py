@@ -13,7 +13,7 @@ _STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']
 
 
 def to_messages(prompt: Any, key: str, template: str | None) -> list[Message]:
-    """`template` goes around a plain prompt only."""
+    """The prompt as chat messages. `template` goes around plain text, and not around stored messages."""
     if isinstance(prompt, str) and _STORED_MESSAGES.match(prompt):
         prompt = structured(prompt, key)
     if not prompt or (isinstance(prompt, str) and not prompt.strip()):
@@ -52,7 +52,7 @@ def _text(content: Any, key: str) -> str:
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives every struct the keys of all others, as nulls, which a chat template would print."""
+    """Drops null fields. Parquet gives each struct the keys of all others as nulls, which a template would print."""
     if isinstance(value, dict):
         return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
     return [without_nulls(inner) for inner in value] if isinstance(value, list) else value

@@ -16,7 +16,7 @@ def has_responses(row: dict[str, Any]) -> bool:
 
 
 def stored_responses(task: Task, stored: dict[str, Any]) -> list[str]:
-    """Those that data.transform made, or else those of the row as it is stored."""
+    """The responses that data.transform made, or else those of the row as it is stored."""
     texts = lookup(task.row if has_responses(task.row) else stored, "responses")
     if texts is MISSING:
         raise RowError("no column 'responses' to score")

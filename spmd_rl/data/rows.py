@@ -1,7 +1,8 @@
 """Turns one stored row into a Task, and a task into token ids."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from spmd_rl.config.schema import DataConfig
@@ -17,24 +18,17 @@ from spmd_rl.usercode import load_function
 _MOST_CHARACTERS_PER_TOKEN = 256
 
 
+@dataclass
 class TaskReader:
-    def __init__(
-        self,
-        config: DataConfig,
-        needs_prompt: bool,
-        needs_truth: bool,
-        interactions: Sequence[str] = (),
-        is_graded: bool = False,
-    ) -> None:
-        """`needs_truth` is for the built-in grader; a user's reward function may do without."""
-        self.config = config
-        self.needs_truth = needs_truth
-        self._needs_prompt = needs_prompt
-        self._needs_column = needs_truth or (is_graded and config.answer_key != "answer")  # a typo must be noticed
-        self._interactions = interactions
-        self._transform: Callable[..., Any] | None = None
-        if config.transform.path:
-            self._transform = load_function(config.transform.path, config.transform.name, "data.transform")
+    config: DataConfig
+    needs_prompt: bool
+    needs_truth: bool  # the built-in grader does; a user's reward function may do without
+    interactions: Sequence[str] = ()
+    is_graded: bool = False
+
+    def __post_init__(self) -> None:
+        transform = self.config.transform
+        self._transform = load_function(transform.path, transform.name, "data.transform") if transform.path else None
 
     def read(self, task_id: int | str, stored: dict[str, Any]) -> Task | None:
         """A row's task, or None if data.transform drops it."""
@@ -47,7 +41,7 @@ class TaskReader:
         return None if row is None else self._task(task_id, row)
 
     def _task(self, task_id: int | str, row: dict[str, Any]) -> Task:
-        if self._needs_prompt:
+        if self.needs_prompt:
             refuse_media(row)
         source = lookup(row, "data_source")
         source = "default" if source is MISSING or source in (None, "") else str(source).strip()
@@ -63,14 +57,14 @@ class TaskReader:
     def _check_interaction(self, extra: dict[str, Any]) -> None:
         """Refuses an unknown interaction. Where there is only one, a row need not name it."""
         arguments = extra.get("interaction_kwargs")
-        known = list(self._interactions)
+        known = list(self.interactions)
         name = arguments.get("name") if isinstance(arguments, dict) else arguments
         if known and name not in known and (name or len(known) > 1):
             raise RowError(f"field extra_info.interaction_kwargs.name is {name!r}; it must be one of {known}")
 
     def _messages(self, row: dict[str, Any]) -> list[Message]:
         key, prompt = first_present(row, prompt_keys(self.config))
-        if prompt in (MISSING, None) and not self._needs_prompt:
+        if prompt in (MISSING, None) and not self.needs_prompt:
             return []
         if prompt is MISSING:
             raise _no_column(row, self.config.prompt_key, "data.prompt_key")
@@ -78,25 +72,24 @@ class TaskReader:
 
     def _truth(self, row: dict[str, Any]) -> Any:
         key, truth = first_present(row, answer_keys(self.config))
-        if self._needs_column and truth is MISSING:
+        is_named = self.is_graded and self.config.answer_key != "answer"  # a typo in the name must be noticed
+        if truth is MISSING and (self.needs_truth or is_named):
             raise _no_column(row, self.config.answer_key, "data.answer_key, or give a reward function")
         if self.needs_truth and isinstance(truth, dict):
             raise RowError(f"field {key} is a struct, which only a reward.custom_reward_function can grade")
         return None if truth is MISSING else truth
 
 
+@dataclass
 class Tokeniser:
+    chat: ChatFormat
+    config: DataConfig
+    limit: int
     limit_keys = "data.max_prompt_length"
-
-    def __init__(self, chat: ChatFormat, config: DataConfig, limit: int) -> None:
-        self.config = config
-        self.limit = limit
-        self._chat = chat
-        self._tokenizer = chat.source.tokenizer
 
     @classmethod
     def for_prompts(cls, chat: ChatFormat, config: DataConfig, max_model_len: int | None) -> "Tokeniser":
-        """Its limit leaves room for one sampled token."""
+        """A tokeniser whose limit leaves room for one sampled token."""
         return cls(chat, config, chat.source.max_length(config.max_prompt_length + 1, max_model_len) - 1)
 
     def token_ids(self, task: Task) -> list[int]:
@@ -109,12 +102,12 @@ class Tokeniser:
         return self.encode([self.render(task)])[0]
 
     def render(self, task: Task) -> str:
-        if not self._tokenizer.chat_template:
+        if not self.chat.source.tokenizer.chat_template:
             if len(task.messages) > 1:
                 raise RowError("the model has no chat template for these messages: set model.custom_chat_template")
             return _checked(task.messages[0]["content"])
         try:
-            return _checked(self._chat.render(task.messages))
+            return _checked(self.chat.render(task.messages))
         except Exception as error:
             raise RowError(f"the chat template refuses the prompt: {error}") from error
 
@@ -122,8 +115,10 @@ class Tokeniser:
         """Each text's ids. A chat template writes its own BOS, so the tokenizer must not add another."""
         half = self.limit * _MOST_CHARACTERS_PER_TOKEN
         texts = [text if len(text) <= 2 * half else text[:half] + text[-half:] for text in texts]
-        is_raw = not self._tokenizer.chat_template
-        return self._tokenizer(texts, add_special_tokens=is_raw, return_attention_mask=False)["input_ids"]
+        tokenizer = self.chat.source.tokenizer
+        return tokenizer(texts, add_special_tokens=not tokenizer.chat_template, return_attention_mask=False)[
+            "input_ids"
+        ]
 
     def fit(self, ids: list[int]) -> list[int] | None:
         """The ids within the limit, or None for a prompt that is filtered out."""

@@ -15,7 +15,7 @@ from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.columns import expected_names
 from spmd_rl.data.files import DataFile, Skip, find_files
 from spmd_rl.data.in_memory import rows_in_memory
-from spmd_rl.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_LARGE, RowError, check_depth
+from spmd_rl.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, RowError, check_depth
 from spmd_rl.data.readers import read_rows
 from spmd_rl.errors import UsageError
 from spmd_rl.in_memory import InMemory
@@ -31,7 +31,7 @@ class Table:
         self.key = key
         is_given = isinstance(patterns[0], InMemory)
         self.files = [DataFile(None, "", patterns[0])] if is_given else find_files(patterns, key, skip)
-        self.schemas: list[pa.Schema] = []  # of the files, if each has one
+        self.schemas: list[pa.Schema] = []  # one for each file, or empty if any file has none
         self._rows: list[bytes] = []
         self._lines = array("Q")
         self._file_starts: list[int] = []
@@ -99,8 +99,8 @@ class Table:
         try:
             spelled = ascii(row)
         except RecursionError:
-            spelled = "[" * (MAX_DEPTH + 1)
-        if spelled.count("[") + spelled.count("{") > MAX_DEPTH:
+            raise RowError(TOO_DEEP) from None
+        if spelled.count("[") + spelled.count("{") > MAX_DEPTH:  # with fewer brackets it cannot be too deep
             check_depth(row)
         try:
             pickled = pickle.dumps(row)

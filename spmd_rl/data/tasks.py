@@ -69,12 +69,12 @@ class TableSource(TaskSource):
             self._check_truths(surveys)
 
     def get(self, draw: int) -> Task:
-        """Draws run on through the epochs, so a batch may span two and no row is ever left out."""
+        """The task of a draw. Draws run on through the epochs, so a batch may span two and no row is ever left out."""
         epoch, index = divmod(draw, self.size)
         return self[_permutation(self.size, self._seed, epoch)[index] if self._reader.config.shuffle else index]
 
     def __getitem__(self, index: int) -> Task:
-        """`index` counts the rows that were kept."""
+        """The task at `index` among the rows that were kept."""
         row = int(self.rows[index])
         if task := self._reader.read(row, self.table[row]):
             return task
@@ -89,13 +89,12 @@ class TableSource(TaskSource):
         return Group(row, task, [], stored_trajectories(task, self.table[row]))
 
     def describe(self, scored_by: Callable[[str], str] | None = None) -> list[str]:
-        """`scored_by` names the rewards of a data_source."""
+        """Lines for the job's plan. `scored_by` names the rewards of a data_source."""
         longest = f", the longest prompt {self._longest} tokens" if self._longest else ""
         lines = [f"{self.table.key}: {self.size} rows{longest}" + (f" ({self.notes})" if self.notes else "")]
         if scored_by:
-            lines += [
-                f"  {name}: {n} rows, scored by {scored_by(name)}" for name, n in self.data_sources.most_common(30)
-            ]
+            for name, count in self.data_sources.most_common(30):
+                lines.append(f"  {name}: {count} rows, scored by {scored_by(name)}")
         return lines
 
     def _survey(self, rows: range, ranks: Ranks) -> _Survey:

@@ -5,6 +5,7 @@ from collections import deque
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
 from spmd_rl.config.schema import ModelConfig
@@ -60,7 +61,7 @@ class RewardModel:
         return as_score(result.result(), trajectory.text)
 
     def _encode(self, task: Task, trajectory: Trajectory) -> dict[str, list[int]]:
-        """Without a chat template, prompt and response are a pair of texts."""
+        """The model's inputs. Without a chat template, the prompt and the response go in as a pair of texts."""
         tokenizer = self._source.tokenizer
         limit = self._source.context_length
         if tokenizer.chat_template:
@@ -89,11 +90,10 @@ class RewardModel:
         endings = {row["input_ids"][-1] for row in rows}
         pad = min(set(range(len(endings) + 1)) - endings) if self._pad is None else self._pad
         self._model.config.get_text_config().pad_token_id = pad
-        width = max(len(row["input_ids"]) for row in rows)
-        inputs = {
-            name: [row[name] + [pad if name == "input_ids" else 0] * (width - len(row[name])) for row in rows]
-            for name in rows[0]
-        }
-        tensors = {name: torch.tensor(values, device=self._device) for name, values in inputs.items()}
+        tensors = {}
+        for name in rows[0]:
+            values = [torch.tensor(row[name]) for row in rows]
+            fill = pad if name == "input_ids" else 0
+            tensors[name] = pad_sequence(values, batch_first=True, padding_value=fill).to(self._device)
         with torch.cuda.device(self._device if self._device.type == "cuda" else -1):  # a new thread is on device 0
             return self._model(**tensors).logits[:, 0].tolist()

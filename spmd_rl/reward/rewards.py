@@ -1,4 +1,4 @@
-"""A sample's reward: the weighted sum of all that the config names. If one of them fails, the sample has none."""
+"""A trajectory's score: the weighted sum of the rewards that the config names. If one fails, there is no score."""
 
 import asyncio
 from dataclasses import replace
@@ -16,7 +16,7 @@ from spmd_rl.reward.worker import as_score
 from spmd_rl.types import Group, Score, Task, Trajectory
 from spmd_rl.usercode import describe_function
 
-# The first of these says what is right, and an episode's own reward stands in for it.
+# The first of these in use is the main reward, which decides what is right. An episode's own reward replaces it.
 _MAIN = ("custom", "grader", "episode")
 _GRADERS = {"builtin": "compute_score", "verl": "score_as_verl"}
 
@@ -55,9 +55,8 @@ class Rewards:
         async def part(name: str) -> Score:
             if name == "episode" or (name == self._main and from_episode is not None):
                 return as_score(0 if from_episode is None else from_episode, trajectory.text)
-            return await (self._model if self._model and name == "model" else self._scorers[name]).score(
-                task, trajectory
-            )
+            scorer = self._model if self._model and name == "model" else self._scorers[name]
+            return await scorer.score(task, trajectory)
 
         names = [name for name in self._weights if name != "group"]
         parts = [await part(names[0])] if len(names) == 1 else await asyncio.gather(*map(part, names))
@@ -67,7 +66,7 @@ class Rewards:
         return total
 
     async def score_group(self, group: Group) -> None:
-        """Adds the judge's part. A group from a checkpoint may have it already."""
+        """Adds the group function's part. A group from a checkpoint may have it already."""
         if "group" not in self._scorers:
             return
         scored = (each for each in group.trajectories if each.score.value is not None)
@@ -92,9 +91,7 @@ class Rewards:
 def describe_rewards(config: RewardConfig, weights: dict[str, float], data_source: str) -> str:
     rule = verl_rule(data_source) if config.grader == "verl" else None
     grader = f"verl's rule ({rule.summary})" if rule else "the built-in grader"
-    names = {
-        name: describe_function(function.path, function.name) for name, (function, _) in _functions(config).items()
-    }
+    names = {name: describe_function(each.path, each.name) for name, (each, _) in _functions(config).items()}
     names |= {"grader": grader, "episode": "0", "model": str(config.reward_model.model_path)}
     return " + ".join(names[name] if weight == 1 else f"{weight:g} x {names[name]}" for name, weight in weights.items())
 

@@ -1,4 +1,4 @@
-"""Scores samples in worker processes, and replaces any that overruns its time or dies."""
+"""Scores trajectories in worker processes, and replaces any that overruns its time or dies."""
 
 import asyncio
 import contextlib
@@ -20,10 +20,6 @@ _MOST_DEFAULT_WORKERS = 8
 _GRACE_SECONDS = 1  # lets an async call report its own timeout
 
 
-class _WorkerLost(Exception):
-    pass
-
-
 class _Worker:
     """A process that starts on first use, and again after it is lost."""
 
@@ -41,13 +37,13 @@ class _Worker:
                 await self._spawn()
 
     async def call(self, arguments: dict[str, Any]) -> Any:
-        """Raises TimeoutError or _WorkerLost, and in both cases the process is gone."""
+        """Raises TimeoutError or ChildProcessError, and in both cases the process is gone."""
         await self.start()
         number = next(self._numbers)
         self._pending[number] = result = asyncio.get_running_loop().create_future()
         self._writer.write(frame((number, arguments)))
         try:
-            async with asyncio.timeout(self._spec.timeout + _GRACE_SECONDS * self.is_async):
+            async with asyncio.timeout(self._spec.timeout + (_GRACE_SECONDS if self.is_async else 0)):
                 return await result
         except TimeoutError:
             self.kill()
@@ -64,7 +60,7 @@ class _Worker:
         _kill_group(process)
         for result in self._pending.values():
             if not result.done():
-                result.set_exception(_WorkerLost(f"the reward process died (exit status {process.returncode})"))
+                result.set_exception(ChildProcessError(f"the reward process died (exit status {process.returncode})"))
 
     async def _spawn(self) -> None:
         ours, theirs = socket.socketpair()
@@ -104,7 +100,7 @@ def _kill_group(process: subprocess.Popen[bytes]) -> None:
 
 
 class Scorer:
-    """A plain function gets a process to itself for each call. An async one shares a process."""
+    """Runs one reward function. Each call of a plain one has a process to itself; calls of an async one share one."""
 
     def __init__(
         self, config: RewardConfig, function: RewardFunctionConfig, key: str, is_for_groups: bool = False
@@ -145,17 +141,14 @@ class Scorer:
         if self._shared:
             # When a shared process hangs or dies, nobody knows which call did it. Each tries again alone.
             async with self._shared_slots:
-                with contextlib.suppress(TimeoutError, _WorkerLost):
+                with contextlib.suppress(TimeoutError, ChildProcessError):
                     return await self._shared.call(arguments)
-        return await self._call_alone(arguments)
-
-    async def _call_alone(self, arguments: dict[str, Any]) -> Any:
         worker = await self._idle.get()
         try:
             return await worker.call(arguments)
         except TimeoutError:
             return timed_out(self._spec.timeout)
-        except _WorkerLost as error:
+        except ChildProcessError as error:
             return Score(failure="error", detail=str(error))
         finally:
             self._idle.put_nowait(worker)

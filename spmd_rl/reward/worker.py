@@ -126,7 +126,7 @@ def _guard_process_group(channel: socket.socket) -> None:
 
 
 def _next_message(channel: socket.socket) -> Any:
-    """Raises EOFError once the rank has closed the channel."""
+    """The rank's next message. Raises EOFError once the rank has closed the channel."""
     size = int.from_bytes(channel.recv(8, socket.MSG_WAITALL))
     return pickle.loads(channel.recv(size, socket.MSG_WAITALL) if size else b"")
 
