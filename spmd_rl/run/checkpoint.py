@@ -26,7 +26,7 @@ class DamagedCheckpoint(Exception):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`state` holds all but tensors: step, draws, counters and the job's identity."""
+    """A checkpoint that is whole. `state` holds all but tensors: step, draws, counters and the job's identity."""
 
     folder: Path
     state: dict[str, Any]
@@ -82,11 +82,12 @@ class Checkpoint:
         return self.state["step"]
 
     def check_fits(self, models: dict[str, dict[str, torch.Tensor]]) -> None:
-        """Refuses models, given by how their names begin, whose tensors differ. One that is not stored starts anew."""
+        """Refuses a model whose stored tensors have other names or shapes. `models` is keyed by the names' prefix."""
         entries: Any = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
         for prefix, tensors in models.items():
             stored = {(name, entry.size) for name, entry in entries.items() if name.startswith(prefix)}
             wanted = {(prefix + name, tensor.shape) for name, tensor in tensors.items()}
+            # A model that is not stored at all starts anew.
             if stored and (odd := sorted(name.removeprefix("model.") for name, _ in stored ^ wanted)):
                 raise UsageError(f"{self.folder} holds another architecture than this run's: {odd[0]} differs")
 

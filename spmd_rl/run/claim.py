@@ -16,7 +16,7 @@ _VISIBLE_WITHIN_SECONDS = 30
 
 @contextmanager
 def claim_folder(folder: Path, ranks: Ranks, advice: str) -> Iterator[None]:
-    """Locks it against other jobs, and checks that all ranks see it."""
+    """Locks the folder against other jobs, and checks that all ranks see it."""
     lock = lock_folder(folder, advice) if ranks.rank == 0 else None
     if ranks.rank == 0 and lock is None:
         warn(f"the file system of {folder} has no locks, so a second job writing there would go unnoticed")

@@ -37,7 +37,7 @@ def export_model(
     note: dict[str, Any],
     ranks: Ranks | None = None,
 ) -> None:
-    """Ranks take turns to write a shard, and none holds more than one. The folder appears whole."""
+    """Writes the folder, which appears whole. Ranks take turns to write a shard, so none holds more than one."""
     draft = folder.with_name(f".{folder.name}.tmp")
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
     barrier = ranks.barrier if ranks else lambda: None
@@ -73,8 +73,8 @@ def _write_shards(folder: Path, weights: NamedTensors, rank: int, size: int) -> 
             shards.append([])
             used = 0
         shards[-1].append(name)
-        used = used + tensor.nbytes
-        total = total + tensor.nbytes
+        used += tensor.nbytes
+        total += tensor.nbytes
         if (len(shards) - 1) % size == rank:
             held[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
     flush()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from spmd_rl.config.schema import ModelConfig
+from spmd_rl.config.schema import DTYPES, ModelConfig
 from spmd_rl.console import say
 from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import as_on_disk, load_model, saved_tensors, skeleton, trained_tensors
@@ -15,19 +15,15 @@ from spmd_rl.run.checkpoint import METADATA_FOLDER, Checkpoint
 from spmd_rl.run.export import export_model
 from spmd_rl.storage import read_json, require_writable
 
-DTYPES = ("auto", "bfloat16", "float16", "float32")
 
-
-def export(
-    checkpoint_path: str, output: str, dtype_name: str, trust_remote_code: bool, base: str | None = None
-) -> None:
+def export(path: str, output: str, dtype_name: str, trust_remote_code: bool, base: str | None = None) -> None:
     folder = Path(output).expanduser().resolve()
     if dtype_name not in DTYPES:
         raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype_name!r}")
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UsageError(f"OUTPUT_DIR: {output} exists already, and is not an empty folder")
     require_writable(folder.parent, "OUTPUT_DIR")
-    checkpoint = Checkpoint.named_by_user(checkpoint_path, "CHECKPOINT")
+    checkpoint = Checkpoint.named_by_user(path, "CHECKPOINT")
     source = ModelSource(ModelConfig(str(checkpoint.folder / METADATA_FOLDER), trust_remote_code))
     dtype = source.config.dtype if dtype_name == "auto" else getattr(torch, dtype_name)
     if adapter := read_json(source.folder / ADAPTER_FOLDER / "adapter_config.json"):

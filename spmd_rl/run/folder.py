@@ -39,7 +39,7 @@ class RunFolder:
         return [path for path in (*results, self.tensorboard, self.wandb_id, self.config, self.record) if path.exists()]
 
     def set_aside(self, paths: list[Path]) -> Path:
-        """Moves them into a new folder inside this one. Nothing of a user's is ever deleted."""
+        """Moves the paths into a new folder inside this one, and returns that. Nothing of a user's is ever deleted."""
         aside = next(p for n in itertools.count(1) if not (p := self.path / f"set_aside_{n}").exists())
         for path in paths:
             target = aside / path.relative_to(self.path)

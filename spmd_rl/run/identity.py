@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from spmd_rl.config.keys import DEFAULTS
 from spmd_rl.config.schema import Config, leaves
 from spmd_rl.in_memory import InMemory
 from spmd_rl.models.source import ModelSource, ModelSources
@@ -42,14 +43,9 @@ def output_identity(config: Config, source: ModelSource | None, rows: str, is_gr
 
 def _identity(config: Config, prefixes: tuple[str, ...], contents: Mapping[str, Any]) -> Identity:
     """The keys under `prefixes` that change results, and the content of the user's code that those name."""
-    settings = {
-        name: value
-        for name, definition, value in leaves(config)
-        if name.startswith(prefixes) and definition.metadata["affects_resume"]
-    }
-    for name, _, path in leaves(config):
-        if name in _USER_FILES and name.startswith(prefixes):
-            settings[f"content of {name}"] = _content(path, name)
+    chosen = [(name, definition, value) for name, definition, value in leaves(config) if name.startswith(prefixes)]
+    settings = {name: value for name, definition, value in chosen if definition.metadata["affects_resume"]}
+    settings |= {f"content of {name}": _content(path, name) for name, _, path in chosen if name in _USER_FILES}
     if "reward.functions" in settings:
         settings["reward.functions"] = {
             name: vars(function) | {"path": _content(function.path, f"reward.functions.{name}.path")}
@@ -60,11 +56,8 @@ def _identity(config: Config, prefixes: tuple[str, ...], contents: Mapping[str, 
 
 def differences(stored: Identity, current: Identity) -> list[str]:
     """A line for each difference. A key that a later release adds counts as having had its default."""
-    defaults = {name: value for name, _, value in leaves(Config())}
-    before = {name: stored.get(name, defaults.get(name)) for name in current}
-    return [
-        f"  {name}: was {before[name]!r}, now {value!r}" for name, value in current.items() if before[name] != value
-    ]
+    before = {name: stored.get(name, DEFAULTS.get(name)) for name in current}
+    return [f"  {name}: was {before[name]!r}, now {now!r}" for name, now in current.items() if before[name] != now]
 
 
 def _content(path: str | None, key: str) -> str | None:

@@ -50,18 +50,23 @@ class Journal:
         files: dict[int, IO[bytes]] = {}
         try:
             for part, offset in _places(parts, rows, self._progress):
-                if part >= 0 and part not in files:
+                self._progress()
+                if part < 0:
+                    yield None
+                    continue
+                if part not in files:
                     if len(files) == _MOST_OPEN_FILES:
                         files.popitem()[1].close()
                     files[part] = parts[part].open("rb")
-                self._progress()
-                yield _record_at(files[part], offset) if part >= 0 else None
+                files[part].seek(offset)
+                yield json.loads(files[part].readline().split(b" ", 2)[2])
         finally:
             for file in files.values():
                 file.close()
 
 
 def _places(parts: list[Path], rows: int, progress: Progress) -> np.ndarray:
+    """For each row, the number of the file and the offset of its last whole record, or -1."""
     places = np.full((rows, 2), -1)
     for number, part in enumerate(parts):
         offset = 0
@@ -80,8 +85,3 @@ def _row_of(line: bytes) -> int | None:
         return int(row) if zlib.crc32(payload.rstrip(b"\n"), int(row)) == int(checksum) else None
     except ValueError:
         return None
-
-
-def _record_at(file: IO[bytes], offset: int) -> dict[str, Any]:
-    file.seek(offset)
-    return json.loads(file.readline().split(b" ", 2)[2])

@@ -65,10 +65,8 @@ class Loggers:
     def __init__(self, names: list[str], config: dict[str, Any], folder: RunFolder, first_step: int) -> None:
         """`first_step` is the first that this job may log."""
         self._queues: dict[str, queue.SimpleQueue[Row | None]] = {name: queue.SimpleQueue() for name in names}
-        self._threads = [
-            threading.Thread(target=self._serve, args=(name, config, folder, first_step), name=name, daemon=True)
-            for name in names
-        ]
+        self._arguments = config, folder, first_step
+        self._threads = [threading.Thread(target=self._serve, args=[name], name=name, daemon=True) for name in names]
         for thread in self._threads:
             thread.start()
 
@@ -85,9 +83,9 @@ class Loggers:
             if thread.is_alive():
                 warn(f"{thread.name} did not finish within {_CLOSING_SECONDS} s, and may lack the last steps")
 
-    def _serve(self, name: str, config: dict[str, Any], folder: RunFolder, first_step: int) -> None:
+    def _serve(self, name: str) -> None:
         try:
-            _LOGGERS[name](iter(self._queues[name].get, None), config, folder, first_step)
+            _LOGGERS[name](iter(self._queues[name].get, None), *self._arguments)
         except (Exception, SystemExit) as error:
             del self._queues[name]
             warn(f"logging to {name} failed, and the run goes on without it: {type(error).__name__}: {error}")

@@ -32,6 +32,7 @@ def read_open_groups(checkpoint: Path, share: slice, get_task: Callable[[int], T
 
 
 def _as_dict(group: Group) -> dict[str, Any]:
+    """Like `dataclasses.asdict`, without its slow copy of each token."""
     trajectories = [
         vars(each) | {"sequences": list(map(vars, each.sequences)), "score": vars(each.score)}
         for each in group.trajectories

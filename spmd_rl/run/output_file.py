@@ -2,15 +2,17 @@
 
 import hashlib
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import fsspec
+import pyarrow as pa
 
 from spmd_rl.errors import UsageError
 from spmd_rl.run.identity import Identity, differences
 from spmd_rl.run.journal import Journal
+from spmd_rl.run.output_rows import write_rows
 from spmd_rl.runtime.status import Progress
 from spmd_rl.storage import cache_dir, is_url, local_path, publish, read_json, write_json
 
@@ -54,7 +56,7 @@ class OutputFile:
             raise UsageError(f"data.output_path: {self.name} is also an input. {OTHER_OUTPUT}")
 
     def open(self, identity: Identity, overwrite: bool) -> dict[str, Any] | None:
-        """Returns the summary stored with the output if this very job has finished before."""
+        """Takes the output for this job. Returns the stored summary if the same job has finished before."""
         record = read_json(self.folder / "job.json") or {}
         changes = differences(record["identity"], identity) if record else []
         if "size" in record and not changes and self._draft.exists():
@@ -73,9 +75,9 @@ class OutputFile:
         write_json(self.folder / "job.json", self._record)
         return None
 
-    def finish(self, write: Callable[[IO[bytes]], None], summary: dict[str, Any]) -> None:
+    def finish(self, rows: Iterable[dict[str, Any]], schema: pa.Schema | None, summary: dict[str, Any]) -> None:
         with self._draft.open("wb") as file:
-            write(file)
+            write_rows(file, rows, schema)
         # Noted first, so that after a kill at any point the output is known to be this job's.
         write_json(self.folder / "job.json", self._record | {"size": self._draft.stat().st_size, "summary": summary})
         self._deliver()

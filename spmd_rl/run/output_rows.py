@@ -2,25 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple
 
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.storage import json_line
 from spmd_rl.types import Group, Trajectory
-
-
-class Rows(Protocol):
-    """The input's rows, as they were stored."""
-
-    schemas: list[pa.Schema]
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, row: int) -> dict[str, Any]: ...
 
 
 class Column(NamedTuple):
@@ -57,11 +48,10 @@ def added_columns(fields: list[str], samples: bool, is_multi_turn: bool, is_grad
     return list(dict.fromkeys(columns + (["scores", "extracted_answers"] if is_graded else [])))
 
 
-def parquet_schema(table: Rows, added: list[str], dropped: set[str]) -> pa.Schema:
+def parquet_schema(table: Table, added: list[str], dropped: set[str]) -> pa.Schema:
     """The output's schema. Ask for it before sampling: it refuses rows that Parquet could not hold."""
     try:
-        rows = (table[row] for row in range(len(table)))
-        schemas = table.schemas or list({_infer(batch): None for batch in _batches(rows)})
+        schemas = table.schemas or list({_infer(batch): None for batch in _batches(table)})
         columns = pa.unify_schemas(schemas, promote_options="permissive")
         schema = pa.schema(
             [column.with_nullable(True) for column in columns if column.name not in {*added, *dropped}]
@@ -79,7 +69,7 @@ def write_rows(file: IO[bytes], rows: Iterable[dict[str, Any]], schema: pa.Schem
         file.writelines(map(json_line, rows))
         return
     with pq.ParquetWriter(file, schema) as writer:
-        for batch in _batches(iter(rows)):
+        for batch in _batches(rows):
             writer.write_table(pa.Table.from_pylist(batch, schema))
 
 
@@ -100,15 +90,15 @@ def _infer(rows: list[dict[str, Any]]) -> pa.Schema:
     return pa.schema(columns)
 
 
-def _batches(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    while True:
-        batch = []
-        characters = 0
-        for row in islice(rows, _BATCH_ROWS):
-            batch.append(row)
-            characters += len(str(row.get("responses")))
-            if characters > _BATCH_CHARACTERS:
-                break
-        if not batch:
-            return
+def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    batch = []
+    characters = 0
+    for row in rows:
+        batch.append(row)
+        characters += len(str(row.get("responses")))
+        if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
+            yield batch
+            batch = []
+            characters = 0
+    if batch:
         yield batch

@@ -50,7 +50,7 @@ def headline(metrics: dict[str, float], ranks: int) -> str:
     speed = f"{metrics['perf/throughput'] * ranks:,.0f} tokens/s"
     if "train/loss" in metrics:
         return f"loss {metrics['train/loss']:.4f}  {speed}"
-    reward = metrics.get("filter/score", metrics["critic/score/mean"])  # that of the kept groups says little
+    reward = metrics.get("filter/score", metrics["critic/score/mean"])  # with a filter, count all groups
     teacher = f"  KL to teacher {metrics['distillation/kl']:.3f}" if "distillation/kl" in metrics else ""
     failed = sum(count for name, count in metrics.items() if name.startswith("reward/failed_"))
     failures = f" ({failed} failed)" if failed else ""

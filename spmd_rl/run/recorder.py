@@ -1,9 +1,13 @@
 """The loop around the training steps, and what happens between them: snapshots, validation, metrics, checkpoints."""
 
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.console import say
@@ -15,7 +19,6 @@ from spmd_rl.run.loggers import Loggers
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.run.progress import headline, progress
 from spmd_rl.run.state import RunState
-from spmd_rl.run.trace import trace_into
 from spmd_rl.storage import read_json
 
 _DEFAULT_SAVE_SECONDS = 1800
@@ -23,22 +26,22 @@ _DEFAULT_SAVE_SECONDS = 1800
 
 class Validation(NamedTuple):
     run: Callable[[int], tuple[dict[str, float], float]]  # from a step to metrics, and a merit for `save_best`
-    rows: str  # their fingerprint, since merits on other rows do not compare
+    rows: str  # the fingerprint of the validation rows: merits on different rows cannot be compared
 
 
+@dataclass
 class Recorder:
-    """Knows how far the run has got: `step` updates are done."""
+    """Runs the steps, and keeps what they leave. `step` is the number of steps that are done."""
 
-    def __init__(
-        self, config: TrainerConfig, total_steps: int, state: RunState, validation: Validation | None, loggers: Loggers
-    ) -> None:
-        self._config = config
-        self._total_steps = total_steps
-        self._state = state
-        self._validation = validation
-        self._loggers = loggers
-        self._ranks = state.topology.world
-        self._folder = RunFolder.of(config)
+    config: TrainerConfig
+    total_steps: int
+    state: RunState
+    validation: Validation | None
+    loggers: Loggers
+
+    def __post_init__(self) -> None:
+        self._ranks = self.state.topology.world
+        self._folder = RunFolder.of(self.config)
         self._log = MetricsLog(self._folder.metrics)
         self.step = self._saved_step = 0
         self._saved_at = time.monotonic()
@@ -46,7 +49,7 @@ class Recorder:
     def fit(self, take_step: Callable[[int], dict[str, float]], start: Checkpoint | None) -> None:
         """Takes the steps that are left, then exports the model. After a stop it saves, and raises."""
         status = self._ranks.status
-        with closing(self._loggers), closing(self._state.saver):
+        with closing(self.loggers), closing(self.state.saver):
             if start:
                 self.step = self._saved_step = start.step
             status.can_stop_cleanly = True
@@ -62,8 +65,8 @@ class Recorder:
                 say(f"stopped after step {self.step}{saved}{advice}")
                 raise
             with status.phase("save_checkpoint"):
-                self._state.saver.wait()
-            self._state.export(self._folder.model, step=self.step)
+                self.state.saver.wait()
+            self.state.export(self._folder.model, step=self.step)
             say(f"finished after step {self.step}; the model is in {self._folder.model}")
 
     def _begin(self) -> None:
@@ -72,24 +75,24 @@ class Recorder:
         if self._is_validation_due() and not any(name.startswith("val") for row in rows for name in row):
             metrics = self._validate()
             self._ranks.on_first(lambda: self._log.amend(self.step, metrics))
-            self._loggers.log(self.step, metrics)
+            self.loggers.log(self.step, metrics)
         self._ranks.status.take_timings()
 
     def _take_steps(self, take_step: Callable[[int], dict[str, float]]) -> None:
         ranks = self._ranks
-        with progress(
-            "step", self.step, self._total_steps, ranks.rank == 0 and "console" in self._config.logger
-        ) as show:
-            for step in range(self.step + 1, self._total_steps + 1):
-                with trace_into(self._folder.trace(step, ranks.rank) if step in self._config.profile_steps else None):
+        is_shown = ranks.rank == 0 and "console" in self.config.logger
+        with progress("step", self.step, self.total_steps, is_shown) as show:
+            for step in range(self.step + 1, self.total_steps + 1):
+                trace = self._folder.trace(step, ranks.rank)
+                with _traced(trace) if step in self.config.profile_steps else nullcontext():
                     metrics = take_step(step)
                     self._end_step(metrics)
                 show(step, headline(metrics, ranks.size))
 
     def _end_step(self, metrics: dict[str, float]) -> None:
         self.step += 1
-        if _is_multiple(self.step, self._config.snapshot_freq):
-            self._state.export(self._folder.snapshots / f"step_{self.step}", step=self.step)
+        if _is_multiple(self.step, self.config.snapshot_freq):
+            self.state.export(self._folder.snapshots / f"step_{self.step}", step=self.step)
         try:
             if self._is_validation_due():
                 metrics = metrics | self._validate()
@@ -99,43 +102,52 @@ class Recorder:
             metrics = self._ranks.status.take_timings() | metrics
             if self._ranks.rank == 0:
                 self._log.append(self.step, metrics)
-                self._loggers.log(self.step, metrics)
+                self.loggers.log(self.step, metrics)
         self._ranks.barrier()
-        self._state.saver.write_staged()
+        self.state.saver.write_staged()
 
     def _save_now(self) -> None:
         if self.step > self._saved_step:
             self._stage_checkpoint()
             self._ranks.barrier()  # the manifest must list every rank's open groups
-            self._state.saver.write_staged()
+            self.state.saver.write_staged()
         with self._ranks.status.phase("save_checkpoint"):
-            self._state.saver.wait()
+            self.state.saver.wait()
 
     def _is_validation_due(self) -> bool:
-        if self._validation is None or self.step == 0:
-            return self._validation is not None and self._config.val_before_train
-        return self.step >= self._total_steps or _is_multiple(self.step, self._config.test_freq)
+        if self.validation is None or self.step == 0:
+            return self.validation is not None and self.config.val_before_train
+        return self.step >= self.total_steps or _is_multiple(self.step, self.config.test_freq)
 
     def _is_save_due(self) -> bool:
-        is_last = self.step == self._total_steps
-        if (every := self._config.save_freq) is None:
+        is_last = self.step == self.total_steps
+        if (every := self.config.save_freq) is None:
             return is_last or self._ranks.on_first(lambda: time.monotonic() - self._saved_at > _DEFAULT_SAVE_SECONDS)
         return every > 0 and (is_last or _is_multiple(self.step, every))
 
     def _validate(self) -> dict[str, float]:
-        assert self._validation
-        metrics, merit = self._validation.run(self.step)
-        if self._config.save_best:
-            rows = self._validation.rows
+        assert self.validation
+        metrics, merit = self.validation.run(self.step)
+        if self.config.save_best:
+            rows = self.validation.rows
             best = self._ranks.on_first(lambda: read_json(self._folder.best / NOTE))
             if not best or best["validation_rows"] != rows or merit > best["merit"]:
-                self._state.export(self._folder.best, step=self.step, merit=merit, validation_rows=rows)
+                self.state.export(self._folder.best, step=self.step, merit=merit, validation_rows=rows)
         return metrics
 
     def _stage_checkpoint(self) -> None:
-        self._state.stage(self.step)
+        self.state.stage(self.step)
         self._saved_step = self.step
         self._saved_at = time.monotonic()
+
+
+@contextmanager
+def _traced(path: Path) -> Iterator[None]:
+    """Writes a torch profiler trace of the block, which Perfetto opens."""
+    with torch.profiler.profile() as profiler:
+        yield
+    path.parent.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(path))
 
 
 def _is_multiple(step: int, every: int) -> bool:

@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from spmd_rl.console import say
+from spmd_rl.data.table import Table
 from spmd_rl.errors import RunError, Stopped
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.run.claim import claim_folder
 from spmd_rl.run.identity import Identity
 from spmd_rl.run.output_file import OTHER_OUTPUT, OutputFile
-from spmd_rl.run.output_rows import ADDED_COLUMNS, Rows, parquet_schema, write_rows
+from spmd_rl.run.output_rows import ADDED_COLUMNS, parquet_schema
 from spmd_rl.run.progress import progress
 from spmd_rl.run.tally import Tally
 from spmd_rl.types import Group, Score
@@ -22,64 +23,63 @@ Sweep = Callable[[np.ndarray], Iterator[Group]]  # from the indices of the tasks
 _GIVE_UP_AFTER_FAILED_ROWS = 50
 
 
+@dataclass
 class Results:
-    def __init__(self, table: Rows, rows: np.ndarray, columns: list[str], replaces: bool, ranks: Ranks) -> None:
-        """`rows` are those that have a task, and `columns` are added to them. `replaces` drops earlier results."""
-        self._table = table
-        self._rows = rows
-        self._columns = columns
-        self._outdated = set(ADDED_COLUMNS) if replaces else set()
-        self._is_graded = "scores" in columns
-        self._ranks = ranks
+    table: Table
+    rows: np.ndarray  # the table's rows that have a task
+    columns: list[str]  # to add to them
+    replaces: bool  # whether the columns that an earlier job added are dropped
+    ranks: Ranks
+
+    def __post_init__(self) -> None:
+        self._outdated = set(ADDED_COLUMNS) if self.replaces else set()
+        self._is_graded = "scores" in self.columns
         self._tally = Tally()
 
     def run(self, sweep: Sweep) -> dict[str, Any]:
         """Makes the pass without an output, and returns the figures of `eval`."""
-        return self._work(sweep, np.arange(len(self._rows)), None)
+        return self._work(sweep, np.arange(len(self.rows)), None)
 
     def run_into(self, output: OutputFile, sweep: Sweep, identity: Identity, overwrite: bool) -> dict[str, Any]:
         """Does what an earlier attempt left undone, writes the output, and returns any figures."""
-        ranks = self._ranks
-        is_parquet = output.name.lower().endswith(".parquet")
-        schema = ranks.on_first(
-            lambda: parquet_schema(self._table, self._columns, self._outdated) if is_parquet else None
-        )
+        ranks = self.ranks
+        schema = None
+        if output.name.lower().endswith(".parquet"):
+            schema = ranks.on_first(lambda: parquet_schema(self.table, self.columns, self._outdated))
         with claim_folder(output.folder, ranks, OTHER_OUTPUT):
             if (summary := ranks.on_first(lambda: output.open(identity, overwrite))) is not None:
                 say(f"{output.name} is complete already")
                 return summary
             figures = self._work(sweep, ranks.on_first(lambda: self._take_stock(output)), output)
             with ranks.status.phase("write_output"):
-                ranks.on_first(
-                    lambda: output.finish(lambda f: write_rows(f, self._output_rows(output), schema), figures)
-                )
-            say(f"wrote {len(self._table)} rows to {output.name}")
+                ranks.on_first(lambda: output.finish(self._output_rows(output), schema, figures))
+            say(f"wrote {len(self.table)} rows to {output.name}")
             return figures
 
     def _take_stock(self, output: OutputFile) -> np.ndarray:
         """The indices of the tasks that an earlier attempt left undone. Tallies the others."""
-        is_done = np.zeros(len(self._table), dtype=bool)
-        for row, record in enumerate(output.journal.in_order(len(self._table))):
+        is_done = np.zeros(len(self.table), dtype=bool)
+        for row, record in enumerate(output.journal.in_order(len(self.table))):
             is_done[row] = record is not None and not self._deserves_retry(record)
             if is_done[row] and record and self._is_graded:
                 self._tally.add(record["source"], [Score(**score) for score in record["scores"]])
         if is_done.any():
             say(f"going on: {is_done.sum()} rows are done already")
-        return np.flatnonzero(~is_done[self._rows])
+        return np.flatnonzero(~is_done[self.rows])
 
     def _deserves_retry(self, record: dict[str, Any]) -> bool:
-        """Whether its reward failed, perhaps in an outage. Sampling again where only some failed would add a bias."""
+        """Whether to redo a row whose rewards failed. If only some did, sampling it again would bias the figures."""
         failures = [score["failure"] for score in record.get("scores", ())]
-        return any(failures) and (all(failures) or "responses" not in self._columns)
+        return any(failures) and (all(failures) or "responses" not in self.columns)
 
     def _work(self, sweep: Sweep, todo: np.ndarray, output: OutputFile | None) -> dict[str, Any]:
-        ranks = self._ranks
+        ranks = self.ranks
         groups = sweep(todo) if len(todo) else iter(())
         ranks.status.can_stop_cleanly = output is not None
         done = ranks.counter()
-        before = len(self._rows) - len(todo)
+        before = len(self.rows) - len(todo)
         began = time.perf_counter()
-        with ranks.status.phase("gen"), progress("row", before, len(self._rows), ranks.rank == 0, 10) as show:
+        with ranks.status.phase("gen"), progress("row", before, len(self.rows), ranks.rank == 0, 10) as show:
             for own_rows, group in enumerate(groups, 1):
                 self._keep(group, own_rows, output)
                 count = done.add(1)
@@ -95,7 +95,7 @@ class Results:
 
     def _keep(self, group: Group, own_rows: int, output: OutputFile | None) -> None:
         columns = {
-            name: [ADDED_COLUMNS[name].read(group, each) for each in group.trajectories] for name in self._columns
+            name: [ADDED_COLUMNS[name].read(group, each) for each in group.trajectories] for name in self.columns
         }
         record: dict[str, Any] = {"columns": columns}
         if self._is_graded:
@@ -109,15 +109,15 @@ class Results:
 
     def _output_rows(self, output: OutputFile) -> Iterator[dict[str, Any]]:
         """Every row with its added columns. One that was filtered out stays in its place, with empty lists."""
-        is_kept = np.isin(np.arange(len(self._table)), self._rows)
-        for row, record in enumerate(output.journal.in_order(len(self._table))):
+        is_kept = np.isin(np.arange(len(self.table)), self.rows)
+        for row, record in enumerate(output.journal.in_order(len(self.table))):
             if record is None and is_kept[row]:
                 raise RunError(f"row {row} is missing from the journal in {output.folder}; run the same command again")
-            kept = {name: value for name, value in self._table[row].items() if name not in self._outdated}
-            yield kept | (record["columns"] if record else {name: [] for name in self._columns})
+            kept = {name: value for name, value in self.table[row].items() if name not in self._outdated}
+            yield kept | (record["columns"] if record else {name: [] for name in self.columns})
 
     def _figures(self) -> dict[str, Any]:
-        self._tally.reduce(self._ranks)
+        self._tally.reduce(self.ranks)
         figures: dict[str, Any] = {}
         for source, figure, summary in self._tally.figures():
             name = "test_score" if figure == "score" else figure

@@ -47,7 +47,7 @@ def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, to
                 "to go on from their weights, set model.path to what verl's model merger makes of them"
             )
         start = _branch_from(origin, folder, identity, total_steps) if (origin := trainer.resume_from_path) else Start()
-        # A failed attempt's best model, or a config.yaml of the user's own.
+        # Set aside a failed attempt's best model, and any config.yaml that the user wrote.
         start.obsolete = list(filter(Path.exists, [folder.best] if record else [folder.best, folder.config]))
         return start
     if trainer.resume_mode == "disable":

@@ -46,10 +46,8 @@ class Reviewer:
                 "Usually the prompts are all too easy or all too hard"
             )
         if kept < self._batch_size:
-            message = (
-                f"only {kept} of {self._batch_size} groups passed the filter in {bound}; such a step trains on those"
-            )
-            self._warn_once("filter", message)
+            passed = f"only {kept} of {self._batch_size} groups passed the filter in {bound}"
+            self._warn_once("filter", f"{passed}; such a step trains on those")
 
     def _check_rewards(self, groups: list[Group]) -> dict[str, float]:
         scores = [trajectory.score for group in groups for trajectory in group.trajectories]
@@ -82,11 +80,8 @@ class Reviewer:
 def speed_metrics(tokens: float, began: float, ranks: Ranks) -> dict[str, float]:
     """The time, throughput and memory of a step that began at that `time.perf_counter()`."""
     seconds = time.perf_counter() - began
-    metrics = {
-        "timing_s/step": seconds,
-        "perf/total_num_tokens": tokens,
-        "perf/throughput": tokens / seconds / ranks.size,
-    }
+    throughput = tokens / seconds / ranks.size
+    metrics = {"timing_s/step": seconds, "perf/total_num_tokens": tokens, "perf/throughput": throughput}
     if ranks.device.type == "cuda":
         metrics["perf/max_memory_allocated_gb"] = max(ranks.gather(torch.cuda.max_memory_allocated())) / 2**30
         torch.cuda.reset_peak_memory_stats()

@@ -3,11 +3,13 @@
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from spmd_rl.console import warn
+from spmd_rl.engine.updater import Updater
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.topology import Topology
+from spmd_rl.rollout.collector import Collector
 from spmd_rl.run.checkpoint import METADATA_FOLDER, Checkpoint
 from spmd_rl.run.export import export_model, save_metadata
 from spmd_rl.run.identity import TRAINING_TASKS, Identity
@@ -16,25 +18,6 @@ from spmd_rl.run.saver import CheckpointSaver
 from spmd_rl.types import Group, TaskSource
 
 _SOURCE_STATE = "task_source.pkl"
-
-
-class Trained(Protocol):
-    """The models and optimizers on a trainer."""
-
-    policy: Any
-
-    def tensor_state(self) -> dict[str, Any]: ...
-    def counters(self) -> dict[str, Any]: ...
-    def restore_counters(self, state: dict[str, Any]) -> None: ...
-
-
-class Position(Protocol):
-    """How far the draws have got."""
-
-    draws: int
-
-    def open_groups(self) -> list[Group]: ...
-    def restore(self, groups: list[Group]) -> None: ...
 
 
 class Draws:
@@ -46,12 +29,15 @@ class Draws:
         return []
 
     def restore(self, groups: list[Group]) -> None:
-        """Leaves out those of a `train` run that this one goes on from."""
+        """Ignores the open groups that a checkpoint of `train` may hold."""
+
+
+Position = Collector | Draws  # how far the draws have got
 
 
 @dataclass
 class RunState:
-    trained: Trained | None  # a rank that only samples has none
+    trained: Updater | None  # a rank that only samples has none
     position: Position
     tasks: TaskSource
     source: ModelSource

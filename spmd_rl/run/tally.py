@@ -14,7 +14,7 @@ from spmd_rl.types import Score
 
 
 class Tally:
-    """Rows are the units: a figure is a mean over rows, and its standard error is over rows too."""
+    """Sums up scores. A figure is a mean over rows, and its standard error is over rows too."""
 
     def __init__(self) -> None:
         self._metrics = Metrics()  # by (source, figure)

@@ -19,7 +19,8 @@ def read_run(path: str) -> dict[str, Any]:
     folder = RunFolder(Path(path).expanduser())
     if not (folder.metrics.is_file() or folder.record.is_file()):
         inside = [str(file.parent) for depth in ("*", "*/*") for file in folder.path.glob(f"{depth}/metrics.jsonl")]
-        raise UsageError(f"{path} is no run folder: it has no metrics.jsonl{_runs_inside(sorted(inside))}")
+        hint = f". Runs inside it: {', '.join(sorted(inside)[:10])}" if inside else ""
+        raise UsageError(f"{path} is no run folder: it has no metrics.jsonl{hint}")
     rows = MetricsLog(folder.metrics).read()
     metrics: dict[str, list[tuple[int, Any]]] = {}
     for row in rows:
@@ -38,10 +39,6 @@ def read_run(path: str) -> dict[str, Any]:
     }
 
 
-def _runs_inside(paths: list[str]) -> str:
-    return f". Runs inside it: {', '.join(paths[:10])}" if paths else ""
-
-
 def _settings(file: Path) -> dict[str, str]:
     try:
         return {name: json.dumps(value, ensure_ascii=False) for name, value, _ in read_settings([str(file)])}
@@ -50,7 +47,7 @@ def _settings(file: Path) -> dict[str, str]:
 
 
 def _spread_samples(files: list[Path]) -> dict[str, list[dict[str, Any]]]:
-    """As many steps as fit: the last and the first, then those that halve the gaps."""
+    """The samples of as many steps as fit: the last and the first, then steps that halve the gaps."""
     order = sorted(range(len(files)), key=lambda n: (n != len(files) - 1, n != 0, -(n & -n)))
     chosen = {}
     size = 0

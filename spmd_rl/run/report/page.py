@@ -19,8 +19,9 @@ def write_report(run_folders: list[str], output: str | None) -> Path:
         raise UsageError(f"--output must name a .html file, not {file}")
     runs = [read_run(folder) for folder in run_folders]
     require_writable(file.parent, "--output")
-    script = "".join(map(_part, ("charts.js", "page.js")))
-    page = Template(_part("page.html")).substitute(
+    parts = files(__package__)
+    script = "".join((parts / name).read_text(encoding="utf-8") for name in ("charts.js", "page.js"))
+    page = Template((parts / "page.html").read_text(encoding="utf-8")).substitute(
         # With no "<" in it, no text can end the element that holds it.
         runs=json.dumps(runs, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
         script=script,
@@ -29,7 +30,3 @@ def write_report(run_folders: list[str], output: str | None) -> Path:
     with atomic_file(file) as draft:
         draft.write(page.encode())
     return file
-
-
-def _part(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
