@@ -109,7 +109,7 @@ class Score:
 
 @dataclass
 class Trajectory:
-    """One episode. A single turn has one sequence, and an agent that rewrites its history has several."""
+    """One episode. It has one sequence while its context only grows, and another after each rewrite of the history."""
 
     sequences: list[Sequence] = field(default_factory=list)
     finish_reason: str | None = None  # None while the episode is open

@@ -143,7 +143,8 @@ def test_equal_rewards_give_a_zero_gradient(model, digits, here, tmp_path):
     here("train", *small_run(model, digits, tmp_path), "reward.custom_reward_function.name=echo")
     assert [row["actor/grad_norm"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [0, 0, 0]
     first, group = read_jsonl(tmp_path / "metrics.jsonl")[0], read_jsonl(tmp_path / "samples/1.jsonl")[:4]
-    assert first["perf/computed_tokens"] == 3 + sum(len(sample["response_ids"]) for sample in group)
+    inputs = [sample["prompt_ids"] + sample["response_ids"][:-1] for sample in group]
+    assert first["perf/computed_tokens"] == len({tuple(ids[: end + 1]) for ids in inputs for end in range(len(ids))})
     assert first["rollout/logprob_gap"] < 1e-5
 
 

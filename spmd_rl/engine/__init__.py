@@ -1,1 +1,1 @@
-"""The trainable model: FSDP2, packing, attention, the log-prob head and the optimizer."""
+"""The training engine (those that sample are in rollout/backends): FSDP2, packing, attention, the log-prob head and the optimizer."""

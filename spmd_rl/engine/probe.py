@@ -28,7 +28,7 @@ def check_head(model: Any, spec: ModelSpec, head: LogProbHead, device: torch.dev
     if _distance(head.logits(linear(states, layer.weight, getattr(layer, "bias", None))), expected) > 0.02:
         raise UsageError(
             f"model.path: {type(model).__name__} makes its logits in a way that the log-prob head does not know "
-            "(it knows a linear layer, a scale and a soft cap)"
+            "(it knows a linear layer, a scale and a soft cap, which models/spec.py gives it)"
         )
 
 

@@ -70,6 +70,8 @@ class OfflineJob:
         self._worker = RolloutWorker(config.rollout, topology, loop, self.episodes, rewards)
         columns = added_columns(data.output_fields, bool(source), is_multi_turn(config.rollout), is_graded)
         self._results = Results(table, self._tasks.rows, columns, bool(source) and has_responses(table[0]), ranks)
+        if output:
+            self._results.schema_for(output)  # so that it is refused before any download
         say("\n".join(self._tasks.describe(partial(scored_by, config) if is_graded else None)))
         if source:
             with ranks.status.waiting():

@@ -19,9 +19,8 @@ from spmd_rl.runtime.event_loop import BackgroundLoop
 
 def open_models(config: Config) -> ModelSources:
     policy = ModelSource(config.model)
-    length = policy.max_length(
-        config.data.max_prompt_length + config.data.max_response_length, config.rollout.max_model_len
-    )
+    wanted = config.data.max_prompt_length + config.data.max_response_length
+    length = policy.max_length(wanted, config.rollout.max_model_len)
     check_budget(config.actor, length)
     critic = policy if config.algorithm.adv_estimator == "gae" else None
     critic = policy.companion(config.critic.model.path, "critic.model.path", length) or critic
@@ -35,9 +34,8 @@ def task_reader(
     is_distilled = is_training and config.algorithm.adv_estimator == "distillation"
     has_grader = is_graded and "grader" in reward_weights(config.reward, config.rollout)
     needs_truth = has_grader and not (is_distilled or config.rollout.custom_episode.path)
-    return TaskReader(
-        config.data, episodes is not None, needs_truth, episodes.interactions if episodes else (), is_graded
-    )
+    interactions = episodes.interactions if episodes else ()
+    return TaskReader(config.data, episodes is not None, needs_truth, interactions, is_graded)
 
 
 def start_rewards(config: Config, topology: Topology, loop: BackgroundLoop) -> Rewards | None:

@@ -47,6 +47,7 @@ class Trainer(TrainingJob):
         dims = replace(ParallelDims.of(rollout, config.actor, ranks.size), tp_size=tp_size(rollout, self.engine_name))
         super().__init__(config, ranks, dims, dry_run)
         self.policy = self.sources.policy
+        self.mini_batch_size = config.actor.ppo_mini_batch_size or config.data.train_batch_size
         self.settings = sampling_settings(rollout, config.data, self.policy, config.trainer.seed, log_probs=True)
         if config.algorithm.adv_estimator == "remax":
             self.settings = self.settings.with_greedy_baseline()
@@ -58,9 +59,8 @@ class Trainer(TrainingJob):
         self.tokeniser = Tokeniser.for_prompts(self.episodes.chat, config.data, rollout.max_model_len)
         read = partial(task_reader, config, self.episodes, is_graded=True)
         self.open_tasks(read(is_training=True), read(), self.tokeniser)
-        self.worker = RolloutWorker(
-            rollout, self.topology, loop, self.episodes, start_rewards(config, self.topology, loop)
-        )
+        rewards = start_rewards(config, self.topology, loop)
+        self.worker = RolloutWorker(rollout, self.topology, loop, self.episodes, rewards)
         self.reviewer = Reviewer(config.algorithm, config.data.train_batch_size, rollout.n, ranks)
         self._warn()
 
@@ -70,8 +70,9 @@ class Trainer(TrainingJob):
         metrics = self.reviewer.review(rollout)
         self.collector.report(rollout)
         self.weight_sync.sleep()
-        batch = self.to_batch(self.estimator.per_trajectory(rollout.groups), rollout.draws)
-        mini_batches = self.balancer.distribute(batch)
+        groups = self.estimator.per_trajectory(rollout.groups)
+        skips = skips_zero_advantages(self.config.algorithm, self.config.actor)
+        mini_batches = self.balancer.distribute(to_batch(groups, rollout.draws, self.mini_batch_size, skips))
         with self.collector.sampling_ahead(version=step - 1):
             metrics |= self.updater.update(mini_batches, step) if self.updater else {}
         self.sync_weights(step)
@@ -87,18 +88,10 @@ class Trainer(TrainingJob):
         self.worker.start_engine(self.engine_name, loads, step, from_disk=False)
         self.ranks.barrier()
         self.weight_sync = WeightSync(self.worker.engine, self.worker.loop, config.rollout, self.topology)
-        drawing = (
-            self.tasks,
-            self.tokeniser.token_ids,
-            batch,
-            self.total_steps,
-            config.algorithm.filter_groups,
-            self.keeps,
-        )
-        self.position = self.collector = Collector(self.worker, self.settings, *drawing)
-        skips = skips_zero_advantages(config.algorithm, config.actor)
-        self.to_batch = partial(
-            to_batch, mini_batch_size=config.actor.ppo_mini_batch_size or batch, skips_zero_advantages=skips
+        tokenise = self.tokeniser.token_ids
+        filters = config.algorithm.filter_groups
+        self.position = self.collector = Collector(
+            self.worker, self.settings, self.tasks, tokenise, batch, self.total_steps, filters, self.keeps
         )
 
     def sync_weights(self, version: int) -> None:
@@ -107,24 +100,18 @@ class Trainer(TrainingJob):
     def validate(self, step: int) -> tuple[dict[str, float], float]:
         assert self.val_tasks
         n = self.val_settings.n
-        new_group = partial(self.val_tasks.group, n=n)
-        sweep = partial(
-            self.worker.sweep, new_group, self.val_tasks.size, self.val_settings, self.config.data.batch_size
-        )
+        group = partial(self.val_tasks.group, n=n)
+        sweep = partial(self.worker.sweep, group, self.val_tasks.size, self.val_settings, self.config.data.batch_size)
         return validate(sweep, n, self.config.trainer.validation_data_dir, self.policy.decode, self.ranks, step)
 
     def describe_work(self) -> list[str]:
         config = self.config
         batch = config.data.train_batch_size
-        updates = batch // (config.actor.ppo_mini_batch_size or batch) * config.actor.ppo_epochs
+        updates = batch // self.mini_batch_size * config.actor.ppo_epochs
         return [
             f"sampling: with the {self.engine_name} engine, {self.episodes.describe()}",
-            *(
-                line
-                for tasks in (self.tasks, self.val_tasks)
-                if tasks
-                for line in tasks.describe(partial(scored_by, config))
-            ),
+            *self.tasks.describe(partial(scored_by, config)),
+            *(self.val_tasks.describe(partial(scored_by, config)) if self.val_tasks else ()),
             f"{describe_algorithm(config.algorithm, config.actor)}: {self.total_steps} steps, "
             f"each of {batch} prompts x {config.rollout.n} samples and {updates} update(s)",
             f"tokens: {self.settings.max_response_length} per response, {self.sources.max_length} with its prompt",

@@ -76,9 +76,8 @@ class TrainingJob(ABC):
                 source.fetch_weights()
         run = self.config, self.command, self.sources, self.tasks.fingerprint, self.total_steps
         self.identity = self.ranks.on_first(lambda: run_identity(*run))
-        start = self.ranks.on_first(
-            lambda: find_start(self.folder, self.config.trainer, self.identity, self.total_steps)
-        )
+        trainer = self.config.trainer
+        start = self.ranks.on_first(lambda: find_start(self.folder, trainer, self.identity, self.total_steps))
         if start.checkpoint and start.checkpoint.state["identity"] != self.identity:
             start.checkpoint.check_fits(checkpoint_shapes(self.sources, self.config.model))
         return start
@@ -115,9 +114,8 @@ class TrainingJob(ABC):
     def _recorder(self, start: Start) -> Recorder:
         trainer = self.config.trainer
         saver = CheckpointSaver(self.folder.checkpoints, trainer.max_actor_ckpt_to_keep, self.ranks)
-        state = RunState(
-            self.updater, self.position, self.tasks, self.sources.policy, self.identity, self.topology, saver
-        )
+        policy = self.sources.policy
+        state = RunState(self.updater, self.position, self.tasks, policy, self.identity, self.topology, saver)
         if start.checkpoint:
             state.restore(start.checkpoint)
         self.sync_weights(start.step)

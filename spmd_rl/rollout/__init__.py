@@ -1,1 +1,1 @@
-"""SamplingParams: the engines, the episode that drives them, and the pool that keeps them busy."""
+"""Sampling: the engines, the episode that drives them, and the pool that keeps them busy."""

@@ -33,8 +33,15 @@ class Results:
 
     def __post_init__(self) -> None:
         self._outdated = set(ADDED_COLUMNS) if self.replaces else set()
+        self._schema = None
         self._is_graded = "scores" in self.columns
         self._tally = Tally()
+
+    def schema_for(self, output: OutputFile) -> Any:
+        """The output's Parquet schema, or None for JSON Lines. Raises UsageError if Parquet cannot hold the rows."""
+        if self._schema is None and output.name.lower().endswith(".parquet"):
+            self._schema = self.ranks.on_first(lambda: parquet_schema(self.table, self.columns, self._outdated))
+        return self._schema
 
     def run(self, sweep: Sweep) -> dict[str, Any]:
         """Makes the pass without an output, and returns the figures of `eval`."""
@@ -43,9 +50,7 @@ class Results:
     def run_into(self, output: OutputFile, sweep: Sweep, identity: Identity, overwrite: bool) -> dict[str, Any]:
         """Does what an earlier attempt left undone, writes the output, and returns any figures."""
         ranks = self.ranks
-        schema = None
-        if output.name.lower().endswith(".parquet"):
-            schema = ranks.on_first(lambda: parquet_schema(self.table, self.columns, self._outdated))
+        schema = self.schema_for(output)
         with claim_folder(output.folder, ranks, OTHER_OUTPUT):
             if (summary := ranks.on_first(lambda: output.open(identity, overwrite))) is not None:
                 say(f"{output.name} is complete already")

@@ -65,8 +65,14 @@ def _rows(group: Group, decode: Decode) -> Iterator[dict[str, Any]]:
         if any(map(math.isnan, response.log_probs)):  # validation asks for none
             del row["log_probs"], row["weight_versions"]
         if len(trajectory.sequences) > 1:
-            row["sequences"] = [{"token_ids": each.token_ids, "mask": each.loss_mask} for each in trajectory.sequences]
+            row["sequences"] = [
+                vars(each) | {"log_probs": _nan_as_null(each.log_probs)} for each in trajectory.sequences
+            ]
         yield row
+
+
+def _nan_as_null(values: list[float]) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values]
 
 
 def _merge(parts: list[Path], path: Path) -> None:

@@ -62,6 +62,7 @@ def _ask(cwd, **request):
 def _server(cwd):
     """It ends with this process, when its input closes."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    pipes["start_new_session"] = True
     return subprocess.Popen(
         [sys.executable, "-m", __name__], cwd=cwd, env=os.environ | {"OMP_NUM_THREADS": "1"}, **pipes
     )
