@@ -1,1 +1,1 @@
-"""The training engine (those that sample are in rollout/backends): FSDP2, packing, attention, the log-prob head and the optimizer."""
+"""Training: FSDP2, packing, attention, the head and the optimizer. Engines that sample are in rollout/backends."""

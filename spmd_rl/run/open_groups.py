@@ -10,6 +10,8 @@ from spmd_rl.storage import atomic_file, read_json
 from spmd_rl.types import Group, Score, Sequence, Task, Trajectory
 
 _FOLDER = "rollouts"
+_FORMAT_1_ARRAYS = {"token_ids": "token_ids", "log_probs": "log_probs"}
+_FORMAT_1_ARRAYS |= {"mask": "loss_mask", "weight_versions": "weight_version"}
 
 
 def write_open_groups(checkpoint: Path, groups: list[Group]) -> None:
@@ -50,6 +52,6 @@ def _from_format_1(group: dict[str, Any]) -> dict[str, Any]:
     """Format 1 has no tasks, and its samples hold only the response's tokens."""
     for sample in group["samples"]:
         sequence = Sequence(list(group["prompt_ids"]))
-        sequence.extend(Sequence(*map(sample.pop, ("token_ids", "mask", "log_probs", "weight_versions"))))
+        sequence.extend(Sequence(**{name: sample.pop(old) for old, name in _FORMAT_1_ARRAYS.items()}))
         sample["sequences"] = [vars(sequence)]
     return group | {"trajectories": group["samples"]}
