@@ -48,7 +48,6 @@ def to_device(
 
     advantages = rows.batch["advantage"].repeat_interleave(counts).to(device)
     policy_mode = "seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode
-    policy_mode = "seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode
     return MicroBatch(
         pack(columns["token_ids"], masks, device, config.share_prefix) if masks else dummy_row(1, 4, device),
         rows=dict(rows.batch.items()),
