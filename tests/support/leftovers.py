@@ -1,0 +1,37 @@
+"""What a call of the Python API must leave as it found it."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from contextlib import contextmanager
+
+import psutil
+import torch
+import torch.distributed as dist
+
+
+def process_state():
+    wakeup_fd = signal.set_wakeup_fd(-1)
+    signal.set_wakeup_fd(wakeup_fd)
+    return {
+        "children": {(child.pid, *child.cmdline()) for child in psutil.Process().children(recursive=True)},
+        "threads": set(threading.enumerate()),
+        "handlers": {(number, signal.getsignal(number)) for number in signal.valid_signals()},
+        "blocked signals": signal.pthread_sigmask(signal.SIG_BLOCK, []),
+        "wake-up fd": {wakeup_fd},
+        "environment": set(os.environ.items()),
+        "process groups": set(dist.distributed_c10d._world.pg_map),
+        "hooks": {sys.excepthook, sys.stdout, sys.stderr, sys.modules["__main__"]},
+        "start method": {multiprocessing.get_start_method(allow_none=True)},
+        "GPU memory": {torch.cuda.memory_allocated()},
+    }
+
+
+@contextmanager
+def nothing_left():
+    before = process_state()
+    yield
+    changes = {name: found ^ before[name] for name, found in process_state().items() if found != before[name]}
+    assert not changes, changes
