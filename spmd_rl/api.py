@@ -76,17 +76,20 @@ _NO_OUTPUT = "<returned>.parquet"
 def _generate_table(config: Any, ranks: Any, loop: Any) -> Any:
     from spmd_rl.jobs.offline import OfflineJob
     from spmd_rl.run.output_file import OutputFile, temporary_output
-    from spmd_rl.run.output_rows import read_output
+    from spmd_rl.run.output_rows import parquet_schema, read_output
 
-    is_temporary = config.data.output_path == _NO_OUTPUT
     job = OfflineJob(config, ranks, loop, is_graded=False)
-    if is_temporary:  # named after the job, so that the same call finds its journal again
-        job.output = OutputFile(temporary_output(job.identity), ranks.status.progress)
+    try:
+        parquet_schema(job.table, [], set())
+    except UsageError as error:
+        raise UsageError(f"generate returns a pyarrow Table, which cannot hold these rows: {error.__cause__}") from None
+    if config.data.output_path == _NO_OUTPUT:  # named after the job, so that the same call finds its journal again
+        job.output = OutputFile(temporary_output(job.identity), ranks.status.progress, is_temporary=True)
     assert job.output
     job.run()
     table = read_output(job.output.name)
     ranks.barrier()
-    if is_temporary:
+    if job.output.is_temporary:
         ranks.on_first(job.output.remove)
     return table
 
@@ -107,12 +110,14 @@ def _episode(function: Function | None) -> dict[str, Any]:
 
 
 def _rewards(rewards: Rewards | None) -> dict[str, Any]:
+    if rewards is None:
+        return {}
     if not isinstance(rewards, Mapping):
-        rewards = _by_name([rewards] if callable(rewards) else rewards or [])
+        rewards = _by_name(rewards if isinstance(rewards, list | tuple) else [rewards])
     return {f"reward.functions.{name}": RewardFunctionConfig(_reward(name, f)) for name, f in rewards.items()}
 
 
-def _by_name(functions: Sequence[Function]) -> dict[str, Function]:
+def _by_name(functions: Sequence[Any]) -> dict[str, Function]:
     """Each function under its own name, with a number if that is taken."""
     named: dict[str, Function] = {}
     for number, function in enumerate(functions):
@@ -122,13 +127,15 @@ def _by_name(functions: Sequence[Function]) -> dict[str, Function]:
 
 
 def _reward(name: str, function: Function) -> InMemory:
+    if not callable(function):
+        raise UsageError(f"rewards takes a list of functions, or a dict of them by name, not {function!r}")
     reward = InMemory(name, function)
     try:
         keywords_taken(function, KEYWORDS)
     except (UsageError, TypeError, ValueError) as error:
         raise UsageError(f"rewards: {name} is no reward function: {error}") from None
     try:
-        assert reward.pickled
+        reward.pickled  # noqa: B018
     except Exception as error:
         advice = "Make that object inside the function"
         raise UsageError(f"rewards: {name} runs in a worker, and cannot be sent there: {error}. {advice}") from None

@@ -17,6 +17,7 @@ from spmd_rl.errors import UsageError
 
 _LIBRARY_FOLDERS = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 _METHODS = ("__init__", "__call__", "__len__")
+_EXPORTS = ("tolist", "to_pylist", "to_dict")  # of arrays and tables, whose repr leaves out most of the rows
 # A job may itself change an episode's or a source's state. From the fingerprint after a job to the one before it.
 _BEFORE_A_JOB: dict[str, str] = {}
 
@@ -112,8 +113,8 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (value.__bases__, {n: v for n, v in vars(value).items() if n in _METHODS or not n.startswith("__")})
     elif _is_users(type(value)):
         yield from (type(value), getattr(value, "__dict__", None))
-    elif hasattr(value, "tolist") and not isinstance(value, type):
-        yield value.tolist()
+    elif exports := [name for name in _EXPORTS if hasattr(type(value), name)]:
+        yield getattr(value, exports[0])()
     else:  # a library's object counts by its name or its repr, and by the function that it wraps
         text = getattr(value, "__name__", None) or repr(value)
         yield from (

@@ -1,8 +1,6 @@
 """DataProto, padding and map_sharded."""
 
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -104,8 +102,10 @@ def test_map_sharded_on_three_ranks():
         assert "by zero" in results["failure"] and (rank == 1 or "rank 1" in results["failure"])
 
 
-def test_the_manuals_examples_run():
-    page = (ROOT / "docs/python.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", page, re.S)
-    assert len(examples) == 3
-    subprocess.run([sys.executable, "-c", "\n".join(examples)], check=True)
+def test_the_manuals_examples_run(model, tmp_path, monkeypatch):
+    pages = (ROOT / "docs/python.md").read_text() + (ROOT / "README.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", pages, re.S)
+    assert len(examples) == 7
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(examples).replace("HuggingFaceTB/SmolLM2-135M-Instruct", model), {"__name__": "__main__"})
+    assert {path.parent.name for path in tmp_path.glob("checkpoints/*/*/model")} == {"first", "sums", "doubles"}

@@ -21,6 +21,8 @@ from spmd_rl.types import Task, TaskResult, TaskSource
 def rows_in_memory(data: Any, key: str, config: DataConfig) -> Any:
     """`data` as a pyarrow Table or an iterable of rows."""
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
+        if data.columns.has_duplicates:
+            raise UsageError(f"{key}: the DataFrame has two columns of one name: {list(data.columns)}")
         return pa.Table.from_pandas(data, preserve_index=False).replace_schema_metadata()
     if isinstance(data, pa.Table):
         return data

@@ -49,6 +49,7 @@ class OfflineJob:
         data = config.data
         self.output = output = OutputFile(data.output_path, ranks.status.progress) if data.output_path else None
         table = Table(data.path, "data.path", data, ranks.status.progress, skip=output.is_own if output else None)
+        self.table = table
         if output:
             output.check_apart_from([(file.system, file.path) for file in table.files])
         source = ModelSource(config.model) if needs_sampling(table[0], data, config.model.path, is_graded) else None

@@ -32,8 +32,9 @@ def temporary_output(identity: Identity) -> str:
 
 
 class OutputFile:
-    def __init__(self, output: str, progress: Progress) -> None:
+    def __init__(self, output: str, progress: Progress, is_temporary: bool = False) -> None:
         self.name = output
+        self.is_temporary = is_temporary
         self.folder = work_folder(output)
         self.journal = Journal(self.folder / "journal", progress)
         self._draft = self.folder / "output.tmp"

@@ -53,7 +53,8 @@ class Results:
                 ranks.on_first(
                     lambda: output.finish(lambda f: write_rows(f, self._output_rows(output), schema), figures)
                 )
-            say(f"wrote {len(self._table)} rows to {output.name}")
+            if not output.is_temporary:
+                say(f"wrote {len(self._table)} rows to {output.name}")
             return figures
 
     def _take_stock(self, output: OutputFile) -> np.ndarray:

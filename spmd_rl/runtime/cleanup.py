@@ -5,11 +5,16 @@ import gc
 import multiprocessing
 import os
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Collection, Iterator
-from multiprocessing import resource_tracker
+from multiprocessing import resource_sharer, resource_tracker
 
 import psutil
+
+_CLOSING_SECONDS = 60
+_OWN_THREADS = ("rollout", "lifeline", "user-")
 
 
 def kill_children(spared: Collection[psutil.Process] = ()) -> list[psutil.Process]:
@@ -18,7 +23,7 @@ def kill_children(spared: Collection[psutil.Process] = ()) -> list[psutil.Proces
     for child in set(psutil.Process().children()) - set(spared):
         with contextlib.suppress(psutil.Error):
             # Python's resource tracker ends by itself, after removing what was left in /dev/shm.
-            if "resource_tracker" not in " ".join(child.cmdline()):
+            if child.status() == psutil.STATUS_ZOMBIE or "resource_tracker" not in " ".join(child.cmdline()):
                 killed += [child, *child.children(recursive=True)]
     for process in killed:
         with contextlib.suppress(psutil.Error):
@@ -29,23 +34,23 @@ def kill_children(spared: Collection[psutil.Process] = ()) -> list[psutil.Proces
 @contextlib.contextmanager
 def leaving_nothing_behind() -> Iterator[None]:
     """Ends the block's children, frees its GPU memory, and undoes what it and its libraries set for the process."""
-    children = psutil.Process().children()
-    environment = dict(os.environ)
-    excepthook = sys.excepthook
-    start_method = multiprocessing.get_start_method(allow_none=True)
-    try:
-        yield
-    except BaseException as error:
-        _clear_frames(error)
-        raise
-    finally:
-        _end_children(children)
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(environment)
-        sys.excepthook = excepthook
-        multiprocessing.set_start_method(start_method, force=True)
-        _free_gpu_memory()
+    with contextlib.ExitStack() as undo:  # in reverse order, and all of it even after another Ctrl-C
+        undo.callback(_free_gpu_memory)
+        undo.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)
+        undo.callback(_restore_environment, dict(os.environ))
+        undo.callback(_end_children_and_threads, psutil.Process().children(), threading.enumerate())
+        try:
+            yield
+        except BaseException as error:
+            _clear_frames(error)
+            raise
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
 
 
 def _clear_frames(error: BaseException | None) -> None:
@@ -55,13 +60,24 @@ def _clear_frames(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def _end_children(earlier: list[psutil.Process]) -> None:
+def _end_children_and_threads(children: list[psutil.Process], threads: list[threading.Thread]) -> None:
+    """Ends all but those given. An engine that is still starting holds its thread until its processes are killed."""
     if compiler := sys.modules.get("torch._inductor.async_compile"):
         compiler.shutdown_compile_workers()
-    killed = kill_children(earlier)
-    psutil.wait_procs([process for process in killed if process in psutil.Process().children()], timeout=30)
-    if set(psutil.Process().children()) - set(earlier):
+    deadline = time.monotonic() + _CLOSING_SECONDS
+    for thread in set(threading.enumerate()) - set(threads):
+        while thread.name.startswith(_OWN_THREADS) and thread.is_alive() and time.monotonic() < deadline:
+            kill_children(children)
+            thread.join(0.1)
+    killed = {process.pid: process for process in kill_children(children)}
+    for child in multiprocessing.active_children():
+        if child.pid in killed:
+            child.join(_CLOSING_SECONDS)  # multiprocessing would list for ever one that another has waited for
+    psutil.wait_procs(set(killed.values()) & set(psutil.Process().children()), _CLOSING_SECONDS)
+    if set(psutil.Process().children()) - set(children):
         resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
+    if not children:
+        resource_sharer.stop()  # the thread that hands tensors to other processes
 
 
 def _free_gpu_memory() -> None:

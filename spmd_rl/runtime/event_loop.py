@@ -54,8 +54,8 @@ class BackgroundLoop:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         asyncio.set_event_loop(self._loop)
-        self._loop.run_forever()
-        self._loop.close()
+        with asyncio.Runner(loop_factory=lambda: self._loop):  # which ends the loop's tasks and threads on exit
+            self._loop.run_forever()
 
 
 async def _cancel_tasks(name: str | None) -> None:

@@ -105,7 +105,8 @@ class Supervisor:
         self._status.enter(self._status.phase_name)
         watcher.start()
         if self._ranks.size > 1:
-            threading.Thread(target=self._hold_lifeline, args=[self._ranks.new_host_group()], daemon=True).start()
+            group = self._ranks.new_host_group()
+            threading.Thread(target=self._hold_lifeline, args=[group], name="lifeline", daemon=True).start()
 
     def _hold_lifeline(self, group: dist.ProcessGroup) -> None:
         """Waits for a message that never comes. The connection breaks the moment the neighbour dies."""

@@ -16,7 +16,8 @@ def process_state():
     wakeup_fd = signal.set_wakeup_fd(-1)
     signal.set_wakeup_fd(wakeup_fd)
     return {
-        "children": {(child.pid, *child.cmdline()) for child in psutil.Process().children(recursive=True)},
+        "children": set(psutil.Process().children(recursive=True)),
+        "multiprocessing": set(multiprocessing.active_children()),
         "threads": set(threading.enumerate()),
         "handlers": {(number, signal.getsignal(number)) for number in signal.valid_signals()},
         "blocked signals": signal.pthread_sigmask(signal.SIG_BLOCK, []),

@@ -62,7 +62,11 @@ async def start_engine(
     engine = kind(
         engine_arguments(config, source, device, dtype, limits, seed, from_disk), source.spec, tp_group, from_disk
     )
-    await engine.freeze_heaps()
+    try:
+        await engine.freeze_heaps()
+    except BaseException:  # the job ended while the engine started, so nobody else will close it
+        engine.close()
+        raise
     return engine
 
 

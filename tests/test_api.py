@@ -1,0 +1,418 @@
+"""The Python API: in this process, in a script, in a Jupyter kernel and under torchrun."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import zlib
+from functools import partial
+from statistics import mean
+
+import datasets
+import pandas as pd
+import pyarrow as pa
+import pytest
+from jupyter_client import KernelManager
+
+import spmd_rl
+from spmd_rl import Task, TaskSource, UsageError
+from spmd_rl.in_memory import InMemory
+from tests.support.jobs import ROOT, digit_rows, largest_difference, read_jsonl, run, small_run, steps_logged
+from tests.support.leftovers import nothing_left
+from tests.support.models import TEMPLATE, make_model, plain_greedy, plain_model
+
+ROWS = digit_rows(12)
+# A reward and an episode, as a user types them. The episode can hold step 2 up until the job is asked to stop.
+CELL = """
+import asyncio, os, zlib
+import spmd_rl
+
+SCALE = 100
+
+def make_reward(modulus):
+    return lambda solution_str: zlib.crc32(solution_str.encode()) % modulus / SCALE
+
+async def episode(episode):
+    if (episode.draw, episode.index) == (4, 0) and "HOLD" in os.environ:
+        print("holding", flush=True)
+        if os.environ["HOLD"] == "and press Ctrl-C":
+            os.kill(os.getpid(), 2)
+        await asyncio.to_thread(episode._gate.status.stop_requested.wait)
+    await episode.generate()
+
+def train(settings, rows, modulus=100):
+    return spmd_rl.train(settings, data=rows, rewards=[make_reward(modulus)], episode=episode)
+"""
+
+
+def defined(code, name):
+    exec(code, scope := {"__name__": "__main__"})
+    return scope[name]
+
+
+def checksum(text):
+    return zlib.crc32(text.encode()) % 100 / 100
+
+
+def small(model, folder):
+    """`small_run` as a dict, without its data and reward."""
+    pairs = (setting.split("=") for setting in small_run(model, "", folder))
+    kept = {key: value for key, value in pairs if not key.startswith(("reward.", "data.train_files"))}
+    return kept | {"trainer.total_training_steps": 2, "reward.num_workers": 1}
+
+
+def assert_same_run(folder, other):
+    assert steps_logged(folder) == steps_logged(other) == [1, 2]
+    assert largest_difference(folder / "model", other / "model") == 0
+
+
+@pytest.fixture
+def settings(model, tmp_path):
+    return small(model, tmp_path / "run")
+
+
+@pytest.fixture(scope="module")
+def unbroken(model, tmp_path_factory):
+    with nothing_left():
+        return defined(CELL, "train")(small(model, tmp_path_factory.mktemp("unbroken")), ROWS)
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    def refuse(*arguments):
+        pytest.fail("it got as far as the weights")
+
+    monkeypatch.setattr("spmd_rl.models.source.ModelSource.fetch_weights", refuse)
+
+
+def test_importing_the_package_or_the_api_does_not_import_torch():
+    code = "import spmd_rl, sys; spmd_rl.train, spmd_rl.TaskSource; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_a_run_has_its_model_and_metrics(unbroken, model):
+    assert unbroken.metrics == read_jsonl(unbroken.folder / "metrics.jsonl")
+    assert [row["step"] for row in unbroken.metrics] == [1, 2]
+    assert largest_difference(unbroken.model, model) > 0
+
+
+def test_every_kind_of_data_gives_the_same_rows(unbroken, model, digits):
+    """A finished run refuses other rows, so it is returned only for its own."""
+    frame = pd.DataFrame(ROWS, index=range(50, 62))
+    for data in (tuple(ROWS), frame, pa.Table.from_pylist(ROWS), datasets.Dataset.from_list(ROWS), ROOT / digits):
+        assert defined(CELL, "train")(small(model, unbroken.folder), data) == unbroken
+
+
+def test_generate_gives_the_greedy_text_of_transformers_and_evaluate_scores_it(model, tmp_path):
+    sampling = {"model": {"path": model}, "rollout": {"temperature": 0}, "data.max_response_length": 5}
+    lengths = "data.max_prompt_length=16", "data.output_fields=[token_ids]"
+    with nothing_left():
+        table = spmd_rl.generate(sampling, *lengths, data=pd.DataFrame(ROWS[:3]))
+    assert table.select(list(ROWS[0])).to_pylist() == ROWS[:3]
+    for digit, (ids,) in enumerate(table["token_ids"].to_pylist()):
+        assert ids == plain_greedy(plain_model(model), [1, 3, 5 + digit, 4], len(ids))
+    assert not list((tmp_path.parent / "cache" / "outputs").iterdir())
+
+    output = {"data.output_path": tmp_path / "out.jsonl"}
+    written = spmd_rl.generate(sampling, *lengths, output, data=datasets.Dataset.from_list(ROWS[:3]))
+    assert written.to_pylist() == table.to_pylist() == read_jsonl(tmp_path / "out.jsonl")
+
+    expected = mean(checksum(text) for (text,) in table["responses"].to_pylist())
+    reward = defined(CELL, "make_reward")(100)
+    for given, data in (({}, table), ({}, tmp_path / "out.jsonl"), (sampling, ROWS[:3])):
+        figures = spmd_rl.evaluate(given, lengths[0], "reward.num_workers=1", data=data, rewards=reward)
+        assert figures["test_score/default"] == pytest.approx(expected)
+
+
+def test_sft_on_rows_in_memory_gives_the_weights_of_sft_on_their_file(settings, digits, tmp_path, here):
+    turn = "{{ '<u>' ~ m.content if m.role == 'user' else '<a>' ~ m.content ~ eos_token }}"
+    template = TEMPLATE.replace("<u>{{ m.content }}", turn)
+    settings["model.path"] = make_model(tmp_path / "chat", template=template)
+    with nothing_left():
+        found = spmd_rl.sft(settings, data=datasets.Dataset.from_list(ROWS), val_data=pd.DataFrame(ROWS[:4]))
+    here(
+        "sft",
+        *map("{}={}".format, settings, settings.values()),
+        f"data.train_files={digits}",
+        f"trainer.default_local_dir={tmp_path / 'file'}",
+    )
+    assert largest_difference(found.model, tmp_path / "file" / "model") == 0
+    assert found.metrics[-1]["val/loss"] < found.metrics[0]["val/loss"]
+
+
+def test_rewards_of_each_kind_are_summed_under_their_names(settings):
+    class Constant:
+        def __call__(self, **everything):
+            return len(everything)
+
+    async def index(extra_info):
+        await asyncio.sleep(0)
+        return {"score": extra_info["index"], "twice": 2 * extra_info["index"]}
+
+    def scaled(ground_truth, factor):
+        return int(ground_truth) * factor
+
+    fixed = {"data.shuffle": False, "trainer.total_training_steps": 1, "reward.weights.scaled": 0.5}
+    rewards = {"index": index, "scaled": partial(scaled, factor=10), "constant": Constant()}
+    with nothing_left():
+        before, step = spmd_rl.train(settings, fixed, data=ROWS, val_data=ROWS[7:8], rewards=rewards).metrics
+    parts = {name.split("/", 1)[1]: value for name, value in step.items() if name.startswith("reward_extra/")}
+    assert parts == {"index": 1.5, "acc": 1.5, "twice": 3, "scaled": 15, "constant": 4}
+    assert step["critic/score/mean"] == 1.5 + 0.5 * 15 + 4
+    assert 7 + 0.5 * 70 + 4 in before.values()
+
+    stored = [{"answer": "1", "responses": ["abc"]}]
+    unnamed = [lambda: 1, lambda solution_str: len(solution_str)]
+    assert spmd_rl.evaluate("reward.num_workers=1", data=stored, rewards=unnamed)["test_score/default"] == 4
+
+
+def test_an_episode_runs_in_this_process_and_what_it_changes_is_no_change_to_the_run(settings):
+    seen = []
+
+    async def episode(episode):
+        await episode.generate(max_tokens=2)
+        episode.add_messages({"role": "user", "content": "x"})
+        await episode.generate(max_tokens=2)
+        seen.append([message["role"] for message in episode.messages])
+        return episode.index
+
+    with nothing_left():
+        first = spmd_rl.train(settings, "trainer.total_training_steps=1", data=ROWS, episode=episode)
+        second = spmd_rl.train(settings, data=ROWS, episode=episode)
+    assert first == second and [row["critic/score/mean"] for row in second.metrics] == [1.5, 1.5]
+    assert seen == [["user", "assistant", "user", "assistant"]] * 32
+
+
+class Gives(TaskSource):
+    def __init__(self, task):
+        self.task = task
+
+    def get(self, draw):
+        return self.task
+
+
+async def takes_nothing():
+    pass
+
+
+def holding(lock):
+    return lambda solution_str: lock.locked()
+
+
+BAD_INPUT = [
+    ({"data": None}, "data.train_files is required"),
+    ({"data": 5}, "takes a list of dicts.* not a int"),
+    ({"data": {"question": ["1"]}}, "not a dict"),
+    ({"data": iter(ROWS)}, "not a list_iterator"),
+    ({"data": datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS))}, "Pick one of 'train'"),
+    ({"data": "nowhere.jsonl"}, "nowhere.jsonl"),
+    ({"data": []}, "no rows"),
+    ({"data": pd.DataFrame()}, "no rows"),
+    ({"data": ["1+1"]}, "row 0: a row must be an object with named fields, not str"),
+    ({"data": [*ROWS, {"text": "1", "answer": "1"}]}, "row 12: .*data.prompt_key"),
+    ({"data": [{"question": "1"}]}, "row 0: .*data.answer_key"),
+    ({"data": [{"question": "1", "answer": threading.Lock()}]}, "row 0: a row must hold plain data"),
+    ({"data": pd.DataFrame({"question": ["1", "2"], "answer": [1, "x"]})}, "column answer"),
+    ({"data": pd.DataFrame([["1", "2"]], columns=["question"] * 2)}, "two columns of one name"),
+    ({"data": Gives(None)}, "draw 0: `get` must return a Task or a dict, not NoneType"),
+    ({"data": Gives(Task([], "1"))}, "draw 0: .*prompt"),
+    ({"data": Gives(Task([{"role": "user", "content": "1" * 99}], "1"))}, "draw 0: .*data.max_prompt_length"),
+    ({"data": Gives(ROWS[0]), "more": ["trainer.total_training_steps=null"]}, "set trainer.total_training_steps"),
+    ({"val_data": Gives(ROWS[0])}, "Gives needs a __len__"),
+    ({"more": [{"rollout": {"temperatur": 1}}]}, "Did you mean rollout.temperature"),
+    ({"more": [{"rollout.n": "many"}]}, "rollout.n"),
+    ({"more": [{"rollout.n": len}]}, "rollout.n cannot take"),
+    ({"more": [ROWS]}, "a setting is key=value"),
+    ({"rewards": "reward.py"}, "list of functions.* not 'reward.py'"),
+    ({"rewards": [5]}, "list of functions.* not 5"),
+    ({"rewards": 5}, "list of functions.* not 5"),
+    ({"rewards": [lambda response: 1]}, "solution_str.*missing a required argument: 'response'"),
+    ({"rewards": {"score": lambda: 1}}, "are taken"),
+    ({"rewards": [holding(threading.Lock())]}, "cannot be sent there: cannot pickle '_thread.lock'"),
+    ({"episode": lambda episode: 1}, "async def"),
+    ({"episode": takes_nothing}, "takes the episode"),
+    ({"episode": "episode.py"}, "async def"),
+]
+
+
+@pytest.mark.parametrize(("given", "message"), BAD_INPUT, ids=[message for _, message in BAD_INPUT])
+def test_bad_input_is_refused_before_the_weights_are_touched(settings, no_weights, given, message):
+    arguments = {"data": ROWS, "more": []} | given
+    with nothing_left(), pytest.raises(UsageError, match=message):
+        spmd_rl.train(settings, *arguments.pop("more"), **arguments)
+
+
+def test_a_call_from_another_thread_and_rows_that_no_table_holds_are_refused(settings):
+    with pytest.raises(UsageError, match="main thread"):
+        asyncio.run(asyncio.to_thread(spmd_rl.train, settings, data=ROWS))
+    with pytest.raises(UsageError, match="cannot hold these rows.*answer"):
+        spmd_rl.generate(settings, data=[{"question": "1", "answer": answer} for answer in (1, "x")])
+
+
+def test_a_bad_task_in_mid_run_names_its_draw_and_the_callers_own_child_lives(settings):
+    class RunsDry(TaskSource):
+        def get(self, draw):
+            return ROWS[draw] if draw < 5 else "the end"
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        with nothing_left(), pytest.raises(UsageError, match="<RunsDry>, draw 5: `get` must return a Task"):
+            spmd_rl.train(settings, data=RunsDry(), episode=defined(CELL, "episode"), rewards=lambda: 1)
+        assert child.poll() is None
+
+
+def test_ctrl_c_before_the_first_step_raises_and_leaves_nothing(settings, monkeypatch):
+    def press_and_hang(*arguments):
+        os.kill(os.getpid(), signal.SIGINT)
+        threading.Event().wait()
+
+    monkeypatch.setattr("spmd_rl.jobs.training.build_updater", press_and_hang)
+    with nothing_left(), pytest.raises(KeyboardInterrupt, match="nothing to save"):
+        spmd_rl.train(settings, data=ROWS, rewards=lambda: 1)
+
+
+@pytest.mark.parametrize(
+    ("code", "rows", "modulus", "changed"),
+    [
+        (CELL, ROWS[::-1], 100, "content of data.train_files"),
+        (CELL, ROWS, 99, "reward.functions"),
+        (CELL.replace("SCALE = 100", "SCALE = 10"), ROWS, 100, "reward.functions"),
+        (CELL.replace("/ SCALE", "* SCALE"), ROWS, 100, "reward.functions"),
+        (CELL.replace("generate()", "generate(2)"), ROWS, 100, "content of rollout.custom_episode.path"),
+    ],
+    ids=["rows", "closure", "global", "body", "episode"],
+)
+def test_a_resume_names_what_has_changed(unbroken, model, code, rows, modulus, changed):
+    with pytest.raises(UsageError, match="holds a run with other settings") as refusal:
+        defined(code, "train")(small(model, unbroken.folder), rows, modulus)
+    assert re.findall(r"^  (.*): was", str(refusal.value), re.M) == [changed]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def helper(): return VALUE\ndef f(): return [helper() for _ in 'ab']",
+        "def f(x=VALUE): return f(x)",
+        "import functools\n@functools.cache\ndef g(): return VALUE\nf = functools.partial(lambda h: h(), g)",
+        "class A:\n    def limit(self): return VALUE\nclass B(A): pass\nf = B()",
+        "import dataclasses\n@dataclasses.dataclass\nclass A:\n    x: set\nf = A({'a', 'b', 'VALUE'})",
+        "import re\nP = re.compile('VALUE')\nf = lambda: P",
+        *(
+            f"import datasets, numpy, pandas, pyarrow\nn = [0] * 999\nT = {kind}\nf = lambda: T".replace(
+                "...", "n + [VALUE] + n"
+            )
+            for kind in (
+                "numpy.array(...)",
+                "pandas.DataFrame({'a': ...})",
+                "pyarrow.table({'a': ...})",
+                "datasets.Dataset.from_dict({'a': ...})",
+            )
+        ),
+    ],
+)
+def test_a_fingerprint_follows_what_a_function_refers_to_and_not_where_it_stands(code):
+    def fingerprint(value, above=""):
+        return InMemory("f", defined(above + code.replace("VALUE", value), "f")).fingerprint
+
+    assert fingerprint("1") == fingerprint("1", above="# moved down\nunused = 1\n") != fingerprint("2")
+
+
+def test_an_unguarded_script_resumes_after_ctrl_c_and_the_command_gives_the_same(
+    unbroken, settings, digits, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOLD", "and press Ctrl-C")
+    with nothing_left(), pytest.raises(KeyboardInterrupt):
+        defined(CELL, "train")(settings, ROWS)
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step_1"]
+    monkeypatch.delenv("HOLD")
+
+    then_the_command = "import runpy; runpy.run_module('spmd_rl', run_name='__main__')"  # saves a launch
+    (script := tmp_path / "script.py").write_text(f"{CELL}\nprint(train({settings}, {ROWS}).model)\n{then_the_command}")
+    command = [
+        "train",
+        *small_run(settings["model.path"], digits, tmp_path / "command"),
+        "trainer.total_training_steps=2",
+    ]
+    job = run(*command, program=[sys.executable, script])
+    assert job.stdout == f"{tmp_path / 'run' / 'model'}\n" and "goes on after step 1" in job.stderr
+    assert_same_run(tmp_path / "run", unbroken.folder)
+    assert_same_run(tmp_path / "command", unbroken.folder)
+    job.assert_nothing_survives()
+
+
+@pytest.fixture
+def notebook(tmp_path):
+    """Runs a cell in a real kernel, and returns its error's name and its output. Interrupts one that is holding."""
+    manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"), connection_file=str(tmp_path / "kernel.json"))
+    environment = os.environ | {"IPYTHONDIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    del environment["PYTEST_CURRENT_TEST"]  # or the kernel would not capture what its children print
+    manager.start_kernel(cwd=ROOT, env=environment)
+    client = manager.blocking_client()
+
+    def run_cell(code):
+        output = []
+
+        def show(message):
+            output.append(text := message["content"].get("text", ""))
+            if "holding" in text:
+                manager.interrupt_kernel()
+
+        reply = client.execute_interactive(code, output_hook=show, timeout=300)["content"]
+        return reply.get("ename"), "".join(output) + reply.get("evalue", "")
+
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        yield run_cell
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def test_a_notebook_is_interrupted_and_resumes_with_its_functions_defined_again(notebook, unbroken, settings, tmp_path):
+    call = f"with nothing_left():\n    train({settings}, {ROWS})"
+    notebook(f"{CELL}\nfrom tests.support.leftovers import nothing_left\nos.environ['HOLD'] = ''")
+    error, output = notebook(call)
+    assert error == "KeyboardInterrupt", output
+    assert "step 1/2" in output and "stopped after step 1, which is saved" in output
+
+    notebook(f"del os.environ['HOLD']\n{CELL}")
+    error, output = notebook(call)
+    assert error is None and "goes on after step 1" in output, output
+    assert_same_run(tmp_path / "run", unbroken.folder)
+
+    reward = "lambda: print('from a worker', flush=True) or 1"
+    error, output = notebook(
+        f"spmd_rl.evaluate(data=[{{'responses': ['a']}}], rewards={reward}); await asyncio.sleep(0.5)"
+    )
+    assert error is None and "from a worker" in output, output
+    assert notebook("print('holding', flush=True); import time; time.sleep(200)")[0] == "KeyboardInterrupt"
+
+
+def test_two_ranks_fail_together_share_a_curriculum_resume_it_and_get_the_same_results(settings, model, tmp_path):
+    settings["trainer.total_training_steps"] = 3
+    job = run(
+        tmp_path, *(f"{key}={value}" for key, value in settings.items()), ranks=2, module="tests.support.api_ranks"
+    )
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert "Traceback" not in job.stderr
+    job.assert_nothing_survives()
+
+    assert second.pop("failed") == ["KeyError", "'no such task'"]
+    error, message = first.pop("failed")
+    assert error == "RunError" and "rank 1 failed in phase gen" in message and "no such task" in message
+    assert first == second
+
+    assert [draw for draw, *_ in first["unbroken"]] == list(range(12))
+    assert first["interrupted"][0] == "KeyboardInterrupt" and "goes on after step 1" in job.stderr
+    assert first["resumed"] == first["unbroken"]
+    assert largest_difference(tmp_path / "resumed" / "model", tmp_path / "unbroken" / "model") == 0
+    scores = [score for *_, group in first["unbroken"][:4] for score in group]
+    assert mean(scores) == pytest.approx(read_jsonl(tmp_path / "unbroken" / "metrics.jsonl")[0]["critic/score/mean"])
+
+    assert [row["question"] for row in first["table"]] == list("01234")
+    texts = [text for row in first["table"] for text in row["responses"]]
+    assert first["figures"]["test_score/default"] == pytest.approx(mean(map(checksum, texts)))
