@@ -58,7 +58,8 @@ class Results:
             figures = self._work(sweep, ranks.on_first(lambda: self._take_stock(output)), output)
             with ranks.status.phase("write_output"):
                 ranks.on_first(lambda: output.finish(self._output_rows(output), schema, figures))
-            say(f"wrote {len(self.table)} rows to {output.name}")
+            if not output.is_temporary:
+                say(f"wrote {len(self.table)} rows to {output.name}")
             return figures
 
     def _take_stock(self, output: OutputFile) -> np.ndarray:
