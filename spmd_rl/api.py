@@ -88,7 +88,7 @@ def _generate_table(config: Any, ranks: Any, loop: Any) -> Any:
     assert job.output
     job.run()
     table = read_output(job.output.name)
-    ranks.barrier()
+    ranks.stop_if_asked()  # before the output goes, since a stopped call returns nothing
     if job.output.is_temporary:
         ranks.on_first(job.output.remove)
     return table

@@ -1,6 +1,7 @@
 """The Python API: in this process, in a script, in a Jupyter kernel and under torchrun."""
 
 import asyncio
+import gc
 import json
 import os
 import re
@@ -16,11 +17,13 @@ import datasets
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 from jupyter_client import KernelManager
 
 import spmd_rl
 from spmd_rl import Task, TaskSource, UsageError
 from spmd_rl.in_memory import InMemory
+from spmd_rl.run.state import RunState
 from tests.support.jobs import ROOT, digit_rows, largest_difference, read_jsonl, run, small_run, steps_logged
 from tests.support.leftovers import nothing_left
 from tests.support.models import TEMPLATE, make_model, plain_greedy, plain_model
@@ -63,6 +66,12 @@ def small(model, folder):
     pairs = (setting.split("=") for setting in small_run(model, "", folder))
     kept = {key: value for key, value in pairs if not key.startswith(("reward.", "data.train_files"))}
     return kept | {"trainer.total_training_steps": 2, "reward.num_workers": 1}
+
+
+def live_tensors():
+    """On a GPU each would hold memory."""
+    gc.collect()
+    return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
 
 
 def assert_same_run(folder, other):
@@ -249,7 +258,7 @@ def test_bad_input_is_refused_before_the_weights_are_touched(settings, no_weight
 def test_a_call_from_another_thread_and_rows_that_no_table_holds_are_refused(settings):
     with pytest.raises(UsageError, match="main thread"):
         asyncio.run(asyncio.to_thread(spmd_rl.train, settings, data=ROWS))
-    with pytest.raises(UsageError, match="cannot hold these rows.*answer"):
+    with pytest.raises(UsageError, match=r"cannot hold these rows.*answer"):
         spmd_rl.generate(settings, data=[{"question": "1", "answer": answer} for answer in (1, "x")])
 
 
@@ -272,6 +281,19 @@ def test_ctrl_c_before_the_first_step_raises_and_leaves_nothing(settings, monkey
     monkeypatch.setattr("spmd_rl.jobs.training.build_updater", press_and_hang)
     with nothing_left(), pytest.raises(KeyboardInterrupt, match="nothing to save"):
         spmd_rl.train(settings, data=ROWS, rewards=lambda: 1)
+
+
+def test_a_stop_during_the_export_is_raised_and_the_run_is_whole(settings, monkeypatch, tmp_path):
+    def signalled(state, *arguments, **note):
+        os.kill(os.getpid(), signal.SIGTERM)
+        state.topology.world.status.stop_requested.wait()
+        export(state, *arguments, **note)
+
+    export = RunState.export
+    monkeypatch.setattr(RunState, "export", signalled)
+    with nothing_left(), pytest.raises(spmd_rl.Stopped):
+        defined(CELL, "train")(settings, ROWS)
+    assert (tmp_path / "run" / "model" / "config.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -324,8 +346,10 @@ def test_an_unguarded_script_resumes_after_ctrl_c_and_the_command_gives_the_same
     unbroken, settings, digits, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("HOLD", "and press Ctrl-C")
-    with nothing_left(), pytest.raises(KeyboardInterrupt):
+    before = live_tensors()
+    with nothing_left(), pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps its last exception
         defined(CELL, "train")(settings, ROWS)
+    assert kept.tb and live_tensors() <= before
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step_1"]
     monkeypatch.delenv("HOLD")
 

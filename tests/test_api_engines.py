@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
-from tests.support.jobs import ROOT, run
+from tests.support.jobs import ROOT, Job
 from tests.support.models import GPU_SHAPE, make_model
 
 SCRIPT = """
-import asyncio, os, signal, sys, zlib
+import asyncio, multiprocessing, os, signal, sys, threading, time, zlib
 
 import pytest, torch
 
@@ -45,6 +45,17 @@ def train():
     reward = lambda solution_str: zlib.crc32(solution_str.encode()) % 100 / 100
     return spmd_rl.train(*sampling, settings, data=rows, rewards=[reward], episode=episode)
 
+
+def press_ctrl_c_while_sglang_starts():
+    while not multiprocessing.active_children():
+        time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+if "rollout.name=sglang" in engine:
+    with nothing_left(), pytest.raises(KeyboardInterrupt, match="nothing to save"):
+        threading.Thread(target=press_ctrl_c_while_sglang_starts, daemon=True).start()
+        train()
 
 os.environ["PRESS_CTRL_C"] = "1"
 with nothing_left(), pytest.raises(KeyboardInterrupt) as kept:  # a notebook keeps its last exception too
@@ -82,7 +93,7 @@ print("the script ended")
 def test_a_script_is_interrupted_resumes_and_generates_and_nothing_is_left(tmp_path, engine, shape):
     model = make_model(tmp_path / "start", "qwen2", initializer_range=0.04, **shape)
     (script := tmp_path / "script.py").write_text(f"import sys; sys.path.append({str(ROOT)!r})\n{SCRIPT}")
-    job = run(model, tmp_path / "run", *engine, program=[sys.executable, script])
+    job = Job(model, tmp_path / "run", *engine, program=[sys.executable, script]).wait(seconds=880)
     assert job.stdout.count("the script began") == job.stdout.count("the script ended") == 1
     assert "Traceback" not in job.stderr
     job.assert_nothing_survives()

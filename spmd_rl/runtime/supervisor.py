@@ -75,7 +75,11 @@ class Supervisor:
                 result = job()
             except Stopped as stop:
                 self._own_error = stop
-            code = self._stop_code() if self._own_error or (self._interrupts and not self._exit) else 0
+            # A caller must hear of a stop that came too late for this job, or it would start the next one.
+            if not self._exit:
+                self._ranks.barrier()
+            is_stopped = self._own_error or (not self._exit and self._store.check(["stop"]))
+            code = self._stop_code() if is_stopped else 0
             self._store.set(f"left/{self._ranks.rank}", "")
             self._ranks.barrier()
             self._is_in_job = False
@@ -89,7 +93,7 @@ class Supervisor:
         watcher.join()
         if self._failure:
             raise self._own_error or _ERRORS.get(self._failure[1], Stopped)(self._failure[0])
-        if self._own_error or code:
+        if is_stopped:
             raise _ERRORS.get(code, Stopped)("the job was stopped, and goes on when it is started again")
         return result
 
