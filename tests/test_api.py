@@ -275,12 +275,18 @@ def test_a_bad_task_in_mid_run_names_its_draw_and_the_callers_own_child_lives(se
 
 def test_ctrl_c_before_the_first_step_raises_and_leaves_nothing(settings, monkeypatch):
     def press_and_hang(*arguments):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGQUIT])
         os.kill(os.getpid(), signal.SIGINT)
-        threading.Event().wait()
+        signal.sigwait([signal.SIGQUIT])  # loses the supervisor's first wake-up, as a race can
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGQUIT])
+        threading.Event().wait(60)
+        hung.append(True)
 
+    hung = []
     monkeypatch.setattr("spmd_rl.jobs.training.build_updater", press_and_hang)
     with nothing_left(), pytest.raises(KeyboardInterrupt, match="nothing to save"):
         spmd_rl.train(settings, data=ROWS, rewards=lambda: 1)
+    assert not hung
 
 
 def test_a_stop_during_the_export_is_raised_and_the_run_is_whole(settings, monkeypatch, tmp_path):

@@ -134,6 +134,9 @@ class Supervisor:
                 self._check_stall()
         except Exception as error:
             self._fail_with(error)
+        while self._is_in_job:  # repeated, since a signal that comes just before a wait does not end it
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGQUIT)
+            time.sleep(_POLL_SECONDS)
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGQUIT:  # how SGLang's processes report their death
@@ -210,7 +213,6 @@ class Supervisor:
                 self._exit(failure[1])
             self._failure = failure
             self._ranks.abort()
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGQUIT)
 
     def _await_report(self) -> Any:
         """Waits until the first rank to fail has shown why, since any exit makes torchrun end all."""
