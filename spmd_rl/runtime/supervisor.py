@@ -75,7 +75,11 @@ class Supervisor:
                 result = job()
             except Stopped as stop:
                 self._own_error = stop
-            code = self._stop_code() if self._own_error or (self._interrupts and not self._exit) else 0
+            # A caller must hear of a stop that came too late for this job, or it would start the next one.
+            if not self._exit:
+                self._ranks.barrier()
+            is_stopped = self._own_error or (not self._exit and self._store.check(["stop"]))
+            code = self._stop_code() if is_stopped else 0
             self._store.set(f"left/{self._ranks.rank}", "")
             self._ranks.barrier()
             self._is_in_job = False
@@ -89,7 +93,7 @@ class Supervisor:
         watcher.join()
         if self._failure:
             raise self._own_error or _ERRORS.get(self._failure[1], Stopped)(self._failure[0])
-        if self._own_error or code:
+        if is_stopped:
             raise _ERRORS.get(code, Stopped)("the job was stopped, and goes on when it is started again")
         return result
 
@@ -130,6 +134,9 @@ class Supervisor:
                 self._check_stall()
         except Exception as error:
             self._fail_with(error)
+        while self._is_in_job:  # repeated, since a signal that comes just before a wait does not end it
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGQUIT)
+            time.sleep(_POLL_SECONDS)
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGQUIT:  # how SGLang's processes report their death
@@ -206,7 +213,6 @@ class Supervisor:
                 self._exit(failure[1])
             self._failure = failure
             self._ranks.abort()
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGQUIT)
 
     def _await_report(self) -> Any:
         """Waits until the first rank to fail has shown why, since any exit makes torchrun end all."""
