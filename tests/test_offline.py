@@ -173,7 +173,7 @@ def test_eval_that_samples_equals_generate_then_eval(model, digits, here, tmp_pa
     reward = [f"reward.custom_reward_function.path={REWARDS}", "reward.custom_reward_function.name=slow"]
     job = run("eval", *sampling(model, digits, tmp_path / "scored.jsonl"), *reward)
     here("generate", *sampling(model, digits, tmp_path / "out.parquet"))
-    in_two_steps = here("eval", f"data.path={tmp_path}/out.parquet", *reward).out
+    in_two_steps = here("eval", f"data.path={tmp_path}/out.parquet", *reward).out.splitlines()[-1]  # the reward prints
     assert json.loads(job.stdout) == pytest.approx(json.loads(in_two_steps))
     assert {"responses", "scores", "extracted_answers", "finish_reasons"} < set(
         read_jsonl(tmp_path / "scored.jsonl")[0]
