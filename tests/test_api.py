@@ -13,12 +13,9 @@ import zlib
 from functools import partial
 from statistics import mean
 
-import datasets
-import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from jupyter_client import KernelManager
 
 import spmd_rl
 from spmd_rl import Task, TaskSource, UsageError
@@ -27,6 +24,11 @@ from spmd_rl.run.state import RunState
 from tests.support.jobs import ROOT, digit_rows, largest_difference, read_jsonl, run, small_run, steps_logged
 from tests.support.leftovers import nothing_left
 from tests.support.models import TEMPLATE, make_model, plain_greedy, plain_model
+
+# The environments of the other suites lack these, and collect this file too.
+datasets = pytest.importorskip("datasets")
+pd = pytest.importorskip("pandas")
+KernelManager = pytest.importorskip("jupyter_client").KernelManager
 
 ROWS = digit_rows(12)
 # A reward and an episode, as a user types them. The episode can hold step 2 up until the job is asked to stop.

@@ -1,5 +1,6 @@
 """The gradient depends on the trajectories alone: not on ranks, budget, packing or prefix sharing."""
 
+import functools
 import itertools
 
 import pytest
@@ -57,15 +58,11 @@ ALGORITHMS = {
     "distillation": f"{ESTIMATOR}distillation distillation.teacher_path={{gpt2}}",
     "lora": "model.lora_rank=4 actor.use_kl_loss=true actor.kl_loss_coef=0.3 model.enable_gradient_checkpointing=true",
 }
-AGENT_CASES = [(name, mode) for name in ALGORITHMS if name not in ("ppo, another critic", "lora") for mode in MODES]
+AGENT_ALGORITHMS = [name for name in ALGORITHMS if name not in ("ppo, another critic", "lora")]
 
 
 def algorithm_settings(name, folders):
     return [*ALGORITHMS[name].format_map(folders).split(), "data.train_batch_size=4", "actor.ppo_mini_batch_size=2"]
-
-
-def agent_settings(name, mode, folders):
-    return [*algorithm_settings(name, folders), f"actor.loss_agg_mode={mode}"]
 
 
 def with_greedy(name, groups):
@@ -117,12 +114,12 @@ def measure(ranks, folders):
     results["ppo metrics"] = rig.update(groups, 104)
     results["ppo weights"] = {name: tensor.clone() for name, tensor in rig.policy.named_weights()}
     for name in ALGORITHMS:
-        rigs = {budget: Rig(ranks, folders["llama"], algorithm_settings(name, folders)) for budget in (104, 4096)}
-        results[name] = [rig.gradients(with_greedy(name, make_groups()), b, move=move) for b, rig in rigs.items()]
-    for number, (name, mode) in enumerate(AGENT_CASES):
-        rig = Rig(ranks, folders["llama"], agent_settings(name, mode, folders))
-        budget = (70, 4096)[(number + number // len(MODES)) % 2]  # the first splits trajectories
-        results[name, mode] = rig.gradients(with_greedy(name, make_agent_groups()), budget, move=move)
+        rig = Rig(ranks, folders["llama"], algorithm_settings(name, folders))
+        results[name] = [rig.gradients(with_greedy(name, make_groups()), budget, move=move) for budget in (104, 4096)]
+        for number, mode in enumerate(MODES if name in AGENT_ALGORITHMS else ()):
+            rig.config.actor.loss_agg_mode = mode
+            budget = (70, 4096)[(number + len(name)) % 2]  # the first splits trajectories
+            results[name, mode] = rig.gradients(with_greedy(name, make_agent_groups()), budget, move=move)
     rig = Rig(ranks, folders["qwen3.5"])
     results["unpacked agents"] = rig.gradient(make_agent_groups(), 104)
     results["agent tokens"] = trained_tokens_seen(Rig(ranks, folders["llama"]))
@@ -198,21 +195,29 @@ def test_mini_batches_epochs_clipping_and_kl_equal_a_plain_ppo_loop(measured, fo
     assert measured["ppo metrics"]["actor/pg_clipfrac"] > 0.05
 
 
+@pytest.fixture(scope="module")
+def plain_loop(folders):
+    @functools.cache
+    def plain_loop(name, make, *settings):
+        config = rig_config(folders["llama"], [*algorithm_settings(name, folders), *settings])
+        return plain_gradients(config, with_greedy(name, make()))
+
+    return plain_loop
+
+
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_each_algorithm_gives_the_gradients_of_a_plain_loop(measured, folders, name):
-    expected = plain_gradients(
-        rig_config(folders["llama"], algorithm_settings(name, folders)), with_greedy(name, make_groups())
-    )
+def test_each_algorithm_gives_the_gradients_of_a_plain_loop(measured, plain_loop, name):
+    expected = plain_loop(name, make_groups)
     for actual in measured[name]:
         assert actual.keys() == expected.keys()
         for learner, steps in expected.items():
             assert max(relative_error(*pair) for pair in zip(actual[learner], steps, strict=True)) < 1e-4
 
 
-@pytest.mark.parametrize(("name", "mode"), AGENT_CASES)
-def test_trajectories_of_several_sequences_give_the_gradients_of_a_plain_loop(measured, folders, name, mode):
-    config = rig_config(folders["llama"], agent_settings(name, mode, folders))
-    expected = plain_gradients(config, with_greedy(name, make_agent_groups()))
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", AGENT_ALGORITHMS)
+def test_trajectories_of_several_sequences_give_the_gradients_of_a_plain_loop(measured, plain_loop, name, mode):
+    expected = plain_loop(name, make_agent_groups, f"actor.loss_agg_mode={mode}")
     assert measured[name, mode].keys() == expected.keys()
     for learner, steps in expected.items():
         assert max(relative_error(*pair) for pair in zip(measured[name, mode][learner], steps, strict=True)) < 1e-4

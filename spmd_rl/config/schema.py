@@ -73,9 +73,9 @@ class TransformConfig:
 
 @dataclass
 class DataConfig:
-    train_files: list[str] = option([], "Task files for `train`: paths, globs, folders or URLs.")
-    val_files: list[str] = option([], "Task files for validation.")
-    path: list[str] = option([], "Task files for `generate` and `eval`.")
+    train_files: list[str] = option([], "Prompt files for `train`: paths, globs, folders or URLs.")
+    val_files: list[str] = option([], "Prompt files for validation.")
+    path: list[str] = option([], "Prompt files for `generate` and `eval`.")
     output_path: str | None = option(None, "The .parquet or .jsonl that `generate` or `eval` writes.")
     overwrite: bool = option(False, "Let `generate` or `eval` replace another job's output.")
     output_fields: list[str] = key([], "More output columns.", choices=_OUTPUT_FIELDS)

@@ -131,6 +131,7 @@ class Rig:
     def __init__(self, ranks, folder, settings=()):
         self.config = config = rig_config(folder, settings)
         self.ranks = ranks
+        self._loaded = {}  # each learner's first weights, to which `gradients` goes back
         sources = open_models(config)
         self.estimator = AdvantageEstimator(config.algorithm, config.reward.overlong_buffer, lambda _: MAX_RESPONSE)
         self.workload = Workload.of_model(sources.policy.spec)
@@ -173,8 +174,10 @@ class Rig:
         for learner in learners:
             learner.optimizer.step = partial(read, learner)
             if move:
-                with learner.model.on_device(is_training=True):
-                    move(p.to_local() for p in learner.model.parameters.values())
+                with learner.model.on_device(is_training=True), torch.no_grad():
+                    shards = [p.to_local() for p in learner.model.parameters.values()]
+                    torch._foreach_copy_(shards, self._loaded.setdefault(learner.name, [s.clone() for s in shards]))
+                    move(shards)
         self.update(*arguments, **options)
         return found
 
