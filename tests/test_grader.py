@@ -1,13 +1,170 @@
 import itertools
+import random
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
 
 import pytest
 
-from spmd_rl.reward.grader import compute_score
+from spmd_rl.reward.answers import final_answer, last_box, opens_thought, visible_text
+from spmd_rl.reward.choices import stated_choice
+from spmd_rl.reward.grader import compute_score, score_as_verl
 from tests.support.jobs import read_jsonl, shared_data
 
+CASES = read_jsonl(Path(__file__).parent / "data" / "grading.jsonl")
+WRAPPERS = (
+    "#### {}",
+    "So it is \\boxed{{{}}}.",
+    "**Answer:** {}",
+    "<answer>\nFrom 3 parts:\n{}\n</answer>",
+    "答案是{}。",
+)
+SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+MARKUP = r"""
+0 7 12 1,250 3,5 .5 1e999 - + / ^ _ = * ** $ $$ % ( ) [ ] { } , . : ; " \ ² ½ √ π ° μ Ω ≈ € 万 ٤ 答案是
+\boxed{ \boxed \text{ \frac{ \sqrt \times \[ \] \( \) #### Answer: A: <answer> </answer> </think>
+A B) (c) x m km apples per or and not option million squared
+"""
+FRAGMENTS = [*MARKUP.split(), " ", " ", " ", "\n", "\n\n", "\0", "\ud800"]
 
-def score(response, truth):
-    return compute_score("any", response, truth, {})["score"]
+
+def score(response, truth, **extra_info):
+    return compute_score("any", response, truth, extra_info)["score"]
+
+
+@pytest.mark.parametrize("kind", sorted({case["kind"] for case in CASES}))
+def test_cases(kind):
+    cases = [case for case in CASES if case["kind"] == kind]
+    assert [case for case in cases if score(case["response"], case["ground_truth"]) != case["score"]] == []
+
+
+def decimal_spellings(value):
+    exponent = value.adjusted()
+    mantissa = value.scaleb(-exponent)
+    return [
+        f"{value:f}",
+        f"{value:,f}",
+        f"{value:e}",
+        f"{value:E}",
+        f"{value:f}".translate({ord("0") + digit: 0xFF10 + digit for digit in range(10)}),
+        f"{mantissa} \\times 10^{{{exponent}}}",
+        f"{mantissa * 10:f}\\cdot10^{{{exponent - 1}}}",
+        f"{mantissa} \N{MULTIPLICATION SIGN} 10{str(exponent).translate(SUPERSCRIPTS)}".replace("-", "\N{MINUS SIGN}"),
+        f"{mantissa} x 10^{exponent}",
+        str(Fraction(value)),
+    ]
+
+
+def fraction_spellings(value):
+    top, bottom = value.as_integer_ratio()
+    whole, rest = divmod(top, bottom)
+    return [
+        f"{top}/{bottom}",
+        f"{2 * top}\N{FRACTION SLASH}{2 * bottom}",
+        f"\\dfrac{{{top}}}{{{bottom}}}",
+        f"{whole} {rest}/{bottom}",
+        f"{whole}\\frac{{{rest}}}{{{bottom}}}",
+        repr(top / bottom),
+    ]
+
+
+def check_spellings(rng, truths, right, wrong):
+    for spellings, expected in ((right, 1), (wrong, 0)):
+        for spelling in spellings:
+            response = rng.choice(WRAPPERS).format(spelling)
+            truth = rng.choice(truths)
+            assert score(response, truth) == expected, (response, truth)
+
+
+def test_any_spelling_of_a_number_is_right_and_of_a_changed_one_wrong():
+    rng = random.Random(0)
+    for _ in range(40):
+        value = Decimal(rng.choice((1, -1)) * rng.randrange(1, 10_000)).scaleb(rng.randrange(-35, 25))
+        changed = value * Decimal(rng.choice(("2", "10", "0.1", "-1", "1.001", "0.99999")))
+        check_spellings(rng, decimal_spellings(value), decimal_spellings(value), decimal_spellings(changed))
+
+
+def test_any_spelling_of_a_fraction_is_right_and_of_a_changed_one_wrong():
+    rng = random.Random(0)
+    for _ in range(20):
+        bottom = rng.randrange(2, 40)
+        value = rng.randrange(1, 50) + Fraction(rng.randrange(1, bottom), bottom)
+        changed = value + Fraction(1, rng.choice((1, 41, 1000)))
+        check_spellings(rng, fraction_spellings(value), fraction_spellings(value), fraction_spellings(changed))
+
+
+def test_any_spelling_of_a_unit_is_right_and_of_another_wrong():
+    rng = random.Random(0)
+    units = [
+        ("m", "meters", "metres", "\\text{ m}", "米"),
+        ("km", "kilometers", "\\,\\mathrm{km}", "公里"),
+        ("m/s", "meters per second", "\\mathrm{m\\,s^{-1}}", "m·s⁻¹"),
+        ("m²", "square meters", "\\text{m}^2"),
+        ("h", "hours", "hrs", "\\text{ hours}"),
+        ("°C", "degrees Celsius", "^\\circ\\text{C}"),
+    ]
+    for pair in itertools.permutations(units, 2):
+        number = rng.randrange(2, 900) / 4
+        right, wrong = ([f"{number} {name}" for name in names] for names in pair)
+        check_spellings(rng, right, right, wrong)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "response", "answer"),
+    [
+        ("<|im_start|>assistant\n<think>\n", "It might be \\boxed{12}, but", None),
+        ("<|im_start|>assistant\n<think>\n", "It might be 7.</think>It is 12.", "12"),
+        ("<|im_start|>assistant\n<think>\n\n</think>\n\n", "It is 12.", "12"),
+        ("Reason between <think> tags.\nAssistant:", "It is 12.", "12"),
+    ],
+)
+def test_a_thought_that_the_template_opened_must_end(prompt, response, answer):
+    assert final_answer(response, opens_thought(prompt)) == answer
+    assert score(response, "12", starts_in_thought=opens_thought(prompt)) == (answer is not None)
+
+
+def test_equal_answers_are_one_vote():
+    responses = (
+        "#### $1,250.00",
+        "It is 1250 apples.",
+        "\\boxed{1.25 \\times 10^3}",
+        "答案是1250元。",
+        "Answer: 1250 m",
+    )
+    assert {final_answer(response) for response in responses} == {"1250"}
+
+
+@pytest.mark.parametrize(
+    ("response", "truth", "expected"),
+    [
+        ("\\boxed{5\\text{ km}}", "5\\text{ m}", 1),
+        ("\\boxed{25\\%}", "0.25", 0),
+        ("<think>\\boxed{12}", "12", 1),
+        ("\\boxed{4 \\times 10^{-9}}", "2 \\times 10^{-9}", 0),
+    ],
+)
+def test_verls_rules_stay_verls(response, truth, expected):
+    assert score_as_verl("lighteval/MATH", response, truth, {})["score"] == expected
+
+
+def random_text(rng, most):
+    return "".join(rng.choices(FRAGMENTS, k=rng.randrange(most)))
+
+
+def test_any_response_gives_an_answer_or_none():
+    rng = random.Random(0)
+    texts = [random_text(rng, 30) for _ in range(2000)]
+    texts += [f"Answer: {fragment * 300}" for fragment in (*FRAGMENTS, "111 ", "1 or ", "\\boxed{1}")]
+    for text in texts:
+        for answer in (final_answer(text), last_box(text), stated_choice(visible_text(text))):
+            assert answer is None or answer.strip(), text
+
+
+def test_any_response_and_ground_truth_give_a_score():
+    rng = random.Random(0)
+    for _ in range(150):
+        response = rng.choice(WRAPPERS).format(f"2{random_text(rng, 5)}")
+        assert score(response, rng.choice(("2", "2 m", "")) + random_text(rng, 4)) in (0, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,138 +1,252 @@
 """Finds the final answer in a response."""
 
+import functools
+import itertools
 import re
-from decimal import Decimal
 from typing import NamedTuple
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_NUMBER = rf"(?:-\\?\$?|\\?\$-?)?(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}(?!\d))?"
-_PLAIN = re.compile(rf"(?<![\w.])(?:{_NUMBER})(?:/\d+)?")
-_NUMBER_THEN_WORDS = re.compile(
-    rf"({_NUMBER}(?:/\d+)?)(?:\\?%)?(?=$|[.!;:](?:\s|$)|,?\s+\(?[^\W\d]{{2}}|\s+\(|/[^\W\d])"
+from spmd_rl.reward.notation import QUANTITY, TERM, UNIT, canonical, normalize
+
+_LAST_CHARACTERS = 20_000
+_THOUGHT_START = re.compile(r"<(?:seed:)?think(?:ing)?>|\[THINK\]")
+_THOUGHT_END = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]")
+_MARKER = re.compile(
+    r"####|^(?-i:A):|<answer>|^[#* ]{0,8}(?:final )?answer\**$"
+    r"|\b(?:answer|antwort|réponse|respuesta|resposta|risposta|ответ|jawaban|उत्तर|الإجابة|الجواب)"
+    r"(?: (?:finale?|corre[ct]{2}[ae]))?\**+\s?(?::|(?:is|ist|lautet|est|es|é|è)\b\s?:?)"
+    r"|(?:答案|答え|정답)\**+(?:[是为為は은]:?|\s?:)|答:",
+    re.IGNORECASE | re.MULTILINE,
 )
-_MARKER = re.compile(r"####|\banswer\**\s*(?::|is\b:?)|^(?-i:A):|<answer>", re.IGNORECASE | re.MULTILINE)
 _CHECKING = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:our|the|my|this) $", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+([^\s$]+)")
-_DELIMITED = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
-_SEPARATOR = re.compile(r"(?:[\s,;$*]|\b(?:or|and|maybe)\b|\\q?quad|\\[][(), ])*")
-_ALTERNATIVE = re.compile(rf"\b(?:or|and|maybe|perhaps)\s+(?:(?:maybe|perhaps|possibly|even|it|is)\s+)*({_NUMBER})")
-_CALCULATION = re.compile(rf"\s+(?:times|plus|minus|(?:divided|multiplied) by)\b[^=,]*=\s*({_NUMBER})\D*")
-_MAGNITUDES = {"thousand": 3, "million": 6, "billion": 9}
-_SPELLED_SIZE = re.compile(rf"(?<![\w.,/])({_DIGITS}) ?({'|'.join(_MAGNITUDES)})\b")
-_WORDS = re.compile(r"(?<![\\\w])[^\W\d]{3,}")
-_LAST_CHARACTERS = 20_000
+_DISPLAY = re.compile(r"\\\[(?:(?!\\\[).)*?\\\]|\$\$[^$]*+\$\$", re.DOTALL)
+# Two prices are no formula, so a closing dollar has no digit after it.
+_FORMULA = re.compile(r"(?<!\\)\$\$?((?:\\.|[^$\\\n])++)\$\$?(?!\d)|\\[([]((?:(?!\\[([]).)+?)\\[])]")
+# Digits in a name, an index or an exponent are no answer.
+_QUANTITY = re.compile(rf"(?<![A-Za-z\d_.^])(?<![_^]\{{)(?<!\^\{{-){QUANTITY}")
+# A line that holds one value and nothing else.
+_ITEM = re.compile(rf"(?:[-*•] )?\$?((?:\w\s?=\s?)?{QUANTITY})\$?[,.;]?")
+_UNIT_AFTER = re.compile(rf"(?:\$|\\\)|\*\*)?([^\S\n]?{UNIT})")
+_SENTENCE_GOES_ON = re.compile(r"$|[.!;:](?:\s|$)|,?\s?\(?[^\W\d]{2}|\s[(a]|\s?[-—]\s?[^\W\d]{3}")
+_OR = r"(?:\b(?:or|maybe|perhaps|possibly|oder|ou|o|или)\b|或者?是?|または)"
+_FILLER = r"(?:\s?\b(?:maybe|perhaps|possibly|probably|even|it|is|could|might|also|be)\b){0,5}\s?(?:\\\(|\$(?=\D))?"
+_SEPARATOR = re.compile(rf"(?:[\s,;$*]|{_OR}{_FILLER}|\band\b|和|\\[][()])*+")
+# "2 hours 30 minutes", "12 to 13" and "5 or more" are not their first number.
+_ADJOINING = re.compile(rf"^(?:\s(?:to )?|;\s(?={QUANTITY}(?:;|\.?$)))({QUANTITY}|or (?:more|less|fewer))")
+_ALTERNATIVE = re.compile(rf"(?i:{_OR}|\band\b|和|\b(?:could|might)(?: also)? be){_FILLER}({QUANTITY})")
+_CALCULATION = re.compile(rf"{TERM}\s(?:times|plus|minus|(?:divided|multiplied) by)\b[^=,]{{0,80}}=\s?({QUANTITY})\D*")
+_DENIAL = re.compile(r"(?:\b(?:not|than|least|most|nicht|pas|не)|n't|不是)(?: be| equal to)?\s?\$?$")
+_WORDS = re.compile(r"(?<![\\A-Za-z{])[^\W\d_]{3,}")
 
 
 class _Found(NamedTuple):
     start: int
     end: int
-    text: str
+    parts: list[str]
 
 
-def final_answer(response: str) -> str | None:
-    """The last marked answer, else the last number. Several answers side by side count as one list."""
-    text = _after_thinking(response).replace("\u2212", "-")
-    text = _SPELLED_SIZE.sub(lambda m: f"{Decimal(m[1].replace(',', '')).scaleb(_MAGNITUDES[m[2]]):f}", text)
-    text = re.sub(r"(?<=\d) ?pi\b", r"\\pi", text)
-    found = _marked(text) or [_Found(*match.span(), match[0]) for match in _PLAIN.finditer(text)]
-    if not found:
-        return None
-    listed = [found.pop()]
-    while found and _SEPARATOR.fullmatch(text, found[-1].end, max(found[-1].end, listed[-1].start)):
-        listed.append(found.pop())
-    return ", ".join(dict.fromkeys(canonical(answer.text) for answer in reversed(listed))) or None
+def opens_thought(prompt: str) -> bool:
+    """Whether a rendered prompt ends by opening a thought, so that the response starts inside it."""
+    return bool(re.search(rf"(?:{_THOUGHT_START.pattern})$", prompt.rstrip()[-20:]))
 
 
-def literal_answer(response: str) -> str:
-    """All that follows the only marker, or the whole response: an answer in words need not hold a number."""
-    parts = _MARKER.split(_after_thinking(response))
-    return parts[-1].strip().strip("* ").rstrip(".") if len(parts) <= 2 else ""
+def visible_text(response: str, starts_in_thought: bool = False) -> str:
+    """What follows the last thought, in normal notation. A thought that never ends leaves nothing."""
+    *thoughts, text = _THOUGHT_END.split(response)
+    if _THOUGHT_START.search(text) or (starts_in_thought and not thoughts):
+        return ""
+    text = normalize(re.sub(r"<\|\w+\|>|```\w*|`|\r", "", text[-_LAST_CHARACTERS:]))
+    return _DISPLAY.sub(lambda match: match[0].replace("\n", " "), text)
+
+
+def final_answer(response: str, starts_in_thought: bool = False) -> str | None:
+    """The last marked answer, else the last number, spelled for a majority vote."""
+    return as_vote(stated_answers(visible_text(response, starts_in_thought)))
+
+
+def as_vote(answers: list[str]) -> str | None:
+    """One text for the answers, without the words after a number, which vary between equal answers."""
+    terms = [re.sub(rf"^({TERM})(?:\s(?![a-ft-z]\b)|(?=°|[^\0-\u03ff])){UNIT}$", r"\1", answer) for answer in answers]
+    return ", ".join(dict.fromkeys(map(canonical, terms))) or None
+
+
+def stated_answers(text: str) -> list[str]:
+    """The final answer with its unit, and those that stand beside it: a list, or a hedge."""
+    return _last_run(text, _marked(text) or _unmarked(text))
+
+
+@functools.lru_cache(maxsize=64)  # a group shares its ground truth
+def expected_answer(truth: str, as_written: bool = False) -> str:
+    """A ground truth, by default in normal notation. It may be a whole solution that ends in a marked answer."""
+    text = truth[-_LAST_CHARACTERS:] if as_written else visible_text(truth)
+    return ", ".join(_last_run(text, _marked(text))) or text.strip()
+
+
+def literal_answer(text: str) -> str:
+    """All that follows the only marker, or the whole text: an answer in words need not hold a number."""
+    parts = _MARKER.split(text)
+    return parts[-1].partition("</answer>")[0].strip().strip("* ").rstrip(".") if len(parts) <= 2 else ""
 
 
 def last_box(text: str) -> str | None:
-    return boxes[-1].text.strip() if (boxes := _boxes(text)) else None
+    return boxes[-1].parts[0].strip() if (boxes := _boxes(text)) else None
 
 
-def expected_answer(truth: str) -> str:
-    """A ground truth may be a whole solution that ends in a marked answer."""
-    return (final_answer(truth) or "") if _marked(truth) else canonical(truth)
+def marker_ends(text: str) -> list[int]:
+    """Where each answer that a marker announces begins."""
+    return [marker.end() for marker in _markers(text)]
 
 
-def canonical(answer: str) -> str:
-    """One spelling for a plain number, so that $1,250.00 equals 1250."""
-    answer = answer.strip()
-    number = as_number(answer)
-    if number is None:
-        return answer
-    digits = f"{number:f}"
-    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+def _markers(text: str) -> list[re.Match[str]]:
+    return [m for m in _MARKER.finditer(text) if not _CHECKING.search(text, max(0, m.start() - 30), m.start())]
 
 
-def as_number(answer: str) -> Decimal | None:
-    bare = re.sub(r"\\[!,]|\\?%$|\.$", "", answer.replace("{,}", ",")).removeprefix("+")
-    if re.fullmatch(r"-?\d{1,3}(?:\s\d{3})+(?:\.\d+)?", bare):  # a spreadsheet's 1 250
-        bare = re.sub(r"\s", "", bare)
-    return Decimal(re.sub(r"[\\$,]", "", bare)) or Decimal(0) if re.fullmatch(_NUMBER, bare) else None
+def _last_run(text: str, found: list[_Found]) -> list[str]:
+    run = found[-1:]
+    for earlier in reversed(found[:-1]):
+        if not _SEPARATOR.fullmatch(text, earlier.end, max(earlier.end, run[-1].start)):
+            break
+        run.append(earlier)
+    return list(dict.fromkeys(part.strip() for answer in reversed(run) for part in answer.parts))
 
 
-def _after_thinking(response: str) -> str:
-    return response.rpartition("</think>")[2][-_LAST_CHARACTERS:]
+def _unmarked(text: str) -> list[_Found]:
+    """The numbers, where a formula that holds one counts as a whole."""
+    found = []
+    position = 0
+    for formula in _formulas(text):
+        if re.search(r"\d|\\pi", formula.parts[0]):
+            found += _quantities(text, position, formula.start)
+            found.append(formula._replace(parts=[formula.parts[0].rpartition("=")[2]]))
+            position = formula.end
+    return found + _quantities(text, position, len(text))
+
+
+def _quantities(text: str, start: int, end: int) -> list[_Found]:
+    matches = _QUANTITY.finditer(text, start, end)
+    return [_Found(*m.span(), [m[0]]) for m in matches if not text.endswith(("not ", "不是"), 0, m.start())]
+
+
+def _formulas(text: str) -> list[_Found]:
+    found = [_Found(*match.span(), [(match[1] or match[2]).strip().rstrip(".")]) for match in _FORMULA.finditer(text)]
+    return [_with_unit(text, formula) for formula in found if not re.search(r"(?<= )[^\W\d]{3,} ", formula.parts[0])]
+
+
+def _with_unit(text: str, found: _Found) -> _Found:
+    """A box or a formula, and the unit that stands outside it."""
+    unit = _UNIT_AFTER.match(text, found.end)
+    if not unit or not re.fullmatch(rf"\s?(?:\w\s?=\s?)?{TERM}\s?", found.parts[0]):
+        return found
+    return _Found(found.start, unit.end(), [found.parts[0].strip() + unit[1]])
 
 
 def _marked(text: str) -> list[_Found]:
-    boxes = _boxes(text)
-    markers = [m for m in _MARKER.finditer(text) if not _CHECKING.search(text, max(0, m.start() - 30), m.start())]
-    lines = []
-    for marker, following in zip(markers, [*markers[1:], None], strict=False):
+    boxes = [_with_unit(text, box) for box in _boxes(text)]
+    if boxes and (hedge := re.compile(rf"(?:[\s,($*]|\\\)){{0,6}}(?={_OR})").match(text, boxes[-1].end)):
+        boxes[-1].parts.extend(_rivals(boxes[-1].parts[0], text[hedge.end() :]))
+    announced = []
+    markers = _markers(text)
+    for marker, following in itertools.zip_longest(markers, markers[1:]):
         rest = text[marker.end() : following.start() if following else None]
-        line = rest.lstrip(" \t\r\n*").split("\n")[0]
-        end = marker.end() + rest.index(line) + len(line)
-        if not _BOX.search(line) and (answer := _answer_in(line)):
-            lines.append(_Found(marker.start(), end, answer))
+        parts, length = _after_marker(rest)
+        if parts:
+            announced.append(_Found(marker.start(), marker.end() + length, parts))
     # Words after a marker are often a heading or the start of a remark, and must not hide a real answer.
-    definite = [line for line in lines if not _WORDS.search(line.text) and line.text not in ("\\[", "$$")]
-    return sorted(boxes + definite) or lines
+    return sorted(boxes + [found for found in announced if _is_definite(found.parts)]) or announced
 
 
-def _answer_in(line: str) -> str:
-    line = re.sub(r"</answer>.*|<\|.*|\*\*|`", "", line).strip()
-    if leading := _NUMBER_THEN_WORDS.match(line):
-        if not re.match(r"\d+\.\s+[A-Z][^.]*:$", line):  # "#### 2. Add them up:" is a heading
-            return _with_rivals(leading[1], line[leading.end() :].split(". ")[0])
-        return ""
-    if delimited := [next(filter(None, parts)) for parts in _DELIMITED.findall(line)]:
-        return ", ".join(delimited)
-    numbers = _PLAIN.findall(line)
-    if len(numbers) == 1 and _WORDS.search(line) and "\\" not in line and not re.match(r"step\b", line, re.I):
-        return numbers[0]  # "Answer: she makes $18 a day"
-    return line.rstrip(".")
+def _is_definite(parts: list[str]) -> bool:
+    return bool(parts) and not any(_WORDS.search(_QUANTITY.sub("", part)) or part in ("\\[", "$$") for part in parts)
 
 
-def _with_rivals(number: str, rest: str) -> str:
-    """A number and those that the rest of its sentence offers instead: after "or", or in the same unit."""
-    if result := _CALCULATION.fullmatch(rest):
-        return result[1]
-    unit = re.match(r"\s+([^\W\d]+)[,;]", rest)
-    in_same_unit = re.findall(rf"[,;]\s+({_NUMBER})\s+{unit[1]}(?=[,;.]|$)", rest) if unit else []
-    return ", ".join([number, *in_same_unit, *_ALTERNATIVE.findall(rest)])
+def _after_marker(rest: str) -> tuple[list[str], int]:
+    """The answer that a marker announces, and how far it reaches."""
+    block, closing_tag, _ = rest.partition("</answer>")
+    lines = [line.replace("**", "").strip() for line in block.lstrip(" \n*").rstrip().split("\n")]
+    length = len(block + closing_tag)
+    if not closing_tag and (newline := block.find("\n", len(block) - len(block.lstrip(" \n*")))) >= 0:
+        length = newline
+    if _BOX.search(block, 0, length):
+        return [], length
+    if closing_tag:
+        lines = list(filter(None, lines)) or [""]
+    items = [item[1] for item in itertools.takewhile(bool, map(_ITEM.fullmatch, lines)) if item]
+    if len(items) > 1:
+        return items, length
+    first = _answer_in(lines[0])
+    # Working may come before the result, between tags or under a marker that has a line to itself.
+    is_working = closing_tag or (
+        re.match(r"[* ]*\n", rest) and re.search(r"\d|:$", lines[0]) and not _is_definite(first)
+    )
+    if items or len(lines) == 1 or not is_working or _BOX.search(block):
+        return first, length
+    last = _answer_in(re.sub(r"^=|^\d+\. (?=[A-Z])", "", lines[-1]))
+    if not _ITEM.fullmatch(lines[-1]) and _is_definite(last):
+        return last, length
+    return _last_run(block, _unmarked(block)) or last, length
+
+
+def _answer_in(line: str) -> list[str]:
+    line = re.sub(r"<\|.*", "", line).strip()
+    if re.match(r"\w\s?=|\$\D|\$[^$]*+\$(?!\d)|\\\(", line):
+        line = re.split(r",? (?:because|since|which)\b|(?<!\s)\. (?!Or\b)", line)[0]
+    if re.match(r"\d+\.\s[A-Z][^.]*:$|(?i:step) \d", line):  # "#### 2. Add them up:" is a heading
+        return []
+    if (leading := _QUANTITY.match(line)) and _stands_alone(leading):
+        if result := _CALCULATION.fullmatch(line.split(". ")[0]):
+            return [result[1]]
+        return [leading[0], *_rivals(leading[0], line[leading.end() :])]
+    found = _formulas(line)
+    if not found and (_WORDS.search(line) or re.match(r"\(?[A-J][).:] ", line)):
+        start = line.rfind("=") + 1
+        numbers = _quantities(line, start, len(line))  # "Answer: she makes $18 a day"
+        if len(numbers) == 1 and "\\" not in _QUANTITY.sub("", line[start:]):
+            found = numbers
+    if found and not _DENIAL.search(line[: found[0].start][-30:]):
+        return [part for answer in found for part in answer.parts] + _rivals("", line[found[-1].end :])
+    return [line.rstrip(".")] if line else []
+
+
+def _stands_alone(leading: re.Match[str]) -> bool:
+    """Whether a number that begins a line is followed by prose, rather than by more of a formula."""
+    rest = leading.string[leading.end() :]
+    if re.match(r"\s?[-+]\s?(?:\d|\w\b)|\$", rest):
+        return False
+    return bool(_SENTENCE_GOES_ON.match(rest) or re.search(r"[^\W\d]{2}$", _unit_of(leading[0])))
+
+
+def _unit_of(quantity: str) -> str:
+    return re.sub(rf"^{TERM}", "", quantity).strip() if re.fullmatch(QUANTITY, quantity) else ""
+
+
+def _rivals(quantity: str, rest: str) -> list[str]:
+    """The numbers that the rest of the sentence adds or offers: right beside it, in the same unit, or after "or"."""
+    sentence = re.split(r"\n|\. (?!Or\b)|\b(?:because|since)\b", rest, maxsplit=1)[0]
+    unit = _unit_of(quantity)
+    listed = [other for other in re.findall(rf"[,;]\s({QUANTITY})(?=[,;.]|$)", sentence) if _unit_of(other) == unit]
+    return _ADJOINING.findall(sentence) + (listed if unit else []) + _ALTERNATIVE.findall(sentence)
 
 
 def _boxes(text: str) -> list[_Found]:
+    closing = _closing_braces(text)
     boxes: list[_Found] = []
     for match in _BOX.finditer(text):
         if boxes and match.start() < boxes[-1].end:
             continue
         if match[1]:
-            boxes.append(_Found(*match.span(), match[1].rstrip(".")))
-        elif (end := _closing_brace(text, match.end())) and text[match.end() + 1 : end].strip():
-            boxes.append(_Found(match.start(), end + 1, text[match.end() + 1 : end]))
+            boxes.append(_Found(*match.span(), [match[1].rstrip(".")]))
+        elif (end := closing.get(match.end())) and text[match.end() + 1 : end].strip():
+            boxes.append(_Found(match.start(), end + 1, [text[match.end() + 1 : end]]))
     return boxes
 
 
-def _closing_brace(text: str, opening: int) -> int | None:
-    depth = 0
-    for match in re.compile(r"\\.|[{}]").finditer(text, opening):
-        depth += {"{": 1, "}": -1}.get(match[0], 0)
-        if depth == 0:
-            return match.start()
-    return None
+def _closing_braces(text: str) -> dict[int, int]:
+    """The position of each closing brace, by that of its opening one."""
+    closing = {}
+    opened = []
+    for match in re.finditer(r"\\.|[{}]", text):
+        if match[0] == "{":
+            opened.append(match.start())
+        elif match[0] == "}" and opened:
+            closing[opened.pop()] = match.start()
+    return closing

@@ -1,64 +1,76 @@
 """The built-in grader: 1 if the final answer equals the ground truth, else 0."""
 
+import ast
 import logging
 import re
 from typing import Any
 
-import math_verify
-
-from spmd_rl.reward.answers import as_number, expected_answer, final_answer, literal_answer
+from spmd_rl.reward.answers import as_vote, expected_answer, literal_answer, stated_answers, visible_text
+from spmd_rl.reward.choices import expected_choice, stated_choice
+from spmd_rl.reward.equality import is_equal, is_same_value
+from spmd_rl.reward.notation import canonical
 from spmd_rl.reward.sources import verl_rule
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> dict[str, Any]:
-    """A list of ground truths accepts any of them. An empty one accepts nothing."""
+    """A list of ground truths accepts any of them. An empty one accepts nothing.
+
+    `extra_info["starts_in_thought"]` says that the chat template opened a thought, which the response must close.
+    """
     # After several turns only the model's last counts: a tool's reply or a hint is not its answer.
     said = [message["content"] for message in extra_info.get("messages", ()) if message["role"] == "assistant"]
-    response = said[-1] if said else solution_str
-    expected = _expected(ground_truth)
-    answer, literal = final_answer(response), literal_answer(response)
-    if literal and literal.casefold() in (truth.casefold().rstrip(".") for truth in expected):
+    text = visible_text(said[-1] if said else solution_str, extra_info.get("starts_in_thought", False))
+    truths = [truth for truth in map(expected_answer, _accepted(ground_truth)) if truth]
+    choices = {expected_choice(truth) for truth in truths}
+    if any(choices) and (choice := stated_choice(text)):
+        truths = [truth for truth in truths if not expected_choice(truth)]
+        if choice in choices or not truths:
+            return {"score": float(choice in choices), "pred": choice}
+    answers = stated_answers(text)
+    if any(_is_right(answers, truth) for truth in truths):
+        return {"score": 1.0, "pred": as_vote(answers)}
+    literal = literal_answer(text)
+    # Case does not matter in words, but it does in units: 5 mW is not 5 MW.
+    if literal.casefold() in (truth.casefold().rstrip(".") for truth in truths if not truth[0].isdigit()) and literal:
         return {"score": 1.0, "pred": literal}
-    return {"score": float(_is_right(answer, expected)), "pred": answer}
+    return {"score": float(literal in truths), "pred": as_vote(answers)}
 
 
 def score_as_verl(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> dict[str, Any]:
-    """verl's marks and scores for its maths sets, and `compute_score` for any other source."""
+    """verl's marks and scores for its maths sets, which ignore units, and `compute_score` for any other source."""
     if not (rule := verl_rule(data_source)):
         return compute_score(data_source, solution_str, ground_truth, extra_info)
-    answer, expected = rule.find(solution_str), _expected(ground_truth)
-    is_right = answer in expected if rule.is_literal else _is_right(answer, expected)
+    answer = rule.find(solution_str)
+    truths = [canonical(expected_answer(truth, as_written=True)) for truth in _accepted(ground_truth)]
+    if rule.is_literal or answer is None:
+        is_right = answer in truths
+    else:
+        is_right = any(truth and is_same_value(truth, answer, drop_units=True) for truth in truths)
     return {"score": 1.0 if is_right else rule.wrong, "pred": answer} | ({"acc": is_right} if rule.wrong else {})
 
 
-def _expected(ground_truth: Any) -> list[str]:
-    truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
-    return [expected_answer(str(truth)) for truth in truths if truth is not None and truth == truth]  # nor NaN
+def _accepted(ground_truth: Any) -> list[str]:
+    truths = ground_truth if isinstance(ground_truth, list) else _listed(ground_truth)
+    return [str(truth) for truth in truths if truth is not None and truth == truth]  # nor NaN
 
 
-def _is_right(answer: str | None, expected: list[str]) -> bool:
-    return answer is not None and any(truth and _equal(truth, answer) for truth in expected)
+def _listed(truth: Any) -> list[Any]:
+    """The entries of a list that a CSV cell holds as text. Without quotes, `[1, 2]` is an interval."""
+    if not isinstance(truth, str) or not re.fullmatch(r"""\[[^"']*+["'].*\]""", truth.strip(), re.DOTALL):
+        return [truth]
+    # A lone backslash is LaTeX: \frac does not begin with a form feed.
+    escaped = re.sub(r"""(\\(?:[\\"']|u[\da-fA-F]{4}))|\\""", lambda match: match[1] or "\\\\", truth.strip())
+    try:
+        entries = ast.literal_eval(escaped)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return [truth]
+    return entries if isinstance(entries, list) else [truth]
 
 
-def _equal(truth: str, answer: str) -> bool:
-    numbers = as_number(truth), as_number(answer)
-    if None not in numbers:
-        return numbers[0] == numbers[1]
-    if _bare(truth) == _bare(answer):
-        return True
-    if re.fullmatch(r"[Nn]o|[^\W\d]{3,}[\w ]*", truth):  # as a product of letters, a word would equal its anagrams
-        return truth.casefold() == _bare(answer, keep_spaces=True).casefold()
-    return math_verify.verify(_parse(truth), _parse(answer))
-
-
-def _bare(answer: str, keep_spaces: bool = False) -> str:
-    text = re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", answer).strip("$ ")
-    return text if keep_spaces else re.sub(r"\s", "", text)
-
-
-def _parse(answer: str) -> list[Any]:
-    """Only as LaTeX: math-verify's other reader hands text to sympy's eval."""
-    config = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
-    return math_verify.parse(f"\\boxed{{{answer.strip('$')}}}", config, extraction_mode="first_match")
+def _is_right(answers: list[str], truth: str) -> bool:
+    """Several answers are right as one list, or if the others repeat the first: 90 minutes or 1.5 hours."""
+    if 1 < len(answers) <= 3 and all(is_equal(answers[0], other) for other in answers[1:]):
+        answers = answers[:1] if is_equal(truth, answers[0]) else answers
+    return bool(answers) and is_equal(truth, ", ".join(answers))

@@ -1,0 +1,150 @@
+"""Decides whether two answers are the same."""
+
+import functools
+import re
+from dataclasses import replace
+from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal
+from typing import Any
+
+import math_verify
+from math_verify.errors import TimeoutException
+from math_verify.utils import timeout
+
+from spmd_rl.reward.notation import QUANTITY, as_number, canonical, decimal_point
+from spmd_rl.reward.units import convert, is_opposed, is_same_unit, split_unit
+
+_LONGEST = 1000  # characters; the LaTeX parser needs seconds for more
+_ROUNDED_DIGITS = 5  # fewest significant digits that may stand for a value such as 1/3
+_FLOAT_DIGITS = 15
+_ARITHMETIC = Context(prec=40, Emax=MAX_EMAX, Emin=MIN_EMIN, traps=[])
+_NAME = r"\s?\\?[^\W\d]+(?:_\{?\s?\w+\}?)?\s?"
+_DECIMAL = r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?![\d.])|(?<![\d.])\d*\.\d+"
+
+
+def is_equal(truth: str, answer: str) -> bool:
+    """Compares two answers in normal notation. A unit counts only where both give one."""
+    if max(len(truth), len(answer)) > _LONGEST:
+        return _bare(truth) == _bare(answer)
+    truth, answer = map(_undelimited, (truth, answer))
+    if "\\approx" in answer and "\\approx" not in truth:
+        return any(is_equal(truth, side) for side in _approximations(answer))
+    truths, answers = map(_items, (truth, answer))
+    if len(truths) == len(answers) > 1 and any(split_unit(item)[1] for item in truths + answers):
+        is_covered = all(any(_is_same_quantity(t, a) for a in answers) for t in truths)
+        return is_covered and all(any(_is_same_quantity(t, a) for t in truths) for a in answers)
+    return _is_same_quantity(truth, answer)
+
+
+def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
+    """Compares numbers by relative size, words as words, and other maths by math-verify."""
+    if _bare(truth) == _bare(answer):
+        return True
+    if re.fullmatch(r"[Nn]o|[^\W\d]{3}[\w ]*", truth):  # as a product of letters, a word would equal its anagrams
+        return _bare(truth).casefold() == _bare(answer).casefold()
+    both = f"{truth} {answer}"
+    numbers = as_number(truth), as_number(answer)
+    if None not in numbers:
+        return numbers[0] == numbers[1] or (_has_fraction(numbers) and _is_close(*numbers))
+    sizes = _size(truth, drop_units), _size(answer, drop_units)
+    if None not in sizes and ("=" not in truth or "=" not in answer):
+        if not _is_close(*sizes):
+            return False
+        if re.search(_DECIMAL, both):
+            return True
+    # math-verify takes a difference below 10^-precision for none.
+    parsed = _parse(truth, drop_units), _parse(answer, drop_units)
+    return math_verify.verify(*parsed, float_rounding=_decimal_places(both), numeric_precision=200)
+
+
+def _has_fraction(numbers: tuple[Decimal | None, ...]) -> bool:
+    return any(number and number != number.to_integral() for number in numbers)
+
+
+def _undelimited(answer: str) -> str:
+    return re.sub(r"^(?:\$+|\\[([])(.*?)(?:\$\$?|\\[])])$", r"\1", answer.strip()).strip().removesuffix(".")
+
+
+def _bare(answer: str) -> str:
+    return re.sub(r"\s", "", re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", answer)).strip("$")
+
+
+def _approximations(answer: str) -> list[str]:
+    r"""The values of `x \approx 2` or `\sqrt{2} \approx 1.41`. Sides that are far apart would be a hedge."""
+    sides = [side.strip() for side in answer.split("\\approx") if side.strip() and not re.fullmatch(_NAME, side)]
+    sizes = [_size(split_unit(side)[0]) for side in sides[:3]]
+    known = [float(size) for size in sizes if size is not None]
+    is_consistent = len(known) == len(sides) and all(abs(size - known[0]) <= 0.05 * abs(size) for size in known)
+    return sides if is_consistent else sides[:1]
+
+
+def _items(answer: str) -> list[str]:
+    """The quantities of a plain list, such as `3 m and 4 m`."""
+    is_list = re.fullmatch(r"(?:[\s,;]|and|or)*", re.sub(QUANTITY, "", answer))
+    return re.findall(QUANTITY, answer)[:20] if is_list else []
+
+
+def _is_same_quantity(truth: str, answer: str) -> bool:
+    true_value, true_unit = split_unit(truth)
+    value, unit = split_unit(answer)
+    if is_opposed(true_unit, unit):
+        return False
+    if "," not in true_value or "," not in value or true_unit or unit:  # 1,2 and 2,1 are lists
+        true_value, value = map(decimal_point, (true_value, value))
+    if true_unit and unit and not is_same_unit(true_unit, unit):
+        size = _size(value)
+        return size is not None and _is_close(_size(true_value), convert(size, unit, true_unit))
+    if is_same_value(true_value, value):
+        return True
+    if bool(true_unit) == bool(unit):
+        return False
+    if (true_unit or unit).startswith("%"):
+        percent, share = map(_size, (true_value, value) if true_unit else (value, true_value))
+        return percent is not None and _is_close(percent.scaleb(-2, _ARITHMETIC), share)
+    # What looked like a unit may be variables, as in 2mg and 2gm.
+    return as_number(value if true_unit else true_value) is None and is_same_value(truth, answer)
+
+
+def _is_close(first: Decimal | None, second: Decimal | None) -> bool:
+    """Whether the numbers are equal, or one has endless digits and the other is its rounding."""
+    if first is None or second is None or not (first.is_finite() and second.is_finite()):
+        return False
+    short, long = sorted((first, second), key=lambda number: len(number.normalize(_ARITHMETIC).as_tuple().digits))
+    if len(long.normalize(_ARITHMETIC).as_tuple().digits) <= _FLOAT_DIGITS:
+        return first == second
+    digits = len(short.as_tuple().digits)
+    places = min(digits, _FLOAT_DIGITS - 2) if digits >= _ROUNDED_DIGITS else _FLOAT_DIGITS - 2
+    return _ARITHMETIC.abs(_ARITHMETIC.subtract(first, second)) <= Decimal(5).scaleb(
+        long.adjusted() - places, _ARITHMETIC
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _size(text: str, drop_units: bool = False) -> Decimal | None:
+    """The value of a real constant, which may be given a name, to 30 digits."""
+    text = re.sub(rf"^{_NAME}=", "", text) if text.count("=") == 1 else text
+    if (number := as_number(text)) is not None:
+        return number
+    try:
+        value = timeout(1)(_parse(text, drop_units)[0].evalf)(30)
+        return _ARITHMETIC.create_decimal(str(value)) if value.is_Float and "%" not in text else None
+    except (Exception, TimeoutException):  # text, a set, or anything else that sympy cannot evaluate
+        return None
+
+
+def _decimal_places(text: str) -> int:
+    """How many places math-verify must compare, so that small numbers inside a formula stay apart."""
+    numbers = [Decimal(number) for number in re.findall(_DECIMAL, text)]
+    digits = [min(max(len(number.as_tuple().digits), _ROUNDED_DIGITS), _FLOAT_DIGITS - 2) for number in numbers]
+    return max([6, *(count - 1 - number.adjusted() for count, number in zip(digits, numbers, strict=True))])
+
+
+@functools.lru_cache(maxsize=64)  # so that a text that times out does so once
+def _parse(text: str, drop_units: bool) -> list[Any]:
+    """Only as LaTeX: math-verify's other reader hands text to sympy's eval."""
+    latex = re.sub(_DECIMAL, lambda match: canonical(match[0]), text.strip("$"))
+    latex = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", latex)  # 1 3/4
+    latex = re.sub(r"\^(-\d+)", r"^{\1}", latex)
+    latex = re.sub(r"\s", " ", latex).replace("°", "^\\circ").replace("Ω", "\\Omega ").replace("μ", "\\mu ")
+    config = math_verify.LatexExtractionConfig(boxed_match_priority=0)
+    config = replace(config, normalization_config=replace(config.normalization_config, units=drop_units))
+    return math_verify.parse(f"\\boxed{{{latex}}}", [config], extraction_mode="first_match")
