@@ -192,11 +192,12 @@ def _answer_in(line: str) -> list[str]:
         line = re.split(r",? (?:because|since|which)\b|(?<!\s)\. (?!Or\b)", line)[0]
     if re.match(r"\d+\.\s[A-Z][^.]*:$|(?i:step) \d", line):  # "#### 2. Add them up:" is a heading
         return []
-    if (leading := _QUANTITY.match(line)) and _stands_alone(leading):
+    found = _formulas(line)
+    opens_formula = found and found[0].start == 0  # then a dollar sign is no currency
+    if not opens_formula and (leading := _QUANTITY.match(line)) and _stands_alone(leading):
         if result := _CALCULATION.fullmatch(line.split(". ")[0]):
             return [result[1]]
         return [leading[0], *_rivals(leading[0], line[leading.end() :])]
-    found = _formulas(line)
     if not found and (_WORDS.search(line) or re.match(r"\(?[A-J][).:] ", line)):
         start = line.rfind("=") + 1
         numbers = _quantities(line, start, len(line))  # "Answer: she makes $18 a day"
