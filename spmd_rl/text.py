@@ -10,6 +10,10 @@ from spmd_rl.errors import UsageError
 
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")  # how surrogateescape spells a byte that is not UTF-8
 _NOT_WINDOWS = re.compile("[^\x00-\x7f\udc80-\udcff]|[\udc80-\udcff]{4}")  # real UTF-8, or a word of another alphabet
+# What an escape leaves of LaTeX: \boxed begins with a backspace, \frac with a form feed, \times with a tab.
+LOST_BACKSLASH = re.compile(
+    r"[\a\b\f\v\x1b](?=[a-z]{2})|\t(?=(imes|heta)\b|(ext|extbf|frac)\{)|\r(?=ight|ho\b|angle)|\n(?=(eq|abla)\b)"
+)
 
 
 def read_lines(raw: IO[bytes], name: str, longest: int = -1) -> Iterator[str]:

@@ -307,7 +307,10 @@ def test_a_misused_episode_fails_its_sample(stage, misuse, message):
 
 def test_a_format_that_the_template_does_not_write_is_refused(stage):
     with pytest.raises(UsageError, match="writes calls as llama3_json"):
-        stage(family="llama3_1")
+        stage("format=qwen3_coder", family="llama3_1")
+    played = stage(family="llama3_1")
+    [sample] = played.play([json.dumps({"name": "probe", "parameters": {"say": "a"}}), "Done."])
+    assert [message["role"] for message in sample.messages] == ["assistant", "tool", "assistant"]
 
 
 def test_a_tool_with_a_lock_stays_on_its_loop_when_it_blocks(stage):

@@ -73,7 +73,7 @@ def test_verls_defaults_hold_only_on_its_lines():
     assert [ours[name] for name in names] == [8, "grpo", None, "builtin"]
     assert load_translated(["model.path=m", "data.train_files=d"], "train")[1].notice() == ""
     with pytest.raises(UsageError, match=r"(?s)must divide.*verl's defaults hold.*ppo_mini_batch_size=256"):
-        values(f"{LEAST} data.train_batch_size=16")
+        values(f"{LEAST} data.train_batch_size=300")
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,19 @@
 """Refuses values out of range and combinations that make no sense. Needs no model and no data."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from spmd_rl.config.combinations import algorithm_problems, changed_keys, reward_problems
-from spmd_rl.config.schema import Config, RolloutConfig, leaves
+from spmd_rl.config.derived import has_partner
+from spmd_rl.config.schema import Config, RewardFunctionConfig, RolloutConfig, leaves
 from spmd_rl.errors import UsageError
 from spmd_rl.storage import is_url
+from spmd_rl.text import LOST_BACKSLASH
 
 _PLACEMENT_ARGUMENTS = {"tp_size", "pp_size", "nnodes", "node_rank", "dist_init_addr", "base_gpu_id"}
+_CONTROL = re.compile(rf"[\x00-\x08\x0b\x0c\x0e-\x1f]|[\x85\u2028\u2029](?=[a-z])|{LOST_BACKSLASH.pattern}")
 _NOT_IN_SFT = (
     *("rollout.temperature", "rollout.ranks", "algorithm.", "actor.policy_loss", "actor.custom_loss"),
     *("actor.ppo_epochs", "actor.ppo_mini_batch_size", "actor.use_kl_loss", "actor.entropy_coeff"),
@@ -23,6 +27,8 @@ def check_config(config: Config, command: str) -> None:
         for item in (value if isinstance(value, list) else [value])
         if item is not None and (problem := _broken_rule(item, definition.metadata))
     ]
+    for name, _, value in leaves(config):
+        problems += _control_characters(name, value)
     if not problems:
         problems += [*_shared_problems(config), *_turn_problems(config.rollout), *reward_problems(config)]
         problems += (_offline_problems if command in ("generate", "eval") else _train_problems)(config, command)
@@ -47,6 +53,25 @@ def _broken_rule(value: Any, rules: Mapping[str, Any]) -> str | None:
     return None
 
 
+def _control_characters(name: str, value: Any) -> Iterator[str]:
+    """Finds what is left of LaTeX that was written between double quotes. A template may hold no other either."""
+    if isinstance(value, RewardFunctionConfig):
+        value = vars(value)
+    if isinstance(value, dict):
+        for inner, item in value.items():
+            yield from _control_characters(f"{name}.{inner}", item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _control_characters(name, item)
+    elif isinstance(value, str) and (
+        found := (_CONTROL if name.endswith("_template") else LOST_BACKSLASH).search(value)
+    ):
+        yield (
+            f"{name} holds a control character, at {value[found.start() :][:12]!r}. Between double quotes a backslash "
+            "begins an escape: use single quotes in YAML, or a raw string in Python"
+        )
+
+
 def _shared_problems(config: Config) -> Iterator[str]:
     template = config.data.prompt_template
     if template is not None and "{prompt}" not in template:
@@ -66,11 +91,8 @@ def _shared_problems(config: Config) -> Iterator[str]:
 
 def _turn_problems(rollout: RolloutConfig) -> Iterator[str]:
     turns = rollout.multi_turn
-    has_partner = turns.tool_config_path or turns.function_tool_path or turns.interaction_config_path
-    if has_partner and not turns.enable:
+    if has_partner(rollout) and not turns.enable:
         yield "tools and interactions need rollout.multi_turn.enable=true"
-    if turns.enable and not has_partner:
-        yield "rollout.multi_turn.enable needs a tool_config_path, function_tool_path or interaction_config_path"
     if turns.enable and rollout.custom_episode.path:
         yield "rollout.custom_episode replaces the loop of rollout.multi_turn: set only one of them"
     if turns.enable and rollout.ignore_eos:

@@ -10,6 +10,12 @@ def is_multi_turn(rollout: RolloutConfig) -> bool:
     return rollout.multi_turn.enable or bool(rollout.custom_episode.path)
 
 
+def has_partner(rollout: RolloutConfig) -> bool:
+    """Whether a tool or an interaction can reply to the model."""
+    turns = rollout.multi_turn
+    return bool(turns.tool_config_path or turns.function_tool_path or turns.interaction_config_path)
+
+
 def engine_sleeps(rollout: RolloutConfig) -> bool:
     """Whether the engine frees its memory for the update. On ranks that only sample it never has to."""
     return rollout.free_cache_engine and not rollout.ranks

@@ -39,7 +39,7 @@ def load_translated(
     config = _merge(translation, command, given or {})
     try:
         translation.check_ties(config)
-        while translation.drop_unused(config):
+        while translation.drop_unused(config) or translation.relax(config):
             config = _merge(translation, command, given or {})
         check_config(config, command)
     except UsageError as error:

@@ -62,7 +62,9 @@ class ModelConfig:
     override_config: dict[str, Any] = key({}, "Changes to the model's config.json, for trainer and engine.")
     lora_rank: int = key(0, "Train LoRA adapters of this rank; 0 trains all weights.", least=0)
     lora_alpha: int = key(16, "An adapter is scaled by this over `lora_rank`.", least=1)
-    target_modules: list[str] = key(["all-linear"], "The linear layers that get adapters, such as `[q_proj,v_proj]`.")
+    target_modules: list[str] = key(
+        ["all-linear"], "Layers with adapters: `[q_proj,v_proj]`, or one regex, as in peft."
+    )
 
 
 @dataclass
@@ -110,7 +112,7 @@ class MultiTurnConfig:
     tool_config_path: str | None = option(None, "A YAML file with tool classes and their schemas.")
     function_tool_path: str | None = option(None, "A Python file whose public functions are tools.")
     interaction_config_path: str | None = option(None, "A YAML file with interaction classes.")
-    format: str = key("hermes", "How calls are written: `hermes`, `qwen3_coder`, `llama3_json`, or FILE.py:FUNCTION.")
+    format: str = key("hermes", "How [calls](agents.md#tools) are written. The default gives way to the template's.")
     max_assistant_turns: int | None = key(None, "Most turns by the model.", least=1)
     max_user_turns: int | None = key(None, "Most turns by tools and the interaction together.", least=0)
     max_parallel_calls: int = key(8, "Most calls in a turn; further ones get an error message.", least=1)

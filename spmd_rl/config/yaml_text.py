@@ -66,6 +66,8 @@ def parse_yaml(text: str, source: str, as_text: bool = False) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " (YAML allows no tabs here: use spaces)" if "\\t" in str(error.problem) else ""
+        if "escape" in str(error.problem):
+            hint = " (use single quotes around text with backslashes)"
         raise UsageError(f"{source}, line {line}: {error.problem}{hint}") from error
     except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
         raise UsageError(f"{source} is not valid YAML: {error}") from None

@@ -84,6 +84,18 @@ def structured(value: Any, key: str) -> Any:
     return parsed
 
 
+def is_blank(value: Any) -> bool:
+    return value is MISSING or value is None or (isinstance(value, str | list | dict) and value in ("", "[]", [], {}))
+
+
+def as_flag(value: Any, key: str) -> bool:
+    """True or false, also as a spreadsheet or a weight spells them."""
+    spelled = str(value).strip().lower().removesuffix(".0")
+    if spelled not in ("true", "false", "1", "0"):
+        raise RowError(f"field {key} must be true or false, or 1 or 0, not {value!r:.80}")
+    return spelled in ("true", "1")
+
+
 def refuse_media(row: dict[str, Any]) -> None:
     for name, value in row.items():
         if value not in (None, "", [], "[]") and _MEDIA_COLUMN.fullmatch(normal_name(str(name))):

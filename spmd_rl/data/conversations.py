@@ -1,35 +1,59 @@
 """Whole conversations for `sft`, as the tokens and masks that an episode with the same turns would have."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from spmd_rl.data.columns import MISSING, lookup, structured
+from spmd_rl.data.columns import as_flag, first_present, is_blank, lookup, structured
 from spmd_rl.data.limits import RowError
-from spmd_rl.data.messages import without_nulls
+from spmd_rl.data.messages import to_messages, without_nulls
 from spmd_rl.data.rows import TaskReader, Tokeniser, is_empty_truth
 from spmd_rl.errors import UsageError
+from spmd_rl.models.chat import ChatFormat
+from spmd_rl.models.turns import write_turn
 from spmd_rl.types import Group, Message, Sequence, Task, Trajectory
+
+_TRAIN_FLAGS = ("loss", "weight", "train", "training")  # as ms-swift, OpenAI and axolotl name it
 
 
 class ConversationReader(TaskReader):
     def _task(self, task_id: int | str, row: dict[str, Any]) -> Task:
-        """A task whose last message is the assistant's. If the row's is not, its answer is added as that message."""
+        """A task whose last message is an assistant's that is trained on."""
         task = super()._task(task_id, row)
-        if task.messages[-1]["role"] != "assistant" and not is_empty_truth(task.ground_truth):
-            if isinstance(task.ground_truth, list | dict):
-                raise RowError("sft needs one answer as text, not a list or a struct")
-            task.messages.append({"role": "assistant", "content": str(task.ground_truth)})
-        turns = [place for place, message in enumerate(task.messages) if message["role"] == "assistant"]
+        messages = _with_system(self._with_answer(task), row)
+        turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         if not turns or turns[0] == 0:
             raise RowError("sft needs an assistant's message after the prompt, or an answer column (data.answer_key)")
-        task.messages = list(map(_with_parsed_arguments, task.messages[: turns[-1] + 1]))
+        trained = [place for place in turns if _is_trained(messages[place])]
+        if not trained:
+            raise RowError(
+                "every assistant's message is marked as not to be trained on. data.transform can drop the row"
+            )
+        task.messages = _with_joined_calls(map(_with_parsed_arguments, messages[: trained[-1] + 1]))
         return task
+
+    def _with_answer(self, task: Task) -> list[Message]:
+        """The row's messages. If the last is not the assistant's, the row's answer or `completion` follows."""
+        messages = task.messages
+        if messages[-1]["role"] == "assistant":
+            return messages
+        if not is_empty_truth(task.ground_truth):
+            if isinstance(task.ground_truth, list | dict):
+                raise RowError("sft needs one answer as text, not a list or a struct")
+            return [*messages, {"role": "assistant", "content": str(task.ground_truth)}]
+        if is_blank(completion := lookup(task.row, "completion")):
+            return messages
+        added = to_messages(completion, "completion", None)
+        if len(added) == 1:  # plain text is read as a user's
+            added[0]["role"] = "assistant"
+        return [message | {"loss": False} for message in messages] + added  # as in TRL, the prompt is not trained on
 
 
 @dataclass
 class ConversationTokeniser(Tokeniser):
     limit_keys = "data.max_prompt_length or data.max_response_length"
+    unread_columns = ()
 
     def __post_init__(self) -> None:
         if not self.chat.source.tokenizer.chat_template:
@@ -48,22 +72,9 @@ class ConversationTokeniser(Tokeniser):
 
     def tokens_and_mask(self, task: Task) -> tuple[list[int], list[int]]:
         """The token ids and the loss mask, which is 1 on what the assistant says, its stop token included."""
-        messages = task.messages
-        tools = structured(lookup(task.row, "tools"), "tools")
-        tools = None if tools is MISSING else without_nulls(tools) or None
-        turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        chat = self.chat.with_options(_template_options(task.row))
         try:
-            opening = self.chat.render(messages[: turns[0]], tools)
-            if any(tool.get("function", tool)["name"] not in opening for tool in tools or ()):
-                raise ValueError("it ignores tools")
-            [ids] = super().encode([opening])
-            mask = [0] * len(ids)
-            for place, following in zip(turns, [*turns[1:], None], strict=True):
-                between = messages[place + 1 : following]
-                said = self.chat.assistant_turn(messages[: place + 1], tools, between)
-                replies = self.chat.between_turns(said[-1], between) if following else []
-                ids += said + replies
-                mask += [1] * len(said) + [0] * len(replies)
+            ids, mask = self._write(chat, task.messages)
         except Exception as error:
             raise RowError(f"the chat template refuses the conversation: {error}") from error
         is_cut = self.config.truncation == "right" and not self.config.filter_overlong_prompts
@@ -71,14 +82,84 @@ class ConversationTokeniser(Tokeniser):
             raise RowError(f"the assistant says nothing within the limit of {self.limit} tokens")
         return ids, mask
 
+    def _write(self, chat: ChatFormat, messages: list[Message]) -> tuple[list[int], list[int]]:
+        places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        replies = [messages[place + 1 : end] for place, end in zip(places, [*places[1:], None], strict=True)]
+        turns = [write_turn(chat, messages[: place + 1], after) for place, after in zip(places, replies, strict=True)]
+        opening = chat.render(messages[: places[0]])
+        if any(tool["function"]["name"] not in opening for tool in chat.tools or ()):
+            raise ValueError("it ignores tools")
+        [ids] = super().encode([opening.removesuffix(turns[0].unused_prompt)])
+        mask = [0] * len(ids)
+        for place, turn, after, following in zip(places, turns, replies, [*turns[1:], None], strict=True):
+            said = turn.token_ids
+            calls = messages[place].get("tool_calls", [])
+            between = chat.after_calls(said[-1], calls, after, following.unused_prompt) if following else []
+            ids += said + between
+            mask += [int(_is_trained(messages[place]))] * len(said) + [0] * len(between)
+        return ids, mask
+
+
+def _is_trained(message: Message) -> bool:
+    return all(as_flag(message[name], f"{name} of a message") for name in _TRAIN_FLAGS if name in message)
+
+
+def _with_system(messages: list[Message], row: dict[str, Any]) -> list[Message]:
+    key, system = first_present(row, ("system", "system_prompt"))
+    if is_blank(system):
+        return messages
+    if not isinstance(system, str):
+        raise RowError(f"field {key} must be text, not {type(system).__name__}")
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    if messages[0]["content"].strip() != system.strip():
+        raise RowError(f"field {key} and the conversation's own system message differ: keep one of them")
+    return messages
+
+
+def _template_options(row: dict[str, Any]) -> dict[str, Any]:
+    """The variables that a row gives the chat template."""
+    options = structured(lookup(row, "chat_template_kwargs"), "chat_template_kwargs")
+    options = {} if is_blank(options) else without_nulls(options)
+    if not isinstance(options, dict):
+        raise RowError(f"field chat_template_kwargs must be an object, not {type(options).__name__}")
+    if not is_blank(thinks := lookup(row, "enable_thinking")):
+        options["enable_thinking"] = as_flag(thinks, "enable_thinking")
+    if not is_blank(tools := structured(lookup(row, "tools"), "tools")):
+        options["tools"] = _functions(without_nulls(tools), "tools")
+    return options
+
+
+def _functions(entries: Any, key: str) -> list[dict[str, Any]]:
+    """Tools or calls in OpenAI's form, which templates expect. ShareGPT stores only the inner object."""
+    entries = [structured(entry, key) for entry in entries] if isinstance(entries, list) else [None]
+    functions = [entry.get("function", entry) if isinstance(entry, dict) else None for entry in entries]
+    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
+        raise RowError(f"field {key} must be a list of objects, each with a name")
+    return [entry if "function" in entry else {"type": "function", "function": entry} for entry in entries]
+
+
+def _with_joined_calls(messages: Iterable[Message]) -> list[Message]:
+    """Joins calls to the assistant's message right before them: some formats store each as a message of its own."""
+    joined: list[Message] = []
+    for message in messages:
+        is_bare_call = "tool_calls" in message and not message["content"]
+        if (
+            is_bare_call
+            and joined
+            and joined[-1]["role"] == "assistant"
+            and _is_trained(joined[-1]) == _is_trained(message)
+        ):
+            joined[-1] = joined[-1] | {"tool_calls": joined[-1].get("tool_calls", []) + message["tool_calls"]}
+        else:
+            joined.append(message)
+    return joined
+
 
 def _with_parsed_arguments(message: Message) -> Message:
     """Parses the arguments of its tool calls. OpenAI stores them as JSON text, which a template would quote again."""
-    calls = structured(message.get("tool_calls") or [], "tool_calls")
-    for call in calls if isinstance(calls, list) else [None]:
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise RowError("field tool_calls must be a list of calls, each with a name")
+    calls = _functions(structured(message.get("tool_calls") or [], "tool_calls"), "tool_calls")
+    for function in (call["function"] for call in calls):
         if isinstance(function.get("arguments"), str):
             try:
                 function["arguments"] = json.loads(function["arguments"])

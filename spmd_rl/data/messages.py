@@ -7,9 +7,14 @@ from spmd_rl.data.columns import structured
 from spmd_rl.data.limits import RowError
 from spmd_rl.types import Message
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
+_CALL_ROLES = ("function_call", "tool_call")
+_SHAREGPT_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "bot", "model", *_CALL_ROLES), "assistant"),
+    **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
+}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
-_STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+_STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|loss|weight)["']\s*:""", re.IGNORECASE)
 
 
 def to_messages(prompt: Any, key: str, template: str | None) -> list[Message]:
@@ -30,13 +35,31 @@ def _message(stored: Any, key: str) -> Message:
         raise RowError(f"field {key} must be a message with a role and content, not {stored!r:.80}")
     fields = {str(name).strip().lower(): value for name, value in without_nulls(stored).items()}
     role = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
+    is_call = role in _CALL_ROLES
     role = _SHAREGPT_ROLES.get(role, role)
     if role not in _ROLES:
         raise RowError(f"field {key} has the role {role!r}; it must be system, user, assistant or tool")
     content = fields.pop("content") if "content" in fields else fields.pop("value", None)
+    if is_call:
+        content, fields["tool_calls"] = _split_calls(content, key)
+    elif call := fields.pop("function_call", None):  # OpenAI's older form
+        fields["tool_calls"] = [{"type": "function", "function": structured(call, f"{key}.function_call")}]
     if content is None and "tool_calls" not in fields:
         raise RowError(f"field {key} has no content")
     return {"role": role, "content": _text(content or "", f"{key}.content"), **fields}
+
+
+def _split_calls(content: Any, key: str) -> tuple[str, list[Any]]:
+    """The thought and the calls of a `function_call` turn, which holds one call or a list of them as JSON."""
+    thought = ""
+    if isinstance(content, str) and content.lstrip().startswith("<think>"):
+        thought, end, content = content.partition("</think>")
+        thought += end
+    calls = structured(content, key)
+    calls = calls if isinstance(calls, list) else [calls]
+    if not all(isinstance(call, dict) and "name" in call for call in calls):
+        raise RowError(f"field {key} must hold calls as JSON, each with a name and arguments, not {content!r:.80}")
+    return thought, [{"type": "function", "function": call} for call in calls]
 
 
 def _text(content: Any, key: str) -> str:
@@ -46,9 +69,9 @@ def _text(content: Any, key: str) -> str:
         return "".join(_text(part, key) for part in content)
     if not isinstance(content, dict):
         raise RowError(f"field {key} must be text, not {type(content).__name__}")
-    if content.get("type", "text") not in ("text", "input_text") or "text" not in content:
+    if content.get("type", "text") not in ("text", "input_text", "output_text"):
         raise RowError(f"field {key} has a part of type {content.get('type')!r}, and only text is supported")
-    return _text(content["text"], key)
+    return _text(content.get("text", content.get("value", content.get("content"))), key)
 
 
 def without_nulls(value: Any) -> Any:

@@ -3,10 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from spmd_rl.config.schema import DataConfig
-from spmd_rl.data.columns import MISSING, answer_keys, first_present, lookup, prompt_keys, refuse_media, structured
+from spmd_rl.data.columns import (
+    MISSING,
+    answer_keys,
+    first_present,
+    is_blank,
+    lookup,
+    prompt_keys,
+    refuse_media,
+    structured,
+)
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import to_messages
 from spmd_rl.errors import UsageError
@@ -86,6 +95,13 @@ class Tokeniser:
     config: DataConfig
     limit: int
     limit_keys = "data.max_prompt_length"
+    unread_columns: ClassVar[tuple[str, ...]] = (
+        "system",
+        "system_prompt",
+        "tools",
+        "enable_thinking",
+        "chat_template_kwargs",
+    )
 
     @classmethod
     def for_prompts(cls, chat: ChatFormat, config: DataConfig, max_model_len: int | None) -> "Tokeniser":
@@ -97,6 +113,13 @@ class Tokeniser:
         if ids := self.fit(self.whole(task)):
             return ids
         raise UsageError(f"task {task.id}: data.transform gave another result than before")
+
+    def unused_parts(self, task: Task) -> list[str]:
+        """Notes on what the row holds for the model, and the model will not see."""
+        roles = self.chat.ignored_roles.intersection(message["role"] for message in task.messages)
+        notes = [f"with a {role} message that the chat template leaves out" for role in sorted(roles)]
+        columns = [name for name in self.unread_columns if not is_blank(lookup(task.row, name))]
+        return notes + [f"with a column {name!r} that only sft reads" for name in columns]
 
     def whole(self, task: Task) -> list[int]:
         return self.encode([self.render(task)])[0]

@@ -2,10 +2,14 @@
 
 import bisect
 import hashlib
+import lzma
+import os
 import pickle
+import re
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -45,7 +49,7 @@ class Table:
                     progress()
             except RowError as error:
                 raise UsageError(f"{self.locate(len(self._rows))}: {error}") from None
-            except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+            except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
                 raise UsageError(f"{key}: cannot read {file.name} as {file.format or 'rows'}: {error}") from error
         if len(self.schemas) < len(self.files):
             self.schemas = []
@@ -74,6 +78,18 @@ class Table:
     def is_spreadsheet(self, row: int) -> bool:
         return self.files[self._file_of(row)].format in ("csv", "tsv")
 
+    def file_label(self, row: int) -> str | None:
+        """A short name for the row's file, or None if there is only one. Shards count as one file."""
+        return self._labels[self._file_of(row)] if self._labels else None
+
+    @cached_property
+    def _labels(self) -> list[str]:
+        stems = [re.sub(r"[-_]\d+-of-\d+.*", "", str(file.unpacked).rpartition(".")[0]) for file in self.files]
+        if len(set(stems)) < 2:
+            return []
+        shared = os.path.commonprefix(stems).rfind("/") + 1  # noqa: RUF071
+        return [stem[shared:] for stem in stems]
+
     def _file_of(self, row: int) -> int:
         return bisect.bisect_right(self._file_starts, row) - 1
 
@@ -87,6 +103,10 @@ class Table:
             with file.open() as raw:
                 parquet = pq.ParquetFile(raw, pre_buffer=False)
                 yield from self._arrow_rows(parquet.schema_arrow, parquet.iter_batches(256, use_threads=False))
+        elif file.format == "arrow":
+            with file.open() as raw:
+                stream = pa.ipc.open_stream(raw)
+                yield from self._arrow_rows(stream.schema, stream)
         else:
             yield from read_rows(file, expected_names(config))
 

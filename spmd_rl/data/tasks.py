@@ -1,5 +1,6 @@
 """TableSource: a table whose rows have all been checked, as a source of tasks."""
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -10,12 +11,15 @@ import numpy as np
 
 from spmd_rl.compat.verl.rewards import needs_own_reward
 from spmd_rl.console import warn
+from spmd_rl.data.columns import lookup
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.responses import stored_responses, stored_trajectories
 from spmd_rl.data.rows import TaskReader, Tokeniser, is_empty_truth
+from spmd_rl.data.splits import listed, split_of
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.text import LOST_BACKSLASH
 from spmd_rl.types import Group, Task, TaskSource
 
 _BATCH = 512
@@ -29,6 +33,9 @@ class _Survey:
     kept: list[int] = field(default_factory=list)
     empty_truths: list[int] = field(default_factory=list)
     comma_truths: list[int] = field(default_factory=list)
+    garbled: list[int] = field(default_factory=list)
+    prompts: list[int] = field(default_factory=list)  # a hash for each row that is kept
+    splits: Counter[str] = field(default_factory=Counter)
     sources: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     longest: int = 0
@@ -37,6 +44,13 @@ class _Survey:
     def keep(self, row: int, task: Task) -> None:
         self.kept.append(row)
         self.sources[task.data_source] += 1
+        asked = "\n".join(message["content"].strip() for message in task.messages if message["role"] == "user")
+        self.prompts.append(int.from_bytes(hashlib.sha256(asked.encode(errors="replace")).digest()[:7]))
+        texts = [str(task.ground_truth), *(message["content"] for message in task.messages)]
+        if any(map(LOST_BACKSLASH.search, texts)):
+            self.garbled.append(row)
+        if isinstance(name := lookup(task.row, "split"), str) and (split := split_of(name)):
+            self.splits[split] += 1
         if is_empty_truth(task.ground_truth):
             self.empty_truths.append(row)
         elif _DECIMAL_COMMA.fullmatch(str(task.ground_truth)):
@@ -65,8 +79,18 @@ class TableSource(TaskSource):
         self._longest = max(survey.longest for survey in surveys)
         if not self.size:
             raise UsageError(f"{table.key}: no row is left: {self.notes}")
+        self._prompts = np.concatenate([np.array(survey.prompts, dtype=np.int64) for survey in surveys])
+        self._warn_of_doubts(surveys)
         if reader.needs_truth:
             self._check_truths(surveys)
+
+    def warn_of_overlap(self, training: "TableSource") -> None:
+        shared = self.rows[np.isin(self._prompts, training._prompts)]
+        if len(shared):
+            warn(
+                f"{len(shared)} of {self.size} validation prompts are also in data.train_files, "
+                f"first {self.table.locate(int(shared[0]))}"
+            )
 
     def get(self, draw: int) -> Task:
         """The task of a draw. Draws run on through the epochs, so a batch may span two and no row is ever left out."""
@@ -92,6 +116,8 @@ class TableSource(TaskSource):
         """Lines for the job's plan. `scored_by` names the rewards of a data_source."""
         longest = f", the longest prompt {self._longest} tokens" if self._longest else ""
         lines = [f"{self.table.key}: {self.size} rows{longest}" + (f" ({self.notes})" if self.notes else "")]
+        if len(self.table.files) > 1:
+            lines.append(f"  from {listed([file.name for file in self.table.files])}")
         if scored_by:
             for name, count in self.data_sources.most_common(30):
                 lines.append(f"  {name}: {count} rows, scored by {scored_by(name)}")
@@ -133,8 +159,20 @@ class TableSource(TaskSource):
         if fitted and self._reader.lacks_template(task):
             survey.notes["in chat form, so without data.prompt_template"] += 1
         if fitted:
+            survey.notes.update(tokeniser.unused_parts(task))
             survey.longest = max(survey.longest, len(fitted))
             survey.keep(row, task)
+
+    def _warn_of_doubts(self, surveys: list[_Survey]) -> None:
+        if garbled := [row for survey in surveys for row in survey.garbled]:
+            warn(
+                f"{len(garbled)} rows hold a control character where LaTeX would have a backslash, first "
+                f"{self.table.locate(garbled[0])}. In JSON, write \\\\frac for \\frac"
+            )
+        splits: Counter[str] = sum((survey.splits for survey in surveys), Counter())
+        if len(splits) > 1:
+            counts = ", ".join(f"{count} {split}" for split, count in splits.items())
+            warn(f"{self.table.key}: the column 'split' mixes splits ({counts}). data.transform can drop rows")
 
     def _check_truths(self, surveys: list[_Survey]) -> None:
         """Refuses, or warns of, ground truths that the built-in grader cannot judge."""
@@ -147,8 +185,8 @@ class TableSource(TaskSource):
         if empty := [row for survey in surveys for row in survey.empty_truths]:
             if len(empty) == self.size:
                 raise UsageError(f"{table.key}: every ground truth is empty. Set data.answer_key")
-            listed = "; ".join(map(table.locate, empty[:10])) + ("; ..." if len(empty) > 10 else "")
-            warn(f"{len(empty)} rows have an empty ground truth, and can never score: {listed}")
+            places = "; ".join(map(table.locate, empty[:10])) + ("; ..." if len(empty) > 10 else "")
+            warn(f"{len(empty)} rows have an empty ground truth, and can never score: {places}")
         if commas := [row for survey in surveys for row in survey.comma_truths if table.is_spreadsheet(row)]:
             warn(
                 f"{len(commas)} ground truths look like numbers with a decimal comma, first in "

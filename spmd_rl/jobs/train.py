@@ -102,7 +102,15 @@ class Trainer(TrainingJob):
         n = self.val_settings.n
         group = partial(self.val_tasks.group, n=n)
         sweep = partial(self.worker.sweep, group, self.val_tasks.size, self.val_settings, self.config.data.batch_size)
-        return validate(sweep, n, self.config.trainer.validation_data_dir, self.policy.decode, self.ranks, step)
+        return validate(
+            sweep,
+            n,
+            self.config.trainer.validation_data_dir,
+            self.policy.decode,
+            self.ranks,
+            step,
+            self.val_tasks.table.file_label,
+        )
 
     def describe_work(self) -> list[str]:
         config = self.config

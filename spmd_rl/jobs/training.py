@@ -12,6 +12,7 @@ from spmd_rl.config.schema import Config
 from spmd_rl.console import say
 from spmd_rl.data.load import open_tasks, open_training_tasks, total_steps
 from spmd_rl.data.rows import TaskReader, Tokeniser
+from spmd_rl.data.tasks import TableSource
 from spmd_rl.engine.memory.budget import token_budget
 from spmd_rl.jobs.parts import build_updater, open_models
 from spmd_rl.models.instantiate import checkpoint_shapes
@@ -68,6 +69,8 @@ class TrainingJob(ABC):
         self.val_tasks = None
         if data.val_files:
             self.val_tasks = open_tasks(data.val_files, "data.val_files", val_reader, tokeniser, self.ranks, seed=0)
+            if isinstance(self.tasks, TableSource):
+                self.val_tasks.warn_of_overlap(self.tasks)
         self.total_steps = total_steps(self.config.trainer, self.tasks.size, data.train_batch_size)
 
     def find_start(self) -> Start:

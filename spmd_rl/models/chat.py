@@ -1,7 +1,10 @@
 """A model's chat template, as the tokens that go around what the model samples."""
 
+import copy
+import json
 import re
 import uuid
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +13,21 @@ from spmd_rl.models.source import ModelSource
 from spmd_rl.types import Message
 
 # Letters and digits only, so that they pass through a template's trim and tojson; and new in each process.
-_SAMPLED, _BREAK = (f"{name}{uuid.uuid4().hex}" for name in ("sampled", "break"))
-_QUESTION: Message = {"role": "user", "content": "?"}
+_SAMPLED, _REPLY, _BREAK = (f"{name}{uuid.uuid4().hex}" for name in ("sampled", "reply", "break"))
+QUESTION: Message = {"role": "user", "content": "?"}
+
+
+def _as_parts(messages: list[Message]) -> list[Message]:
+    return [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
+
+
+def _with_text_arguments(message: Message) -> Message:
+    message = copy.deepcopy(message)
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", call)
+        if not isinstance(arguments := function.get("arguments", {}), str):
+            function["arguments"] = json.dumps(arguments, ensure_ascii=False)
+    return message
 
 
 class ChatFormat:
@@ -21,57 +37,75 @@ class ChatFormat:
         self._tokenizer = source.tokenizer
         self._options = options
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None, is_open: bool = True) -> str:
+    def render(self, messages: list[Message], is_open: bool = True) -> str:
         """The conversation as text. An open one ends where the assistant's next turn begins."""
-        options = {"add_generation_prompt": True, "tools": tools or self.tools, **self._options, "tokenize": False}
+        options = {"add_generation_prompt": True, "tools": self.tools, **self._options, "tokenize": False}
         if not is_open:
             options["add_generation_prompt"] = False
-        return self._tokenizer.apply_chat_template(messages, **options)
+        messages = _as_parts(messages) if self._needs_parts else messages
+        try:
+            return self._tokenizer.apply_chat_template(messages, **options)
+        except TypeError:  # DeepSeek's templates take a call's arguments only as text
+            return self._tokenizer.apply_chat_template(list(map(_with_text_arguments, messages)), **options)
 
-    def between_turns(self, last_token: int | None, messages: list[Message]) -> list[int]:
-        """The tokens that end the assistant's turn, say `messages`, and open its next turn.
+    def with_options(self, options: dict[str, Any]) -> "ChatFormat":
+        """This format with more variables for the template, such as one row's `enable_thinking`."""
+        changed = copy.copy(self)
+        changed._options = self._options | options
+        changed.tools = options.get("tools", self.tools)
+        # Both are slow to make, and hold for any options.
+        changed._spellings = self._spellings
+        changed._needs_parts = self._needs_parts
+        return changed
+
+    def between_turns(self, last_token: int | None, messages: list[Message], unused_prompt: str = "") -> list[int]:
+        """The tokens that end the assistant's turn, say `messages`, and open its next turn, less `unused_prompt`.
 
         They are cut from the render of a stand-in conversation, since templates may rewrite earlier turns.
         """
-        stand_in = [_QUESTION, {"role": "assistant", "content": _SAMPLED}]
-        defused = [message | {"content": self._defused(message["content"])} for message in messages]
-        ids = self._encode(self.render(stand_in + defused).partition(_SAMPLED)[2])
+        text = self._after({"role": "assistant", "content": _SAMPLED}, messages)
+        ids = self.encode(text.removesuffix(unused_prompt))
         is_ended = last_token in self.source.eos_token_ids
         return ids[1:] if is_ended and ids and ids[0] in self.source.eos_token_ids else ids
 
+    def after_calls(self, last_token: int, calls: list[Any], replies: list[Message], unused_prompt: str) -> list[int]:
+        """As `between_turns`, also for templates that show a tool's reply only after its call."""
+        probes = [reply | {"content": _REPLY} for reply in replies]
+        with suppress(Exception):  # then the stand-in needs the calls
+            if self._after({"role": "assistant", "content": _SAMPLED}, probes).count(_REPLY) >= len(replies):
+                return self.between_turns(last_token, replies, unused_prompt)
+        marked = [call | {"function": call["function"] | {"arguments": {"mark": _SAMPLED}}} for call in calls]
+        stand_in = {"role": "assistant", "content": "", "tool_calls": marked}
+        stop = self.source.decode([last_token])
+        if self._after(stand_in, probes).partition(stop)[2].count(_REPLY) < len(replies):
+            raise ValueError("it ignores some of the messages between the assistant's turns")
+        return self.encode(self._after(stand_in, replies).partition(stop)[2].removesuffix(unused_prompt))
+
     def plain_text(self, text: str) -> list[int]:
         """The text's tokens. A special token's spelling in it stays ordinary text."""
-        return self._encode(self._defused(text))
+        return self.encode(self._defused(text))
 
     def whole_conversation(self, messages: list[Message]) -> list[int]:
         """The conversation's tokens, for a model that judges it. No text in it can forge a turn."""
         defused = [message | {"content": self._defused(message["content"] or "")} for message in messages]
-        return self._encode(self.render(defused, is_open=False))
+        return self.encode(self.render(defused, is_open=False))
 
-    def assistant_turn(self, messages: list[Message], tools: list[Any] | None, replies: list[Message]) -> list[int]:
-        """The last message as the model would have sampled it, up to its stop token."""
-        before = self.render(messages[:-1], tools)
-        after = self.render(messages, tools, is_open=False)
-        if not after.startswith(before):
-            raise ValueError("its generation prompt is not how it begins an assistant's turn")
-        calls = messages[-1].get("tool_calls") or ()
-        if any(call.get("function", call)["name"] not in after[len(before) :] for call in calls):
-            raise ValueError("it ignores tool calls")
-        ids = self._encode(after[len(before) :])
-        stops = self.source.eos_token_ids
-        if stops.isdisjoint(ids):  # some models stop on the token that opens the reply
-            opening = self.between_turns(None, replies or [_QUESTION])
-            return ids + ([token for token in opening[:1] if token in stops] or [self._tokenizer.eos_token_id])
-        return ids[: next(place for place, token in enumerate(ids) if token in stops) + 1]
+    def without_early_stops(self, text: str) -> str:
+        """The text, marked so that a stop token's spelling before its end stays ordinary text."""
+        for stop in self._tokenizer.convert_ids_to_tokens(sorted(self.source.eos_token_ids)):
+            if stop and len(stop) > 1 and stop in text:
+                text = re.sub(rf"(?={re.escape(stop)}\s*\S).", rf"\g<0>{_BREAK}", text)
+        return text
 
-    def written_call(self, name: str) -> str:
-        """How the template writes a call of that tool; empty if it does not."""
-        call = {"type": "function", "function": {"name": name, "arguments": {}}}
-        try:
-            ids = self.assistant_turn([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], None, [])
-        except Exception:
-            return ""
-        return self.source.decode(ids[:-1])
+    @cached_property
+    def ignored_roles(self) -> set[str]:
+        """The roles of instructions that the template leaves out of a prompt."""
+        ignored = set()
+        for role in ("system", "developer"):
+            with suppress(Exception):  # a template that raises says so itself
+                if _SAMPLED not in self.render([{"role": role, "content": _SAMPLED}, QUESTION]):
+                    ignored.add(role)
+        return ignored
 
     def check_turns(self) -> None:
         """Refuses a template that could not show the model its tools, or their replies."""
@@ -80,18 +114,37 @@ class ChatFormat:
         if not self.tools:
             return
         try:
-            offer = self.render([_QUESTION])
+            offer = self.render([QUESTION])
             reply = self.source.decode(self.between_turns(None, [{"role": "tool", "content": "12345"}]))
         except Exception:  # Gemma's wants user and assistant to alternate
             offer = reply = ""
         if "12345" not in reply or not all(tool["function"]["name"] in offer for tool in self.tools):
             raise UsageError("the model's chat template ignores tools or their replies: set model.custom_chat_template")
 
+    def _after(self, stand_in: Message, messages: list[Message]) -> str:
+        """The render of `messages`, from the mark in the assistant's turn before them."""
+        defused = [message | {"content": self._defused(message["content"])} for message in messages]
+        return self.render([QUESTION, stand_in, *defused]).rpartition(_SAMPLED)[2]
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template shows only content that is a list of parts, as some for images do."""
+
+        def shows(messages: list[Message]) -> bool:
+            try:
+                return _SAMPLED in self._tokenizer.apply_chat_template(messages, tokenize=False)
+            except Exception:  # the real render will say why
+                return False
+
+        probe = [{"role": "user", "content": _SAMPLED}]
+        return not shows(probe) and shows(_as_parts(probe))
+
     def _defused(self, text: str) -> str:
         """Marks a break inside each added token's spelling. The pieces are encoded apart, so they stay text."""
         return self._spellings.sub(lambda match: match[0] + _BREAK, text)
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
+        """The tokens of text from the middle of a render."""
         # Each piece is encoded behind a special token, or some tokenizers would begin it with a space.
         lead = self._tokenizer.eos_token or ""
         pieces = self._tokenizer([lead + piece for piece in text.split(_BREAK)], add_special_tokens=False)

@@ -30,11 +30,7 @@ def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
         raise UsageError(f"LoRA needs peft. {advice}") from error
     decoder = {name: module for name, module in model.named_modules() if module is not model.get_output_embeddings()}
     linear = {name: module for name, module in decoder.items() if isinstance(module, torch.nn.Linear | Conv1D)}
-    every_kind = sorted({name.rpartition(".")[2] for name in linear})  # peft's own "all" takes in fused experts
-    targets = every_kind if settings.target_modules == ["all-linear"] else settings.target_modules
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in linear):
-            raise UsageError(f"model.target_modules: {target} is none of the decoder's linear layers, {every_kind}")
+    targets = _targets(settings.target_modules, list(linear))
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
@@ -53,6 +49,24 @@ def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
     folder = local_path(settings.path or "")
     config.base_model_name_or_path = str(folder.resolve()) if folder.is_dir() else settings.path
     return model
+
+
+def _targets(wanted: list[str], linear: list[str]) -> list[str] | str:
+    """peft's `target_modules`: a list of the ends of layers' names, or one pattern for whole names."""
+    every_kind = sorted({name.rpartition(".")[2] for name in linear})
+    if wanted == ["all-linear"]:
+        return every_kind  # peft's own "all" takes in fused experts
+    if len(wanted) == 1 and re.search(r"[*+?|(\[\\^$]", pattern := wanted[0]):
+        try:
+            if any(re.fullmatch(pattern, name) for name in linear):
+                return pattern
+        except re.error as error:
+            raise UsageError(f"model.target_modules: {pattern} is not a valid pattern: {error}") from None
+        raise UsageError(f"model.target_modules: {pattern} matches no linear layer's whole name, such as {linear[0]}")
+    for target in wanted:
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
+            raise UsageError(f"model.target_modules: {target} is none of the decoder's linear layers, {every_kind}")
+    return wanted
 
 
 @contextmanager

@@ -67,7 +67,9 @@ class Results:
         for row, record in enumerate(output.journal.in_order(len(self.table))):
             is_done[row] = record is not None and not self._deserves_retry(record)
             if is_done[row] and record and self._is_graded:
-                self._tally.add(record["source"], [Score(**score) for score in record["scores"]])
+                self._tally.add(
+                    record["source"], [Score(**score) for score in record["scores"]], self.table.file_label(row)
+                )
         if is_done.any():
             say(f"going on: {is_done.sum()} rows are done already")
         return np.flatnonzero(~is_done[self.rows])
@@ -105,7 +107,7 @@ class Results:
         record: dict[str, Any] = {"columns": columns}
         if self._is_graded:
             scores = [trajectory.score for trajectory in group.trajectories]
-            self._tally.add(group.task.data_source, scores)
+            self._tally.add(group.task.data_source, scores, self.table.file_label(group.draw))
             record |= {"source": group.task.data_source, "scores": list(map(asdict, scores))}
             if own_rows == _GIVE_UP_AFTER_FAILED_ROWS and self._tally.mean_score() is None:
                 raise RunError(f"the reward failed for every sample so far. One cause:\n{self._tally.first_failure}")

@@ -18,16 +18,21 @@ class Tally:
 
     def __init__(self) -> None:
         self._metrics = Metrics()  # by (source, figure)
+        self._by_file = Metrics()  # apart, so that no row counts twice in the mean
         self.first_failure = ""
 
-    def add(self, source: str, scores: Sequence[Score]) -> None:
+    def add(self, source: str, scores: Sequence[Score], file: str | None = None) -> None:
+        """Adds a row. One without a source of its own also counts under default/{file}."""
         self.first_failure = self.first_failure or next((s.detail for s in scores if s.failure), "")
         for name, value in _row_figures(scores):
             self._metrics.add((source, name), value)
+            if file and source == "default":
+                self._by_file.add((f"{source}/{file}", name), value)
 
     def reduce(self, ranks: Ranks) -> None:
         """Makes this the tally of all ranks. Raises if no sample has a score."""
         self._metrics = self._metrics.reduce(ranks.gather)
+        self._by_file = self._by_file.reduce(ranks.gather)
         failure = next(filter(None, ranks.gather(self.first_failure)), "")
         if self.mean_score() is None:
             raise RunError(f"the reward failed for every sample. One cause:\n{failure}")
@@ -36,8 +41,9 @@ class Tally:
 
     def figures(self) -> Iterator[tuple[str, str, Summary]]:
         """Each source's figures, in the order in which they are shown."""
-        for source, name in sorted(self._metrics, key=lambda key: _reading_order(*key)):
-            yield source, name, self._metrics[source, name]
+        for metrics in (self._metrics, self._by_file):
+            for source, name in sorted(metrics, key=lambda key: _reading_order(*key)):
+                yield source, name, metrics[source, name]
 
     def mean_score(self) -> float | None:
         """The mean over the rows of all sources, or None if no sample has a score."""

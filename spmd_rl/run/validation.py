@@ -11,14 +11,22 @@ from spmd_rl.types import Group
 
 
 def validate(
-    sweep: Callable[[int], Iterator[Group]], n: int, folder: str | None, decode: Decode, ranks: Ranks, step: int
+    sweep: Callable[[int], Iterator[Group]],
+    n: int,
+    folder: str | None,
+    decode: Decode,
+    ranks: Ranks,
+    step: int,
+    file_label: Callable[[int], str | None],
 ) -> tuple[dict[str, float], float]:
     """The metrics, and the mean score over the rows of all sources. `sweep` samples this rank's share at a step."""
     tally = Tally()
     kept = []
     with ranks.status.phase("testing"):
         for group in sweep(step):
-            tally.add(group.task.data_source, [trajectory.score for trajectory in group.trajectories])
+            tally.add(
+                group.task.data_source, [trajectory.score for trajectory in group.trajectories], file_label(group.draw)
+            )
             if folder:
                 kept.append(group)
         ranks.stop_if_asked()

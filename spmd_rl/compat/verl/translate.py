@@ -8,6 +8,7 @@ from spmd_rl.compat.verl import keys as verl
 from spmd_rl.compat.verl.hydra import merge_as_hydra
 from spmd_rl.compat.verl.keys import matches, native_name
 from spmd_rl.config.combinations import idle_keys
+from spmd_rl.config.derived import has_partner
 from spmd_rl.config.keys import DEFAULTS, Setting, is_key, keys_under
 from spmd_rl.config.schema import LOGGERS, Config, leaves
 from spmd_rl.config.yaml_text import parse_yaml
@@ -39,6 +40,23 @@ class Translation:
         self.defaults = {name: value for name, value in self.defaults.items() if name not in keys}
         self.unused += dropped
         return bool(keys)
+
+    def relax(self, config: Config) -> bool:
+        """Changes, with a remark, the settings that ask for more than there is. True as for `drop_unused`."""
+        rollout = config.rollout
+        batch = config.data.train_batch_size
+        mini_batch = config.actor.ppo_mini_batch_size or batch
+        if mini_batch > batch > 0 and self.command in ("train", "check"):
+            self.remarks.append(
+                f"actor.ppo_mini_batch_size={mini_batch} exceeds the batch, so an update takes all {batch} prompts"
+            )
+            self.settings.append(Setting("actor.ppo_mini_batch_size", batch))
+            return True
+        if rollout.multi_turn.enable and not (has_partner(rollout) or rollout.custom_episode.path):
+            self.remarks.append("rollout.multi_turn.enable has no tool or interaction, so each episode is one turn")
+            self.settings = [setting for setting in self.settings if not matches(setting.name, "rollout.multi_turn")]
+            return True
+        return False
 
     def check_ties(self, config: Config) -> None:
         ours = {name: value for name, _, value in leaves(config)}
@@ -75,6 +93,8 @@ def translate(given: list[Setting], command: str) -> Translation:
     if refusals := [f"{s.name}={s.value} is refused: {why}" for s in given if (why := _refusal(s))]:
         raise UsageError("\n".join(refusals))
     values = {native_name(setting.name): setting.value for setting in given if setting.value not in _UNSET}
+    if result.is_verl_line and command in ("train", "check"):
+        _check_old_kl(values)
     result.tied = {name: value for name, value in values.items() if name in verl.CHECKED_LAST}
     is_on = {name: values.get(name, default or not result.is_verl_line) for name, default in verl.SWITCHES.items()}
     turned_off = " ".join(name.removesuffix(".enable") for name in verl.SWITCHES if not is_on[name])
@@ -89,6 +109,16 @@ def translate(given: list[Setting], command: str) -> Translation:
         sections = verl.DEFAULTS_BY_COMMAND.get(command, "*")
         result.defaults = {n: v for n, v in verl.VERL_DEFAULTS.items() if matches(n, sections) and n not in named}
     return result
+
+
+def _check_old_kl(values: dict[str, Any]) -> None:
+    """Before verl had the switch, it put the KL in the reward whenever it was not in the loss."""
+    weight = values.get("algorithm.kl_ctrl.kl_coef")
+    if weight and "algorithm.use_kl_in_reward" not in values and not values.get("actor.use_kl_loss"):
+        raise UsageError(
+            f"algorithm.kl_ctrl.kl_coef={weight} is a KL penalty in older verl, and does nothing in newer. "
+            "Add algorithm.use_kl_in_reward=true for the penalty, or =false for none"
+        )
 
 
 def _listed(settings: list[Setting]) -> str:

@@ -28,7 +28,7 @@ class Dialogue:
         self._tools = load_tools(config.multi_turn)
         self.interactions = load_interactions(config.multi_turn)
         self.tool_schemas = [tool.schema for tool in self._tools.values() if tool.schema]
-        self._parse = Parser(config.multi_turn.format, self.tool_schemas)
+        self.parse = Parser(config.multi_turn.format, self.tool_schemas)
         self._slots = asyncio.Semaphore(config.multi_turn.max_concurrent_calls)
         self._function = _custom_episode(config) or self._built_in
         self._is_checked = config.multi_turn.tokenization_sanity_check_mode != "disable"
@@ -64,7 +64,7 @@ class Dialogue:
                 turn = await episode.generate()
                 if turn.finish_reason == "length" or not self._may_reply(replies_so_far):
                     return
-                if self._tools and (calls := self._parse(turn.text)):
+                if self._tools and (calls := self.parse(turn.text)):
                     episode.add_messages(*await tools.answer(calls))
                 elif partner and (reply := await partner(episode.messages, scores)):
                     episode.add_messages(reply)

@@ -6,13 +6,19 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from spmd_rl.config.keys import DEFAULTS
 from spmd_rl.errors import UsageError
 from spmd_rl.usercode import load_function
 
 _KEY = "rollout.multi_turn.format"
 _DECODER = json.JSONDecoder(strict=False)
-_XML_CALL = re.compile(r"<function=([^>\n]*)>(.*?)(</function>|\Z)", re.DOTALL)
-_XML_PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)\n?(?:</parameter>|(?=<parameter=)|\Z)", re.DOTALL)
+_XML_CALL = re.compile(r"<function=([^<>\n]*)>(.*?)(</function>|\Z)", re.DOTALL)
+_XML_PARAMETER = re.compile(r"<parameter=([^<>\n]*)>\n?(.*?)\n?(?:</parameter>|(?=<parameter=)|\Z)", re.DOTALL)
+_GLM_CALL = re.compile(r"<tool_call>([^<]*)(.*?)(</tool_call>|\Z)", re.DOTALL)
+_GLM_ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)(?:</arg_value>|\Z)", re.DOTALL)
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+_DEEPEST_SCHEMA = 6  # a schema may refer to itself
+PROBE_ARGUMENTS = {"key": "value"}
 
 
 class ToolCall(NamedTuple):
@@ -40,11 +46,25 @@ class Parser:
         return calls
 
 
-def check_format(name: str, written_call: str) -> None:
-    """Refuses a built-in format where another one reads the chat template's own calls."""
-    fitting = [other for other in _FORMATS if any(not call.problem for call in Parser(other, [])(written_call))]
-    if name in _FORMATS and fitting and name not in fitting:
+def choose_format(name: str, written_call: str) -> str:
+    """The format that reads `written_call`, the chat template's own call with PROBE_ARGUMENTS.
+
+    The default gives way to it. A user's function is trusted, and so is any format if the template writes no calls.
+    """
+    if name not in _FORMATS or not written_call:
+        return name
+    found = {other: Parser(other, [])(written_call) for other in _FORMATS}
+    fitting = [other for other, calls in found.items() if any(call.arguments == PROBE_ARGUMENTS for call in calls)]
+    if name in fitting:
+        return name
+    if not fitting:
+        raise UsageError(
+            f"no built-in format reads the chat template's tool calls, such as {written_call!r}. "
+            f"Set {_KEY}=FILE.py:FUNCTION"
+        )
+    if name != DEFAULTS[_KEY]:
         raise UsageError(f"{_KEY} is {name}, but the model's chat template writes calls as {fitting[0]}")
+    return fitting[0]
 
 
 def _as_call(found: Any) -> ToolCall:
@@ -88,19 +108,67 @@ def _llama3_json(text: str, schemas: list[Any]) -> Iterator[Any]:
 
 
 def _qwen3_coder(text: str, schemas: list[Any]) -> Iterator[Any]:
-    known = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in schemas}
     for name, body, closing in _XML_CALL.findall(text):
-        properties = known.get(name, {}).get("properties") or {}
-        arguments = {key: _typed(value, properties.get(key) or {}) for key, value in _XML_PARAMETER.findall(body)}
-        yield {"name": name, "arguments": arguments} if closing else ValueError("the call lacks its </function>")
+        call = _typed_call(name, _XML_PARAMETER.findall(body), schemas)
+        yield call if closing else ValueError("the call lacks its </function>")
 
 
-def _typed(value: str, schema: dict[str, Any]) -> Any:
-    """This format writes every value as text, so the schema says what it is."""
-    if "string" not in schema.get("type", "string"):
+def _glm(text: str, schemas: list[Any]) -> Iterator[Any]:
+    for name, body, closing in _GLM_CALL.findall(text):
+        pairs = _GLM_ARGUMENT.findall(body)
+        if not closing or len(pairs) < body.count("<arg_key>"):
+            yield ValueError("the call lacks its </tool_call>, or a key lacks its <arg_value>")
+        else:
+            yield _typed_call(name.strip(), pairs, schemas)
+
+
+def _mistral(text: str, schemas: list[Any]) -> Iterator[Any]:
+    for call in text.rpartition("[/THINK]")[2].split("[TOOL_CALLS]")[1:]:
+        name, has_arguments, arguments = call.partition("[ARGS]")
+        value = _json_at(arguments if has_arguments else call, 0)[0]
+        if has_arguments and not isinstance(value, ValueError):
+            value = {"name": name.partition("[CALL_ID]")[0].strip(), "arguments": value}
+        yield from value if isinstance(value, list) else [value]  # older models write one list of calls
+
+
+def _typed_call(name: str, pairs: list[tuple[str, str]], schemas: list[Any]) -> dict[str, Any]:
+    """A call from a format that writes every value as text, so that the schema says what it is."""
+    known = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in schemas}
+    parameters = known.get(name, {})
+    properties = parameters.get("properties") or {}
+    arguments = {key: _typed(value, set(_types(properties.get(key), parameters))) for key, value in pairs}
+    return {"name": name, "arguments": arguments}
+
+
+def _types(schema: Any, root: dict[str, Any], depth: int = 0) -> Iterator[str]:
+    """The JSON types that a schema allows, through unions, enums and references."""
+    if not isinstance(schema, dict) or depth > _DEEPEST_SCHEMA:
+        return
+    declared = schema.get("type") or []
+    yield from [declared] if isinstance(declared, str) else declared
+    for value in schema.get("enum") or ([schema["const"]] if "const" in schema else []):
+        yield _JSON_TYPES.get(type(value), "string")
+    definitions = root.get("$defs") or root.get("definitions") or {}
+    referred = definitions.get(schema.get("$ref", "").rpartition("/")[2])
+    for inner in (referred, *schema.get("anyOf", ()), *schema.get("oneOf", ()), *schema.get("allOf", ())):
+        yield from _types(inner, root, depth + 1)
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """The value that the text spells. Where text is allowed too, it must be of one of the other types."""
+    if types - {"string"}:
         with contextlib.suppress(ValueError, RecursionError):
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(value.strip(), value))
-    return value
+            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
+            kind = _JSON_TYPES.get(type(value))
+            if "string" not in types or kind in types or (kind == "integer" and "number" in types):
+                return value
+    return text
 
 
-_FORMATS: dict[str, Callable[..., Any]] = {"hermes": _hermes, "qwen3_coder": _qwen3_coder, "llama3_json": _llama3_json}
+_FORMATS: dict[str, Callable[..., Any]] = {
+    "hermes": _hermes,
+    "qwen3_coder": _qwen3_coder,
+    "llama3_json": _llama3_json,
+    "glm": _glm,
+    "mistral": _mistral,
+}

@@ -4,11 +4,13 @@ from typing import Any
 
 from spmd_rl.config.derived import is_multi_turn
 from spmd_rl.config.schema import RolloutConfig
+from spmd_rl.console import say
 from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.source import ModelSource
+from spmd_rl.models.turns import written_call
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.rollout.agent.dialogue import Dialogue
-from spmd_rl.rollout.agent.parsers import check_format
+from spmd_rl.rollout.agent.parsers import PROBE_ARGUMENTS, Parser, choose_format
 from spmd_rl.rollout.episode import EpisodeFunction, single_turn
 from spmd_rl.usercode import describe_function
 
@@ -26,8 +28,13 @@ class EpisodeSetup:
         self.chat = ChatFormat(source, chat_kwargs, tools or None)
         if config.multi_turn.enable:
             self.chat.check_turns()
-        if tools:
-            check_format(config.multi_turn.format, self.chat.written_call(self._tool_names[0]))
+        if dialogue and tools:
+            name = choose_format(
+                config.multi_turn.format, written_call(self.chat, self._tool_names[0], PROBE_ARGUMENTS)
+            )
+            if name != config.multi_turn.format:
+                say(f"note: tool calls are read as {name}, which is how the chat template writes them")
+                dialogue.parse = Parser(name, tools)
 
     def describe(self) -> str:
         if self._custom.path:
