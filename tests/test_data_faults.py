@@ -9,10 +9,12 @@ import pytest
 
 from spmd_rl.config.load import load_config, load_translated
 from spmd_rl.config.schema import DataConfig
+from spmd_rl.data.responses import stored_trajectories
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.models.lora import add_adapters
 from spmd_rl.runtime.status import Status
+from spmd_rl.types import Task
 from tests.support.jobs import digit_rows, small_run, write_jsonl
 
 LEAST = ["model.path=m", "data.train_files=d"]
@@ -40,6 +42,17 @@ def test_each_key_takes_its_split(tmp_path, capsys, layout):
     assert "mixes splits" in capsys.readouterr().err
     save(tmp_path / layout.format("dev"), "dev")
     assert prompts(tmp_path, "data.val_files") == ["dev"]
+
+
+def test_one_json_file_with_several_splits_is_refused(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"train": [{"prompt": "a"}], "validation": [{"prompt": "b"}]}))
+    with pytest.raises(UsageError, match="holds the splits train, validation"):
+        prompts(tmp_path / "a.json", "data.val_files")
+
+
+def test_finish_reasons_survive_a_spreadsheet():
+    row = {"responses": '["a", "b"]', "finish_reasons": "['stop', 'length']"}
+    assert [each.finish_reason for each in stored_trajectories(Task([], row=row), row)] == ["stop", "length"]
 
 
 def test_compressed_and_linked_files_are_read_and_others_named(tmp_path, capsys):

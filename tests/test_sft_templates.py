@@ -149,11 +149,22 @@ def test_only_the_completion_is_trained_on(chat_of):
         assert written(chat_of("qwen2_5"), row)[1] == ["Two.<|im_end|>"]
 
 
+def test_a_prompt_beside_its_whole_conversation(chat_of):
+    row = {"prompt": "1?", "messages": [user("1?"), assistant("One.")]}
+    assert written(chat_of("qwen2_5"), row)[1] == ["One.<|im_end|>"]
+
+
+def test_a_prompt_template_that_was_applied_is_not_called_missing():
+    reader = ConversationReader(DataConfig(prompt_template="Say: {prompt}"), needs_prompt=True, needs_truth=False)
+    assert not reader.lacks_template(reader.read(0, {"prompt": "1?", "answer": "One."}))
+
+
 def test_what_a_prompt_leaves_out_is_noted(chat_of):
-    row = {"prompt": [{"role": "developer", "content": "Be brief."}, user("1?")], "system": "Hm."}
+    row = {"prompt": [{"role": "developer", "content": "Be brief."}, user("1?"), assistant("1")], "system": "Hm."}
     task = TaskReader(DataConfig(), needs_prompt=True, needs_truth=False).read(0, row)
-    assert Tokeniser(chat_of("qwen2_5"), DataConfig(), 99).unused_parts(task) == [
+    assert Tokeniser(chat_of("qwen2_5"), DataConfig(), 99).doubts(task) == [
         "with a developer message that the chat template leaves out",
+        "whose prompt ends with an assistant's message, which the model will see",
         "with a column 'system' that only sft reads",
     ]
 

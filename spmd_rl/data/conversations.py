@@ -43,7 +43,9 @@ class ConversationReader(TaskReader):
                 raise RowError("sft needs one answer as text, not a list or a struct")
             return [*messages, {"role": "assistant", "content": str(task.ground_truth)}]
         if is_blank(completion := lookup(task.row, "completion")):
-            return messages
+            key, whole = first_present(task.row, ("messages", "conversations"))  # some sets repeat the prompt in it
+            is_only_prompt = self.config.prompt_key == "prompt" and len(messages) == 1 and not is_blank(whole)
+            return to_messages(whole, key, None) if is_only_prompt else messages
         added = to_messages(completion, "completion", None)
         if len(added) == 1:  # plain text is read as a user's
             added[0]["role"] = "assistant"
@@ -53,7 +55,7 @@ class ConversationReader(TaskReader):
 @dataclass
 class ConversationTokeniser(Tokeniser):
     limit_keys = "data.max_prompt_length or data.max_response_length"
-    unread_columns = ()
+    reads_conversations = True
 
     def __post_init__(self) -> None:
         if not self.chat.source.tokenizer.chat_template:

@@ -11,6 +11,7 @@ from typing import Any
 from spmd_rl.data.columns import normal_name
 from spmd_rl.data.files import DataFile
 from spmd_rl.data.limits import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE
+from spmd_rl.data.splits import SPLITS
 from spmd_rl.errors import UsageError
 from spmd_rl.text import read_lines
 
@@ -43,6 +44,9 @@ def _document_rows(file: DataFile) -> Iterator[tuple[int, Any]]:
     values = list(_json_values("".join(_lines(file, is_document=True)), file.name, 1))
     rows = values[0][1] if len(values) == 1 else None
     if isinstance(rows, dict):
+        splits = [name for name, value in rows.items() if name in SPLITS and isinstance(value, list)]
+        if len(splits) > 1:
+            raise UsageError(f"{file.name} holds the splits {', '.join(splits)}: save each as a file of its own")
         lists = [rows[name] for name in _WRAPPERS if isinstance(rows.get(name), list)]
         rows = lists[0] if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]) else None
     yield from ((0, row) for row in rows) if isinstance(rows, list) else values

@@ -31,7 +31,8 @@ def stored_responses(task: Task, stored: dict[str, Any]) -> list[str]:
 def stored_trajectories(task: Task, stored: dict[str, Any]) -> list[Trajectory]:
     """The responses with what else `generate` wrote about them, so that a reward sees what it would have seen then."""
     trajectories = [Trajectory(text=text) for text in stored_responses(task, stored)]
-    lists = {name: values for name, values in stored.items() if isinstance(values, list)}
+    lists = {name: structured(lookup(stored, name), name) for name in ("finish_reasons", "transcripts", "turn_details")}
+    lists = {name: values for name, values in lists.items() if isinstance(values, list)}
     for trajectory, reason in zip(trajectories, lists.get("finish_reasons", ()), strict=False):
         trajectory.finish_reason = reason
     for trajectory, transcript in zip(trajectories, lists.get("transcripts", ()), strict=False):

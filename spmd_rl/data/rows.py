@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.columns import (
@@ -25,6 +25,7 @@ from spmd_rl.usercode import load_function
 
 # Text longer than this many characters per allowed token is over the limit, without tokenising it all.
 _MOST_CHARACTERS_PER_TOKEN = 256
+_SFT_COLUMNS = ("system", "system_prompt", "tools", "enable_thinking", "chat_template_kwargs")
 
 
 @dataclass
@@ -61,7 +62,8 @@ class TaskReader:
     def lacks_template(self, task: Task) -> bool:
         """Whether data.prompt_template did not reach the prompt. Chat messages are left as they are."""
         parts = (self.config.prompt_template or "").split("{prompt}")
-        return bool(task.messages) and not all(part in task.messages[-1]["content"] for part in parts)
+        texts = [message["content"] for message in task.messages]
+        return bool(texts) and not any(all(part in text for part in parts) for text in texts)
 
     def _check_interaction(self, extra: dict[str, Any]) -> None:
         """Refuses an unknown interaction. Where there is only one, a row need not name it."""
@@ -95,13 +97,7 @@ class Tokeniser:
     config: DataConfig
     limit: int
     limit_keys = "data.max_prompt_length"
-    unread_columns: ClassVar[tuple[str, ...]] = (
-        "system",
-        "system_prompt",
-        "tools",
-        "enable_thinking",
-        "chat_template_kwargs",
-    )
+    reads_conversations = False
 
     @classmethod
     def for_prompts(cls, chat: ChatFormat, config: DataConfig, max_model_len: int | None) -> "Tokeniser":
@@ -114,11 +110,15 @@ class Tokeniser:
             return ids
         raise UsageError(f"task {task.id}: data.transform gave another result than before")
 
-    def unused_parts(self, task: Task) -> list[str]:
-        """Notes on what the row holds for the model, and the model will not see."""
+    def doubts(self, task: Task) -> list[str]:
+        """Notes on where the model will see less, or more, than the row's author may expect."""
         roles = self.chat.ignored_roles.intersection(message["role"] for message in task.messages)
         notes = [f"with a {role} message that the chat template leaves out" for role in sorted(roles)]
-        columns = [name for name in self.unread_columns if not is_blank(lookup(task.row, name))]
+        if self.reads_conversations:
+            return notes
+        if task.messages[-1]["role"] == "assistant":
+            notes.append("whose prompt ends with an assistant's message, which the model will see")
+        columns = [name for name in _SFT_COLUMNS if not is_blank(lookup(task.row, name))]
         return notes + [f"with a column {name!r} that only sft reads" for name in columns]
 
     def whole(self, task: Task) -> list[int]:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from spmd_rl.console import warn
 
 File = TypeVar("File")
-_SPLITS = {
+SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
@@ -16,7 +16,7 @@ _WANTED = {"data.train_files": ("train",), "data.val_files": ("validation", "tes
 
 def split_of(name: str) -> str | None:
     """The first split that a name such as data/train-00000.parquet mentions."""
-    return next((_SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS), None)
+    return next((SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLITS), None)
 
 
 def choose_split(files: dict[str, File], pattern: str, key: str) -> list[File]:

@@ -13,7 +13,7 @@ from spmd_rl.compat.verl.rewards import needs_own_reward
 from spmd_rl.console import warn
 from spmd_rl.data.columns import lookup
 from spmd_rl.data.limits import RowError
-from spmd_rl.data.responses import stored_responses, stored_trajectories
+from spmd_rl.data.responses import stored_trajectories
 from spmd_rl.data.rows import TaskReader, Tokeniser, is_empty_truth
 from spmd_rl.data.splits import listed, split_of
 from spmd_rl.data.table import Table
@@ -142,7 +142,7 @@ class TableSource(TaskSource):
                 elif self.tokeniser:
                     texts.append(self.tokeniser.render(task))
                     tasks[row] = task
-                elif stored_responses(task, self.table[row]):
+                elif stored_trajectories(task, self.table[row]):
                     survey.keep(row, task)
                 else:
                     survey.notes["without responses"] += 1
@@ -159,7 +159,7 @@ class TableSource(TaskSource):
         if fitted and self._reader.lacks_template(task):
             survey.notes["in chat form, so without data.prompt_template"] += 1
         if fitted:
-            survey.notes.update(tokeniser.unused_parts(task))
+            survey.notes.update(tokeniser.doubts(task))
             survey.longest = max(survey.longest, len(fitted))
             survey.keep(row, task)
 
