@@ -18,7 +18,7 @@ def process_state():
     return {
         "children": set(psutil.Process().children(recursive=True)),
         "multiprocessing": set(multiprocessing.active_children()),
-        "threads": set(threading.enumerate()),
+        "threads": {t for t in threading.enumerate() if t.name != "tqdm_monitor"},  # tqdm keeps one for the process
         "handlers": {(number, signal.getsignal(number)) for number in signal.valid_signals()},
         "blocked signals": signal.pthread_sigmask(signal.SIG_BLOCK, []),
         "wake-up fd": {wakeup_fd},
