@@ -69,6 +69,9 @@ test-install: install ## Jobs from a built wheel and from a git URL, in new envi
 chaos: install ## 30 random kills, a 300-step run, and learning to use a tool
 	$(BIN)/pytest -m chaos $(ARGS)
 
+fuzz: install ## The fuzz tests of the grader and the other parsers, on 50 times as many inputs
+	SPMD_RL_FUZZ_SCALE=50 $(BIN)/pytest tests/test_fuzz.py tests/test_grader.py -k 'test_fuzz or test_any_response' $(ARGS)
+
 bench: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Speed and memory on a GPU
 	$(PYTHON) -m benchmarks.gpu $(or $(ARGS),short context tail partial generate)
 

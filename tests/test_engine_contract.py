@@ -155,6 +155,16 @@ def test_logits_that_are_not_finite_are_an_error(harness):
         harness.one(SamplingParams())
 
 
+def test_greedy_sampling_without_log_probs_notices_nan_too(harness):
+    greedy = replace(GREEDY, log_probs=False)
+    assert all(map(math.isnan, harness.one(greedy).tokens.log_probs))  # none were asked for
+    tensors = harness.weights(0)
+    tensors["model.norm.weight"] = torch.full_like(tensors["model.norm.weight"], torch.inf)  # a sync refuses NaN itself
+    harness.weight_sync.sync(tensors.items(), 1)
+    with pytest.raises(RunError, match="not finite"):
+        harness.one(greedy)
+
+
 def test_samples_follow_the_models_distribution(harness):
     completions = harness.many([Request(PROMPT, 1, SamplingParams(), seed) for seed in range(600)])
     seen = torch.bincount(torch.tensor([c.tokens.token_ids[0] for c in completions]), minlength=64) / 600

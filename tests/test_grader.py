@@ -9,6 +9,7 @@ import pytest
 from spmd_rl.reward.answers import final_answer, last_box, opens_thought, visible_text
 from spmd_rl.reward.choices import stated_choice
 from spmd_rl.reward.grader import compute_score, score_as_verl
+from tests.support.fuzz import SCALE
 from tests.support.jobs import read_jsonl, shared_data
 
 CASES = read_jsonl(Path(__file__).parent / "data" / "grading.jsonl")
@@ -153,7 +154,7 @@ def random_text(rng, most):
 
 def test_any_response_gives_an_answer_or_none():
     rng = random.Random(0)
-    texts = [random_text(rng, 30) for _ in range(2000)]
+    texts = [random_text(rng, 30) for _ in range(2000 * SCALE)]
     texts += [f"Answer: {fragment * 300}" for fragment in (*FRAGMENTS, "111 ", "1 or ", "\\boxed{1}")]
     for text in texts:
         for answer in (final_answer(text), last_box(text), stated_choice(visible_text(text))):
@@ -162,7 +163,7 @@ def test_any_response_gives_an_answer_or_none():
 
 def test_any_response_and_ground_truth_give_a_score():
     rng = random.Random(0)
-    for _ in range(150):
+    for _ in range(150 * SCALE):
         response = rng.choice(WRAPPERS).format(f"2{random_text(rng, 5)}")
         assert score(response, rng.choice(("2", "2 m", "")) + random_text(rng, 4)) in (0, 1)
 

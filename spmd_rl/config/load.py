@@ -22,8 +22,8 @@ from spmd_rl.errors import UsageError
 _SECTIONS = "|".join(definition.name for definition in fields(Config))
 # `${...}` refers to a key or the environment only in these forms. Elsewhere it is text, as in LaTeX.
 _REFERENCE = rf"(?:(?:{_SECTIONS})\.[\w.]+|oc\.env:[^{{}}]+)\}}"
-_LITERAL_BRACE = re.compile(rf"(\\*)\$\{{(?!{_REFERENCE})")
-_REFERRING_BRACE = re.compile(rf"(\\*)\$\{{(?={_REFERENCE})")
+_LITERAL_BRACE = re.compile(rf"(?<!\\)(\\*)\$\{{(?!{_REFERENCE})")
+_REFERRING_BRACE = re.compile(rf"(?<!\\)(\\*)\$\{{(?={_REFERENCE})")
 
 
 def load_config(arguments: Sequence[Argument], command: str = "train") -> Config:

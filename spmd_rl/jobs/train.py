@@ -22,7 +22,7 @@ from spmd_rl.rollout.episode import EpisodeFunction
 from spmd_rl.rollout.settings import sampling_settings, validation_settings
 from spmd_rl.rollout.weight_sync import WeightSync
 from spmd_rl.rollout.worker import RolloutWorker
-from spmd_rl.run.folder import RunFolder
+from spmd_rl.run.folder import RunFolder, resolved
 from spmd_rl.run.review import Reviewer, speed_metrics
 from spmd_rl.run.samples import write_step_samples
 from spmd_rl.run.validation import validate
@@ -97,12 +97,15 @@ class Trainer(TrainingJob):
     def sync_weights(self, version: int) -> None:
         self.weight_sync.sync(self.updater.policy.named_weights() if self.updater else None, version)
 
-    def validate(self, step: int) -> tuple[dict[str, float], float]:
+    def validate(self, step: int) -> tuple[dict[str, float], float | None]:
         assert self.val_tasks
+        self.collector.release_tools(version=step)
         n = self.val_settings.n
         group = partial(self.val_tasks.group, n=n)
         sweep = partial(self.worker.sweep, group, self.val_tasks.size, self.val_settings, self.config.data.batch_size)
-        return validate(sweep, n, self.config.trainer.validation_data_dir, self.policy.decode, self.ranks, step)
+        return validate(
+            sweep, n, resolved(self.config.trainer.validation_data_dir), self.policy.decode, self.ranks, step
+        )
 
     def describe_work(self) -> list[str]:
         config = self.config

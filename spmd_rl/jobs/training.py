@@ -22,6 +22,7 @@ from spmd_rl.run.claim import claim_folder
 from spmd_rl.run.folder import NEW_FOLDER, RunFolder, check_folders
 from spmd_rl.run.identity import run_identity
 from spmd_rl.run.loggers import Loggers, installed_loggers
+from spmd_rl.run.manifest import on_first_with_verify
 from spmd_rl.run.recorder import Recorder, Validation
 from spmd_rl.run.resume import Start, find_start, prepare_folder
 from spmd_rl.run.saver import CheckpointSaver
@@ -60,7 +61,7 @@ class TrainingJob(ABC):
     def step(self, step: int) -> dict[str, float]: ...
 
     @abstractmethod
-    def validate(self, step: int) -> tuple[dict[str, float], float]: ...
+    def validate(self, step: int) -> tuple[dict[str, float], float | None]: ...
 
     def open_tasks(self, reader: TaskReader, val_reader: TaskReader, tokeniser: Tokeniser) -> None:
         data = self.config.data
@@ -77,7 +78,9 @@ class TrainingJob(ABC):
         run = self.config, self.command, self.sources, self.tasks.fingerprint, self.total_steps
         self.identity = self.ranks.on_first(lambda: run_identity(*run))
         trainer = self.config.trainer
-        start = self.ranks.on_first(lambda: find_start(self.folder, trainer, self.identity, self.total_steps))
+        start = on_first_with_verify(
+            self.ranks, partial(find_start, self.folder, trainer, self.identity, self.total_steps)
+        )
         if start.checkpoint and start.checkpoint.state["identity"] != self.identity:
             start.checkpoint.check_fits(checkpoint_shapes(self.sources, self.config.model))
         return start
@@ -93,10 +96,12 @@ class TrainingJob(ABC):
                 say(f"this run has finished already; its model is in {self.folder.model}")
                 return self.folder
             say(self.describe(start))
-            self.ranks.on_first(lambda: prepare_folder(self.folder, start, self.identity, dump_config(self.config)))
-            self._load_trainer()
-            self.start(start.step)
-            self._recorder(start).fit(self.step, start.checkpoint)
+            with self.ranks.status.waiting():  # samples that are set aside may move to another file system
+                self.ranks.on_first(lambda: prepare_folder(self.folder, start, self.identity, dump_config(self.config)))
+            with self.folder.explaining_loss():
+                self._load_trainer()
+                self.start(start.step)
+                self._recorder(start).fit(self.step, start.checkpoint)
         return self.folder
 
     def _load_trainer(self) -> None:
@@ -113,7 +118,7 @@ class TrainingJob(ABC):
 
     def _recorder(self, start: Start) -> Recorder:
         trainer = self.config.trainer
-        saver = CheckpointSaver(self.folder.checkpoints, trainer.max_actor_ckpt_to_keep, self.ranks)
+        saver = CheckpointSaver(self.folder, trainer.max_actor_ckpt_to_keep, self.ranks)
         policy = self.sources.policy
         state = RunState(self.updater, self.position, self.tasks, policy, self.identity, self.topology, saver)
         if start.checkpoint:

@@ -96,6 +96,13 @@ class Collector:
             self._sample(work, lambda: arrived.add(0) == self._ranks.size)
             self._count_draws(work)
 
+    def release_tools(self, version: int) -> None:
+        """Lets paused episodes of several turns end, since they may hold all of the sandboxes that validation needs."""
+        if is_multi_turn(self.worker.config):
+            with self._ranks.status.phase("testing"):
+                self._pool.finish_open(version)
+                self._ranks.stop_if_asked()  # also waits for the other ranks, whose tools may share the sandboxes
+
     def open_groups(self) -> list[Group]:
         """This rank's groups that no step has trained on, for a checkpoint. Those of a stopped step are drawn again."""
         return [self._storable(group) for group in self._held() if group.draw < self.draws]

@@ -85,7 +85,7 @@ class Episode:
         end = min(self._max_length, start + (max_tokens or self._max_length))
         self._is_sampling = True
         try:
-            self.finish_reason = await self._sample_until(end, [stop] if isinstance(stop, str) else stop)
+            self.finish_reason = await self._sample_until(start, end, [stop] if isinstance(stop, str) else stop)
         finally:
             self._is_sampling = False
         turn = Turn(self.sequence.token_ids[start:], self.finish_reason, self.chat)
@@ -109,7 +109,7 @@ class Episode:
         self._need_open_turn()
         self._insert(self.chat.plain_text(text))
 
-    async def _sample_until(self, end: int, stop: Iterable[str]) -> str:
+    async def _sample_until(self, start: int, end: int, stop: Iterable[str]) -> str:
         params = self._settings.params
         if self.index == self._settings.greedy_index:
             params = replace(params, temperature=0)
@@ -119,10 +119,25 @@ class Episode:
         self._calls += 1
         while (left := end - len(self.sequence)) > 0:
             completion = await self._gate.generate(Request(list(self.sequence.token_ids), left, params, seed))
+            if (count := self._stop_across_pause(start, completion.tokens.token_ids, params.stop)) is not None:
+                self.sequence.extend(completion.tokens[:count])
+                return "stop"
             self.sequence.extend(completion.tokens)
             if completion.finish_reason != "abort":
                 return completion.finish_reason
         return "length"
+
+    def _stop_across_pause(self, start: int, new: list[int], stops: tuple[str, ...]) -> int | None:
+        """How many new tokens complete a stop string that began before a pause, which the engine cannot see."""
+        if not stops or len(self.sequence) == start:
+            return None
+        reach = max(len(stop.encode()) for stop in stops)  # a token is at least a byte
+        before = self.sequence.token_ids[max(start, len(self.sequence) - reach - 1) :]
+        for count in range(min(reach, len(new)) + 1):
+            text = self.chat.source.decode(before + new[:count])
+            if any(stop in text for stop in stops):
+                return count
+        return None
 
     def _need_open_turn(self) -> None:
         if self._is_turn_over:

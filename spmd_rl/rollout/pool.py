@@ -4,7 +4,7 @@ import asyncio
 import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -102,6 +102,16 @@ class RolloutPool:
                 yield finished
         if self.runner:
             self._loop.run(self.runner.gate.close())
+
+    def finish_open(self, version: int) -> None:
+        """Runs the groups in flight to their end, or until a stop. The next `stream` yields them."""
+        if not self.runner:
+            return
+        self._loop.run(self.runner.gate.open(version))
+        while wait(self._in_flight, _POLL_SECONDS).not_done and not self._status.stop_requested.is_set():
+            for future in filter(Future.done, self._in_flight):
+                future.result()
+        self._loop.run(self.runner.gate.close())
 
     def _take(self) -> Group | None:
         try:

@@ -11,17 +11,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from spmd_rl.console import warn
-from spmd_rl.errors import UsageError
+from spmd_rl.errors import RunError, UsageError
 from spmd_rl.run.folder import RunFolder
-from spmd_rl.storage import read_json
+from spmd_rl.run.manifest import DamagedCheckpoint, Verify, read_manifest, verify_alone
 
-FORMAT_VERSION = 2
-MANIFEST = "checkpoint.json"
 METADATA_FOLDER = "huggingface"
-
-
-class DamagedCheckpoint(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -32,24 +26,14 @@ class Checkpoint:
     state: dict[str, Any]
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
-        try:
-            manifest = read_json(folder / MANIFEST)
-        except ValueError:
-            raise DamagedCheckpoint(f"{MANIFEST} is cut short") from None
-        if manifest is None:
-            raise DamagedCheckpoint(f"{MANIFEST} is missing")
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise UsageError(f"{folder} has format {manifest['format_version']}, which needs a newer spmd_rl")
-        for name, size in manifest["files"].items():
-            if not (folder / name).exists():
-                raise DamagedCheckpoint(f"{name} is missing")
-            if (found := (folder / name).stat().st_size) != size:
-                raise DamagedCheckpoint(f"{name} has {found} bytes, not {size}")
+    def open(cls, folder: Path, verify: Verify = verify_alone) -> "Checkpoint":
+        """Raises DamagedCheckpoint, with the file's name, unless all files are as they were written."""
+        manifest = read_manifest(folder)
+        verify(folder, manifest.get("checksums", {}))
         return cls(folder, manifest["state"])
 
     @classmethod
-    def named_by_user(cls, path: str, key: str) -> "Checkpoint":
+    def named_by_user(cls, path: str, key: str, verify: Verify = verify_alone) -> "Checkpoint":
         """Opens a checkpoint's folder, or the newest checkpoint of a run folder."""
         folder = Path(path).expanduser()
         if not folder.is_dir():
@@ -61,17 +45,17 @@ class Checkpoint:
             raise UsageError(f"{key}: the run in {path} has saved no checkpoint (trainer.save_freq){model}")
         *older, newest = (each.resolve() for each in found or [folder])
         try:
-            return (cls.newest_whole([*older, newest])[0] if older else None) or cls.open(newest)
+            return (cls.newest_whole([*older, newest], verify)[0] if older else None) or cls.open(newest, verify)
         except DamagedCheckpoint as damage:
             raise UsageError(f"{key}: {newest} is no whole checkpoint: {damage}") from None
 
     @classmethod
-    def newest_whole(cls, folders: list[Path]) -> tuple["Checkpoint | None", list[Path]]:
+    def newest_whole(cls, folders: list[Path], verify: Verify) -> tuple["Checkpoint | None", list[Path]]:
         """The newest whole checkpoint, and the damaged ones that are newer."""
         damaged: list[Path] = []
         for folder in reversed(folders):
             try:
-                return cls.open(folder), damaged
+                return cls.open(folder, verify), damaged
             except DamagedCheckpoint as damage:
                 warn(f"{folder} is damaged ({damage}); falling back to the checkpoint before it")
                 damaged.append(folder)
@@ -96,12 +80,12 @@ class Checkpoint:
         """Fills the given tensors, however they are sharded. Without a group this process reads alone."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.load(tensors, checkpoint_id=self.folder, process_group=group, no_dist=group is None)
-
-
-def manifest_for(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
-    files = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-    return {"format_version": FORMAT_VERSION, "state": state, "files": files}
+            try:
+                dcp.load(tensors, checkpoint_id=self.folder, process_group=group, no_dist=group is None)
+            except dcp.CheckpointException as error:  # such as damage in format 1, which has no checksums
+                cause, _ = error.failures[min(error.failures)]
+                advice = "If it is damaged, move it away, and the checkpoint before it is used"
+                raise RunError(f"cannot load {self.folder}: {type(cause).__name__}: {cause}\n{advice}") from error
 
 
 def list_checkpoints(parent: Path) -> list[Path]:

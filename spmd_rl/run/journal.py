@@ -72,7 +72,7 @@ def _places(parts: list[Path], rows: int, progress: Progress) -> np.ndarray:
         offset = 0
         with part.open("rb") as file:
             for line in file:
-                if (row := _row_of(line)) is not None:
+                if (row := _row_of(line)) is not None and 0 <= row < rows:
                     places[row] = number, offset
                 offset += len(line)
                 progress()
@@ -82,6 +82,7 @@ def _places(parts: list[Path], rows: int, progress: Progress) -> np.ndarray:
 def _row_of(line: bytes) -> int | None:
     try:
         row, checksum, payload = line.split(b" ", 2)
-        return int(row) if zlib.crc32(payload.rstrip(b"\n"), int(row)) == int(checksum) else None
+        payload = payload.rstrip(b"\n")  # an empty one has the row as its checksum
+        return int(row) if payload and zlib.crc32(payload, int(row)) == int(checksum) else None
     except ValueError:
         return None

@@ -14,11 +14,16 @@ _FORMAT_1_ARRAYS = {"token_ids": "token_ids", "log_probs": "log_probs"}
 _FORMAT_1_ARRAYS |= {"mask": "loss_mask", "weight_versions": "weight_version"}
 
 
-def write_open_groups(checkpoint: Path, groups: list[Group]) -> None:
-    """Writes one rank's groups as plain dicts and lists. It is a pickle, since a task's columns may be of any type."""
-    if groups:
-        with atomic_file(checkpoint / _FOLDER / f"{groups[0].draw}.pkl") as file:
-            pickle.dump(list(map(_as_dict, groups)), file)
+def write_open_groups(checkpoint: Path, groups: list[Group]) -> list[Path]:
+    """Writes one rank's groups as plain dicts and lists, and returns the files.
+
+    It is a pickle, since a task's columns may be of any type.
+    """
+    if not groups:
+        return []
+    with atomic_file(path := checkpoint / _FOLDER / f"{groups[0].draw}.pkl") as file:
+        pickle.dump(list(map(_as_dict, groups)), file)
+    return [path]
 
 
 def read_open_groups(checkpoint: Path, share: slice, get_task: Callable[[int], Task], redraws: bool) -> list[Group]:

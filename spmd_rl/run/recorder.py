@@ -1,5 +1,6 @@
 """The loop around the training steps, and what happens between them: snapshots, validation, metrics, checkpoints."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from spmd_rl.config.schema import TrainerConfig
-from spmd_rl.console import say
+from spmd_rl.console import say, warn
 from spmd_rl.errors import NothingToLearn, Stopped
 from spmd_rl.run.checkpoint import Checkpoint
 from spmd_rl.run.export import NOTE
@@ -25,7 +26,7 @@ _DEFAULT_SAVE_SECONDS = 1800
 
 
 class Validation(NamedTuple):
-    run: Callable[[int], tuple[dict[str, float], float]]  # from a step to metrics, and a merit for `save_best`
+    run: Callable[[int], tuple[dict[str, float], float | None]]  # from a step to metrics, and any merit
     rows: str  # the fingerprint of the validation rows: merits on different rows cannot be compared
 
 
@@ -45,6 +46,7 @@ class Recorder:
         self._log = MetricsLog(self._folder.metrics)
         self.step = self._saved_step = 0
         self._saved_at = time.monotonic()
+        self._is_exported = False
 
     def fit(self, take_step: Callable[[int], dict[str, float]], start: Checkpoint | None) -> None:
         """Takes the steps that are left, then exports the model. After a stop it saves, and raises."""
@@ -64,18 +66,15 @@ class Recorder:
                 advice = "; run the same command to go on" if isinstance(reason, Stopped) else ""
                 say(f"stopped after step {self.step}{saved}{advice}")
                 raise
-            with status.phase("save_checkpoint"):
-                self.state.saver.wait()
-            self.state.export(self._folder.model, step=self.step)
+            self._export_once()
+            self._ranks.on_first(lambda: self._folder.validation_due.unlink(missing_ok=True))
             say(f"finished after step {self.step}; the model is in {self._folder.model}")
 
     def _begin(self) -> None:
         """Validates before training, or where a stop cut the last step's validation short."""
         rows = self._ranks.on_first(lambda: self._log.read()[-1:])
         if self._is_validation_due() and not any(name.startswith("val") for row in rows for name in row):
-            metrics = self._validate()
-            self._ranks.on_first(lambda: self._log.amend(self.step, metrics))
-            self.loggers.log(self.step, metrics)
+            self.loggers.log(self.step, self._validate_logged_step())
         self._ranks.status.take_timings()
 
     def _take_steps(self, take_step: Callable[[int], dict[str, float]]) -> None:
@@ -90,27 +89,66 @@ class Recorder:
                 show(step, headline(metrics, ranks.size))
 
     def _end_step(self, metrics: dict[str, float]) -> None:
+        self._folder.require_present()
         self.step += 1
         if _is_multiple(self.step, self.config.snapshot_freq):
             self.state.export(self._folder.snapshots / f"step_{self.step}", step=self.step)
+        if is_saved := self._is_save_due():
+            self._stage_checkpoint()
+        if self._is_validation_due() and (is_saved or self.step == self.total_steps):
+            self._save_then_validate(metrics)
+            return
         try:
             if self._is_validation_due():
                 metrics = metrics | self._validate()
-            if self._is_save_due():
-                self._stage_checkpoint()
         finally:  # the step is done, even if a stop ends its validation
-            metrics = self._ranks.status.take_timings() | metrics
-            if self._ranks.rank == 0:
-                self._log.append(self.step, metrics)
-                self.loggers.log(self.step, metrics)
-        self._ranks.barrier()
+            self.loggers.log(self.step, self._append(metrics))
+        self._write_checkpoint()
+
+    def _save_then_validate(self, metrics: dict[str, float]) -> None:
+        """Writes the step's line and weights first, so that nothing in its validation can lose them."""
+        metrics = self._append(metrics)
+        try:
+            self._write_checkpoint()
+            metrics |= self._validate_logged_step()
+        finally:
+            self.loggers.log(self.step, metrics)
+
+    def _append(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Writes the step's line, and returns it with its timings."""
+        metrics = self._ranks.status.take_timings() | metrics
+        if self._ranks.rank == 0:
+            self._log.append(self.step, metrics)
+        return metrics
+
+    def _validate_logged_step(self) -> dict[str, float]:
+        """Validates, and adds the result to the step's line. After the last step it exports the model first."""
+        if self.step >= self.total_steps:
+            self._ranks.on_first(self._folder.validation_due.touch)
+            self._export_once()
+        self._ranks.status.take_timings()
+        metrics = self._validate()
+        metrics |= self._ranks.status.take_timings() if self.step else {}
+        self._ranks.on_first(lambda: self._log.amend(self.step, metrics))
+        return metrics
+
+    def _export_once(self) -> None:
+        if self._is_exported:
+            return
+        with self._ranks.status.phase("save_checkpoint"):
+            self.state.saver.wait()
+        self._folder.require_present()
+        self.state.export(self._folder.model, step=self.step)
+        self._is_exported = True
+
+    def _write_checkpoint(self) -> None:
+        self._ranks.barrier()  # the manifest must list every rank's open groups
         self.state.saver.write_staged()
 
     def _save_now(self) -> None:
         if self.step > self._saved_step:
             self._stage_checkpoint()
-            self._ranks.barrier()  # the manifest must list every rank's open groups
-            self.state.saver.write_staged()
+            self._write_checkpoint()
         with self._ranks.status.phase("save_checkpoint"):
             self.state.saver.wait()
 
@@ -129,11 +167,16 @@ class Recorder:
         assert self.validation
         metrics, merit = self.validation.run(self.step)
         if self.config.save_best:
-            rows = self.validation.rows
-            best = self._ranks.on_first(lambda: read_json(self._folder.best / NOTE))
-            if not best or best["validation_rows"] != rows or merit > best["merit"]:
-                self.state.export(self._folder.best, step=self.step, merit=merit, validation_rows=rows)
+            self._keep_if_best(merit, self.validation.rows)
         return metrics
+
+    def _keep_if_best(self, merit: float | None, rows: str) -> None:
+        if merit is None or not math.isfinite(merit):
+            warn(f"trainer.save_best passes over step {self.step}, since its validation did not score every sample")
+            return
+        best = self._ranks.on_first(lambda: read_json(self._folder.best / NOTE))
+        if not best or best["validation_rows"] != rows or merit > best["merit"]:
+            self.state.export(self._folder.best, step=self.step, merit=merit, validation_rows=rows)
 
     def _stage_checkpoint(self) -> None:
         self.state.stage(self.step)

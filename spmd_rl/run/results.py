@@ -123,6 +123,8 @@ class Results:
 
     def _figures(self) -> dict[str, Any]:
         self._tally.reduce(self.ranks)
+        if self._tally.mean_score() is None:
+            raise RunError(f"the reward failed for every sample. One cause:\n{self._tally.first_failure}")
         figures: dict[str, Any] = {}
         for source, figure, summary in self._tally.figures():
             name = "test_score" if figure == "score" else figure

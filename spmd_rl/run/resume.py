@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import some_of
-from spmd_rl.run.checkpoint import FORMAT_VERSION, Checkpoint, list_checkpoints, step_of
+from spmd_rl.run.checkpoint import Checkpoint, list_checkpoints, step_of
 from spmd_rl.run.export import NOTE
-from spmd_rl.run.folder import NEW_FOLDER, RunFolder
+from spmd_rl.run.folder import NEW_FOLDER, RunFolder, sample_files
 from spmd_rl.run.identity import Identity, differences
+from spmd_rl.run.manifest import FORMAT_VERSION, Checksums, Verify
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.storage import atomic_file, read_json, write_json
 
@@ -25,6 +27,7 @@ _OWN_LEFTOVER = re.compile(r"\.(model|best|step_\d+)\.(tmp|old)")
 class Start:
     checkpoint: Checkpoint | None = None
     origin: str | None = None  # the checkpoint named by trainer.resume_from_path, as it was typed
+    is_own: bool = False  # whether the same command wrote the checkpoint
     is_finished: bool = False
     obsolete: list[Path] = field(default_factory=list)
 
@@ -36,9 +39,23 @@ class Start:
         return "finished" if self.is_finished else f"goes on after step {self.step}" if self.checkpoint else "new"
 
 
-def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, total_steps: int) -> Start:
+def find_start(
+    folder: RunFolder, trainer: TrainerConfig, identity: Identity, total_steps: int, verify: Verify
+) -> Start:
     """Where the run starts. It changes nothing on disk."""
-    record = read_json(folder.record) or {}
+    start = _choose_start(folder, trainer, identity, total_steps, verify)
+    if identity["command"] == "train" and not (start.is_own or start.is_finished):
+        moved = [path.resolve() for path in start.obsolete]
+        earlier = sample_files(trainer, after_step=start.step if start.checkpoint else -1)
+        start.obsolete[:0] = [path for path in earlier if not any(map(path.is_relative_to, moved))]
+    return start
+
+
+def _choose_start(
+    folder: RunFolder, trainer: TrainerConfig, identity: Identity, total_steps: int, verify: Verify
+) -> Start:
+    record = _read_object(folder.record)
+    origin = trainer.resume_from_path
     _refuse_foreign_files(folder, record)
     if not _has_progress(folder):
         if trainer.resume_mode == "auto" and not record and (folder.path / _VERL_MARK).exists():
@@ -46,24 +63,26 @@ def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, to
                 f"{folder.path} holds verl's checkpoints, which cannot be resumed here. {NEW_FOLDER}; "
                 "to go on from their weights, set model.path to what verl's model merger makes of them"
             )
-        start = _branch_from(origin, folder, identity, total_steps) if (origin := trainer.resume_from_path) else Start()
+        start = _branch_from(origin, folder, identity, total_steps, verify) if origin else Start()
         # Set aside a failed attempt's best model, and any config.yaml that the user wrote.
         start.obsolete = list(filter(Path.exists, [folder.best] if record else [folder.best, folder.config]))
         return start
     if trainer.resume_mode == "disable":
         return Start(obsolete=folder.contents())
-    if (origin := trainer.resume_from_path) and origin != record.get("origin"):
-        return _branch_from(origin, folder, identity, total_steps)
+    if origin and origin != record.get("origin"):
+        return _branch_from(origin, folder, identity, total_steps, verify)
     # From here on this is the same command again, so the folder's own checkpoints come before `origin`.
-    checkpoint, damaged = Checkpoint.newest_whole(list_checkpoints(folder.checkpoints))
-    start = Start(checkpoint, record.get("origin"), obsolete=damaged)
+    exported = _exported_step(folder.model)
+    is_done = exported >= total_steps and not folder.validation_due.exists()
+    checkpoint, damaged = Checkpoint.newest_whole(list_checkpoints(folder.checkpoints), _unread if is_done else verify)
+    start = Start(checkpoint, record.get("origin"), is_own=checkpoint is not None, obsolete=damaged)
     stored = record.get("identity") or (start.checkpoint.state["identity"] if start.checkpoint else identity)
     _check_unchanged(folder, differences(stored, identity), is_forced=trainer.resume_mode == "force")
-    exported = _exported_step(folder.model)
-    start.is_finished = exported >= total_steps
+    # A last validation that was cut short is made up for, if there is a checkpoint to make it from.
+    start.is_finished = is_done or exported >= total_steps > start.step
     if start.checkpoint is None and not start.is_finished:
         if origin:
-            start.checkpoint = Checkpoint.named_by_user(origin, "trainer.resume_from_path")
+            start.checkpoint = Checkpoint.named_by_user(origin, "trainer.resume_from_path", verify)
         elif exported or start.obsolete:
             raise UsageError(
                 f"{folder.path} holds a run, but no whole checkpoint to go on from. {NEW_FOLDER}; "
@@ -78,7 +97,7 @@ def find_start(folder: RunFolder, trainer: TrainerConfig, identity: Identity, to
 
 def prepare_folder(folder: RunFolder, start: Start, identity: Identity, config_text: str) -> None:
     if start.obsolete:
-        names = some_of([str(path.relative_to(folder.path)) for path in start.obsolete])
+        names = some_of([str(path).removeprefix(f"{folder.path}/") for path in start.obsolete])
         aside = folder.set_aside(start.obsolete)
         if folder.metrics.exists():  # its later steps are about to go
             shutil.copy(folder.metrics, aside)
@@ -95,7 +114,7 @@ def prepare_folder(folder: RunFolder, start: Start, identity: Identity, config_t
 def _refuse_foreign_files(folder: RunFolder, record: dict[str, Any]) -> None:
     """Refuses files that no run wrote, and that this run would replace."""
     foreign = [path for path in (folder.model, folder.best) if path.exists() and not (path / NOTE).exists()]
-    if record and "identity" not in record:
+    if record and not isinstance(record.get("identity"), dict):
         foreign.append(folder.record)
     if not record and not list_checkpoints(folder.checkpoints):
         foreign += [path for path in (folder.metrics, folder.samples, folder.snapshots) if path.exists()]
@@ -118,9 +137,9 @@ def _has_progress(folder: RunFolder) -> bool:
     return bool(any(steps) or list_checkpoints(folder.checkpoints) or folder.model.exists())
 
 
-def _branch_from(origin: str, folder: RunFolder, identity: Identity, total_steps: int) -> Start:
+def _branch_from(origin: str, folder: RunFolder, identity: Identity, total_steps: int, verify: Verify) -> Start:
     """The start from a checkpoint that the user named, which may have had other settings."""
-    checkpoint = Checkpoint.named_by_user(origin, "trainer.resume_from_path")
+    checkpoint = Checkpoint.named_by_user(origin, "trainer.resume_from_path", verify)
     if checkpoint.step >= total_steps:
         raise UsageError(
             f"trainer.resume_from_path: {origin} is of step {checkpoint.step}, and the run ends at step {total_steps}. "
@@ -139,7 +158,19 @@ def _branch_from(origin: str, folder: RunFolder, identity: Identity, total_steps
 
 
 def _exported_step(model: Path) -> int:
-    return (read_json(model / NOTE) or {}).get("step", 0)
+    return _read_object(model / NOTE).get("step", 0)
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in a file of the run, which is empty if the file is missing."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(content := read_json(path), dict | None):
+            return content or {}
+    raise UsageError(f"{path} is damaged, or was not written by a run: it holds no JSON object. {NEW_FOLDER}")
+
+
+def _unread(folder: Path, checksums: Checksums) -> None:
+    """Verifies nothing, for a checkpoint that will not be loaded."""
 
 
 def _check_unchanged(folder: RunFolder, changes: list[str], is_forced: bool) -> None:

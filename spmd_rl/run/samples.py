@@ -5,13 +5,13 @@ import json
 import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.run.folder import RunFolder
+from spmd_rl.run.folder import RunFolder, resolved
 from spmd_rl.storage import atomic_file, json_line
 from spmd_rl.types import Group, Rollout
 
@@ -24,23 +24,39 @@ _FIELD_NAMES = {"token_ids": "response_ids", "loss_mask": "response_mask", "weig
 def write_step_samples(config: TrainerConfig, rollout: Rollout, decode: Decode, ranks: Ranks) -> None:
     name = f"{rollout.version + 1}.jsonl"
     with ranks.status.phase("write_samples"):
-        first = [group for group in rollout.groups if group.draw in rollout.draws[:_GROUPS_IN_RUN_FOLDER]]
-        write_samples(RunFolder.of(config).samples / name, first, decode, ranks)
-        if config.rollout_data_dir:
-            write_samples(Path(config.rollout_data_dir).expanduser() / name, rollout.groups, decode, ranks)
+        own = RunFolder.of(config).samples
+        if (everything := resolved(config.rollout_data_dir)) != own.resolve():
+            first = [group for group in rollout.groups if group.draw in rollout.draws[:_GROUPS_IN_RUN_FOLDER]]
+            write_samples(own / name, first, decode, ranks)
+        if everything:
+            write_samples(everything / name, rollout.groups, decode, ranks)
 
 
 def write_samples(path: Path, groups: Iterable[Group], decode: Decode, ranks: Ranks) -> None:
-    """Writes a line for each trajectory, in the order of the draws, however many ranks there are."""
+    """Writes a line for each trajectory, in the order of the draws. An OSError is raised on all ranks together."""
     parts = path.with_name(f".{path.name}.parts")
-    parts.mkdir(parents=True, exist_ok=True)
     lines = [json_line(row) for group in sorted(groups, key=lambda g: g.draw) for row in _rows(group, decode)]
-    if lines:
-        (parts / str(ranks.rank)).write_bytes(b"".join(lines))
     written = [parts / str(rank) for rank, count in enumerate(ranks.gather(len(lines))) if count]
-    if ranks.rank == 0:
-        _merge(written, path)
-        shutil.rmtree(parts)
+    with _failing_together(ranks):
+        parts.mkdir(parents=True, exist_ok=True)
+        if lines:
+            (parts / str(ranks.rank)).write_bytes(b"".join(lines))
+    with _failing_together(ranks):
+        if ranks.rank == 0:
+            _merge(written, path)
+            shutil.rmtree(parts)
+
+
+@contextmanager
+def _failing_together(ranks: Ranks) -> Iterator[None]:
+    """Waits for all ranks to end the block, and raises on each if any had an OSError."""
+    own = None
+    try:
+        yield
+    except OSError as error:
+        own = error
+    if first := next(filter(None, ranks.gather(own)), None):
+        raise own or first
 
 
 def _rows(group: Group, decode: Decode) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import json
 import shutil
 import threading
 from pathlib import Path
@@ -16,7 +15,9 @@ from torch.utils._pytree import tree_map
 
 from spmd_rl.errors import RunError
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.run.checkpoint import MANIFEST, list_checkpoints, manifest_for
+from spmd_rl.run.checkpoint import list_checkpoints
+from spmd_rl.run.folder import RunFolder
+from spmd_rl.run.manifest import Checksums, checksum, write_manifest
 from spmd_rl.runtime.host_memory import zeros_on_host
 from spmd_rl.storage import publish, remove_folder
 
@@ -24,14 +25,17 @@ _LOW_SPACE_BYTES = 64 << 20
 
 
 class CheckpointSaver:
-    def __init__(self, parent: Path, keep: int | None, ranks: Ranks) -> None:
-        self._parent = parent
+    def __init__(self, folder: RunFolder, keep: int | None, ranks: Ranks) -> None:
+        self._folder = folder
+        self._parent = folder.checkpoints
         self._keep = keep
         self._ranks = ranks
         self._group = ranks.new_host_group()
+        self._chunks_read = ranks.counter()  # for checksums, by all ranks
         self._host_copy: dict[str, Any] | None = None  # kept, and pinned: later saves are one quick transfer
         self._writer: threading.Thread | None = None
         self._staged: tuple[dict[str, Any], dict[str, Any]] | None = None
+        self.own_files: list[Path] = []  # what this rank has added to the staged checkpoint, beside its tensors
 
     def stage(self, tensors: dict[str, Any], state: dict[str, Any]) -> Path:
         """Copies the tensors aside, once the checkpoint before is on disk. Returns the folder for its other files."""
@@ -51,10 +55,10 @@ class CheckpointSaver:
             self._staged = None
 
     def wait(self) -> None:
-        written = -1
+        done = -1
         while self._writer and self._writer.is_alive():
             self._writer.join(1)
-            if written != (written := self._bytes_written()):
+            if done != (done := self._bytes_written() + self._chunks_read.add(0)):
                 self._ranks.status.progress()
 
     def close(self) -> None:
@@ -71,16 +75,29 @@ class CheckpointSaver:
             # The tensors are on the host already; copying ahead would make this thread use the GPU.
             writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
             dcp.save(tensors, storage_writer=writer, process_group=self._group)
+            checksums = self._gather_checksums(draft)
             if self._ranks.rank == 0:
-                self._commit(draft, state)
+                self._commit(draft, state, checksums)
             dist.barrier(self._group)
         except (dcp.CheckpointException, OSError) as error:
-            self._ranks.status.fail(self._give_up(draft, error))
+            self._ranks.status.fail(self._folder.loss() or self._give_up(draft, error))
         except Exception as error:
             self._ranks.status.fail(error)
 
-    def _commit(self, draft: Path, state: dict[str, Any]) -> None:
-        (draft / MANIFEST).write_text(json.dumps(manifest_for(draft, state), indent=1))
+    def _gather_checksums(self, draft: Path) -> Checksums:
+        """Each rank reads the files that it wrote, which its node still has in memory. Rank 0 gets all checksums."""
+        files = [*draft.glob(f"__{self._ranks.rank}_*.distcp"), *self.own_files]
+        own = {str(path.relative_to(draft)): checksum(path, self._note_chunk) for path in files}
+        parts: list[Any] = [{}] * self._ranks.size
+        dist.gather_object(own, parts if self._ranks.rank == 0 else None, group=self._group)
+        return {name: value for part in parts for name, value in part.items()}
+
+    def _note_chunk(self) -> None:
+        self._chunks_read.add(1)
+
+    def _commit(self, draft: Path, state: dict[str, Any], checksums: Checksums) -> None:
+        self._folder.require_present()  # or the checkpoint may lack the files that were written first
+        write_manifest(draft, state, checksums, self._note_chunk)
         publish(draft, self._parent / f"step_{state['step']}")
         for old in list_checkpoints(self._parent)[: -self._keep] if self._keep else ():
             remove_folder(old)
@@ -88,7 +105,7 @@ class CheckpointSaver:
     def _give_up(self, draft: Path, error: BaseException) -> RunError:
         rank = self._ranks.rank
         cause = error
-        is_full = shutil.disk_usage(self._parent).free < _LOW_SPACE_BYTES
+        is_full = shutil.disk_usage(self._folder.path).free < _LOW_SPACE_BYTES
         if isinstance(error, dcp.CheckpointException):  # raised on all ranks
             rank, (cause, _) = min(error.failures.items())
             dist.barrier(self._group)  # all have looked at the disk before any frees it

@@ -52,7 +52,7 @@ class RunState:
         state = {"step": step, "draws": self.position.draws, **counters, "identity": self.identity}
         with ranks.status.phase("save_checkpoint"):
             draft = self.saver.stage(self.trained.tensor_state() if self.trained else {}, state)
-            write_open_groups(draft, self.position.open_groups())
+            self.saver.own_files = write_open_groups(draft, self.position.open_groups())
             if self.trained and ranks.rank == 0:
                 policy = self.trained.policy
                 save_metadata(draft / METADATA_FOLDER, self.source, policy.model, policy.dtype)

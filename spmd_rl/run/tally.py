@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from spmd_rl.console import warn
-from spmd_rl.errors import RunError
 from spmd_rl.metrics import Metrics, Summary
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.types import Score
@@ -26,13 +25,15 @@ class Tally:
             self._metrics.add((source, name), value)
 
     def reduce(self, ranks: Ranks) -> None:
-        """Makes this the tally of all ranks. Raises if no sample has a score."""
+        """Makes this the tally of all ranks."""
         self._metrics = self._metrics.reduce(ranks.gather)
-        failure = next(filter(None, ranks.gather(self.first_failure)), "")
-        if self.mean_score() is None:
-            raise RunError(f"the reward failed for every sample. One cause:\n{failure}")
-        if failure:
-            warn(f"some rewards failed; those samples count only in `failed`. One cause:\n{failure}")
+        self.first_failure = next(filter(None, ranks.gather(self.first_failure)), "")
+        if self.first_failure and self.mean_score() is not None:
+            warn(f"some rewards failed; those samples count only in `failed`. One cause:\n{self.first_failure}")
+
+    def is_whole(self) -> bool:
+        """Whether every sample has a score."""
+        return not any(summary.total for (_, name), summary in self._metrics.items() if name == "failed")
 
     def figures(self) -> Iterator[tuple[str, str, Summary]]:
         """Each source's figures, in the order in which they are shown."""

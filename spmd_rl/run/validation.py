@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from spmd_rl.console import say
+from spmd_rl.console import say, warn
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.run.samples import Decode, write_samples
 from spmd_rl.run.tally import Tally
@@ -11,9 +11,12 @@ from spmd_rl.types import Group
 
 
 def validate(
-    sweep: Callable[[int], Iterator[Group]], n: int, folder: str | None, decode: Decode, ranks: Ranks, step: int
-) -> tuple[dict[str, float], float]:
-    """The metrics, and the mean score over the rows of all sources. `sweep` samples this rank's share at a step."""
+    sweep: Callable[[int], Iterator[Group]], n: int, folder: Path | None, decode: Decode, ranks: Ranks, step: int
+) -> tuple[dict[str, float], float | None]:
+    """The metrics, and the mean score over the rows of all sources, which is None unless every sample has a score.
+
+    `sweep` samples this rank's share at a step. Failed rewards and unwritten samples only lead to a warning.
+    """
     tally = Tally()
     kept = []
     with ranks.status.phase("testing"):
@@ -23,15 +26,21 @@ def validate(
                 kept.append(group)
         ranks.stop_if_asked()
         if folder:
-            write_samples(Path(folder).expanduser() / f"{step}.jsonl", kept, decode, ranks)
+            try:
+                write_samples(folder / f"{step}.jsonl", kept, decode, ranks)
+            except OSError as error:
+                warn(f"the samples of the validation at step {step} could not be written: {error}")
         tally.reduce(ranks)
-    overall = tally.mean_score() or 0.0
-    metrics = {"val-aux/reward/mean": overall}
+    overall = tally.mean_score()
+    metrics = {} if overall is None else {"val-aux/reward/mean": overall}
     for source, figure, summary in tally.figures():
         name = f"reward/mean@{n}" if figure == "score" else figure
         metrics[f"val-{'core' if '@' in name else 'aux'}/{source}/{name}"] = summary.value
         if summary.standard_error is not None:
             metrics[f"val-aux/{source}/{name}/stderr"] = summary.standard_error
+    if overall is None:
+        warn(f"validation at step {step}: the reward failed for every sample. One cause:\n{tally.first_failure}")
+        return metrics, None
     shown = [f"{name.removeprefix('val-core/')} {value:.3f}" for name, value in metrics.items() if "val-core" in name]
     say(f"validation at step {step}: {', '.join(shown)}")
-    return metrics, overall
+    return metrics, overall if tally.is_whole() else None

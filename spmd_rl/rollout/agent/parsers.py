@@ -10,9 +10,10 @@ from spmd_rl.errors import UsageError
 from spmd_rl.usercode import load_function
 
 _KEY = "rollout.multi_turn.format"
+_MOST_CALLS = 1024  # each may cost a pass over the text
 _DECODER = json.JSONDecoder(strict=False)
-_XML_CALL = re.compile(r"<function=([^>\n]*)>(.*?)(</function>|\Z)", re.DOTALL)
-_XML_PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)\n?(?:</parameter>|(?=<parameter=)|\Z)", re.DOTALL)
+_XML_CALL = re.compile(r"<function=([^<>\n]*)>(.*?)(</function>|\Z)", re.DOTALL)
+_XML_PARAMETER = re.compile(r"<parameter=([^<>\n]*)>\n?(.*?)\n?(?:</parameter>|(?=<parameter=)|\Z)", re.DOTALL)
 
 
 class ToolCall(NamedTuple):
@@ -34,6 +35,8 @@ class Parser:
         calls = []
         try:
             for found in self._find(text.rpartition("</think>")[2], self._schemas):
+                if len(calls) == _MOST_CALLS:
+                    raise ValueError(f"the turn has more than {_MOST_CALLS} calls, and the rest were not read")
                 calls.append(_as_call(found))
         except ValueError as error:
             calls.append(_as_call(error))

@@ -20,7 +20,7 @@ from sglang.srt.utils import MultiprocessingSerializer
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.models.spec import ModelSpec
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, NOT_FINITE, Completion, Request
+from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, NOT_FINITE, Completion, Request, SamplingParams
 from spmd_rl.rollout.backends.sglang.arguments import LOADER, engine_environment
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
 from spmd_rl.rollout.backends.sglang.patches.sampler import FusedEngine
@@ -66,13 +66,14 @@ class SGLangEngine:
         output = await self._engine.async_generate(
             input_ids=request.prompt_ids,
             sampling_params=_sampling_params(request),
-            return_logprob=request.sampling.log_probs,
+            return_logprob=request.sampling.log_probs or _hides_nan(request.sampling),
         )
         token_ids = list(output["output_ids"])
         details = output["meta_info"]
         log_probs = [entry[0] for entry in details.get("output_token_logprobs") or ()]
         if math.isnan(sum(log_probs)) or details["finish_reason"].get("matched") == "NaN happened":
             raise RunError(NOT_FINITE)
+        log_probs = log_probs if request.sampling.log_probs else []
         return Completion.of(token_ids, _finish_reason(request, token_ids, details), version, log_probs=log_probs)
 
     async def prefill(self, prompt_ids: list[int]) -> None:
@@ -177,6 +178,11 @@ def _remove_leftovers(ports: Any) -> None:
     sockets = [Path(name.removeprefix("ipc://")) for name in names]
     for path in (*sockets, *Path("/dev/shm").glob(f"sglang_loads_{ports.instance_id}_*")):
         path.unlink(missing_ok=True)
+
+
+def _hides_nan(sampling: SamplingParams) -> bool:
+    """Whether SGLang may pick a token from NaN logits without complaint, so that only its log-prob tells."""
+    return sampling.temperature == 0 or sampling.top_k > 0 or sampling.top_p < 1
 
 
 def _sampling_params(request: Request) -> dict[str, Any]:
