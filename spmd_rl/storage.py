@@ -65,7 +65,7 @@ def json_line(row: dict[str, Any]) -> bytes:
 def whole_json_lines(path: Path) -> Iterator[dict[str, Any]]:
     """The file's rows, without any that a kill cut short. NaN and infinity become None."""
     for line in path.read_bytes().splitlines() if path.exists() else ():
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             if isinstance(row := json.loads(line, parse_constant=lambda _: None), dict):
                 yield row
 

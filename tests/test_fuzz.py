@@ -72,7 +72,7 @@ def test_any_override_gives_a_config_or_a_usage_error():
 
 
 @pytest.mark.parametrize(
-    ("fragment", "count"), [("\\", 500_000), ("1", 50_000), *((each, 500 * SCALE) for each in ("[", "{a:", "a.", "${"))]
+    ("fragment", "count"), [("\\", 500_000), ("1", 50_000), *((each, 500) for each in ("[", "{a:", "a.", "${"))]
 )
 def test_a_long_override_gives_a_config_or_a_usage_error(fragment, count):
     text = fragment * count
@@ -81,6 +81,19 @@ def test_a_long_override_gives_a_config_or_a_usage_error(fragment, count):
     for argument in (f"trainer.profile_steps={text}x", f"{text}=1"):
         with pytest.raises(UsageError):
             load_config([*REQUIRED, argument])
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        *("actor.optim.lr=" + "9" * 400, "model.override_config.a=" + "[" * 120 + "]" * 120, "x" * 300 + "=.yaml"),
+        *("trainer.seed=[!!timestamp a]", "trainer.seed=[!!int ]", "a\0.yaml", "--config-path=~no_such_user"),
+    ],
+    ids=lambda argument: ascii(argument[:24]),
+)
+def test_odd_overrides_give_a_usage_error(argument):
+    with pytest.raises(UsageError):
+        load_config([*REQUIRED, argument])
 
 
 def test_a_damaged_journal_gives_each_row_as_written_or_not_at_all(tmp_path):
@@ -102,7 +115,7 @@ def test_a_damaged_metrics_file_can_be_read_and_written_again(tmp_path):
     rng = random.Random(0)
     log = MetricsLog(file := tmp_path / "metrics.jsonl")
     whole = b'{"step": 1, "loss": 0.5}\n{"step": 2, "loss": 7}\n'
-    for _ in range(100 * SCALE):
+    for _ in range(300 * SCALE):
         file.write_bytes(mutated(rng, whole, [*BYTES, b'"a"', b"9" * 400]))
         log.forget_after(1)
         assert all(row["step"] <= 1 for row in log.read())

@@ -38,7 +38,7 @@ def read_settings(arguments: Sequence[Argument]) -> list[Setting]:
 
 def _names_a_file(argument: str) -> bool:
     if argument.endswith((".yaml", ".yml")):
-        return "=" not in argument or Path(argument).is_file()
+        return "=" not in argument or os.path.isfile(argument)  # noqa: PTH113 (Path's raises for a long name)
     return "=" not in argument and not re.fullmatch(r"~[\w.]+", argument)
 
 
@@ -59,7 +59,7 @@ def _read_flags(arguments: Sequence[Any]) -> tuple[list[Setting], list[Any]]:
         if flag in NAME_FLAGS:
             name = value
         else:
-            folders.append(Path(value).expanduser())
+            folders.append(Path(os.path.expanduser(value)))  # noqa: PTH111 (Path's raises for an unknown user)
     if folders and not name and not folders[0].is_dir():
         raise UsageError(f"--config-path: there is no folder {folders[0]}")
     trees = read_named(folders or [Path()], name or "ppo_trainer") if name or folders else []

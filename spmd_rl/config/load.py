@@ -95,8 +95,11 @@ def _assign(merged: Any, name: str, value: Any) -> None:
         raise UsageError(f"unknown key {name}. Did you mean {nearest_key(name)}?")
     if (entry := NAMED_REWARD.match(name)) and entry[1] not in merged.reward.functions:
         merged.reward.functions[entry[1]] = RewardFunctionConfig()
-    value = _escape(_coerce(name, value, type_of(name)))
-    OmegaConf.update(merged, name, value, merge=bool(value))
+    try:
+        value = _escape(_coerce(name, value, type_of(name)))
+        OmegaConf.update(merged, name, value, merge=bool(value))
+    except (OverflowError, RecursionError):
+        raise UsageError(f"{name}: the value is too large, or is nested too deeply") from None
 
 
 def _coerce(name: str, value: Any, kind: Any) -> Any:

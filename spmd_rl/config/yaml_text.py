@@ -67,7 +67,7 @@ def parse_yaml(text: str, source: str, as_text: bool = False) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " (YAML allows no tabs here: use spaces)" if "\\t" in str(error.problem) else ""
         raise UsageError(f"{source}, line {line}: {error.problem}{hint}") from error
-    except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         raise UsageError(f"{source} is not valid YAML: {error}") from None
 
 
@@ -76,6 +76,8 @@ def read_yaml(path: str) -> dict[str, Any]:
         raw = Path(os.path.expanduser(path)).read_bytes()  # noqa: PTH111 (Path's raises for an unknown user)
     except OSError as error:
         raise UsageError(f"cannot read the config file {path}: {error.strerror}. Set keys as key=value") from None
+    except ValueError as error:  # a character that no file name can hold
+        raise UsageError(f"cannot read the config file {path!r}: {error}") from None
     document = parse_yaml("".join(read_lines(io.BytesIO(raw), path)), path)
     if not isinstance(document, dict | None):
         raise UsageError(f"{path} must hold sections and keys, such as `model:` and under it `path: ...`")

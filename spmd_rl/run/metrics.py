@@ -38,5 +38,7 @@ class MetricsLog:
 
 def _line(row: dict[str, Any]) -> bytes:
     """JSON has no NaN or infinity, so they are written as null."""
-    finite = {name: value if value is not None and math.isfinite(value) else None for name, value in row.items()}
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in row.items()
+    }
     return json.dumps(finite).encode() + b"\n"
