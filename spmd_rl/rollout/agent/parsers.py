@@ -32,7 +32,7 @@ class Parser:
         self._schemas = schemas
 
     def __call__(self, text: str) -> list[ToolCall]:
-        calls = []
+        calls: list[ToolCall] = []
         try:
             for found in self._find(text.rpartition("</think>")[2], self._schemas):
                 if len(calls) == _MOST_CALLS:
