@@ -24,9 +24,11 @@ JSON = [*'{}[]",:\\ \n\0', "null", "true", "-1", "1e999", "NaN", "9" * 5000, "["
 BYTES = [*(fragment.encode() for fragment in JSON), b"\xff", b"\r", b"\n0 0 \n", b"\n-1 4294967295 \n", b"\n99 99 \n"]
 TAGS = ["<tool_call>", "</tool_call>", "<function=", "<function=f>", "</function>", "<parameter=", "<parameter=n>"]
 TAGS += ["</parameter>", "</think>", "<|python_tag|>", '{"name":', '{"name": "f", "parameters": {}};', '<tool_call>"']
+TAGS += ["<arg_key>", "<arg_key>n</arg_key>", "<arg_value>"]
 SCHEMAS = [{"function": {"name": "f", "parameters": {"properties": {"n": {"type": "integer"}}}}}]
 CALLS = {
     "hermes": '<tool_call>\n{"name": "f", "arguments": {"n": 3}}\n</tool_call>',
+    "glm": "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>3</arg_value>\n</tool_call>",
     "llama3_json": '{"name": "f", "parameters": {"n": 3}}',
     "qwen3_coder": "<tool_call>\n<function=f>\n<parameter=n>\n3\n</parameter>\n</function>\n</tool_call>",
 }

@@ -104,7 +104,13 @@ class Trainer(TrainingJob):
         group = partial(self.val_tasks.group, n=n)
         sweep = partial(self.worker.sweep, group, self.val_tasks.size, self.val_settings, self.config.data.batch_size)
         return validate(
-            sweep, n, resolved(self.config.trainer.validation_data_dir), self.policy.decode, self.ranks, step
+            sweep,
+            n,
+            resolved(self.config.trainer.validation_data_dir),
+            self.policy.decode,
+            self.ranks,
+            step,
+            self.val_tasks.table.file_label,
         )
 
     def describe_work(self) -> list[str]:
