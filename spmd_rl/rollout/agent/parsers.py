@@ -11,6 +11,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.usercode import load_function
 
 _KEY = "rollout.multi_turn.format"
+_MOST_CALLS = 1024  # each may cost a pass over the text
 _DECODER = json.JSONDecoder(strict=False)
 _XML_CALL = re.compile(r"<function=([^<>\n]*)>(.*?)(</function>|\Z)", re.DOTALL)
 _XML_PARAMETER = re.compile(r"<parameter=([^<>\n]*)>\n?(.*?)\n?(?:</parameter>|(?=<parameter=)|\Z)", re.DOTALL)
@@ -37,9 +38,11 @@ class Parser:
         self._schemas = schemas
 
     def __call__(self, text: str) -> list[ToolCall]:
-        calls = []
+        calls: list[ToolCall] = []
         try:
             for found in self._find(text.rpartition("</think>")[2], self._schemas):
+                if len(calls) == _MOST_CALLS:
+                    raise ValueError(f"the turn has more than {_MOST_CALLS} calls, and the rest were not read")
                 calls.append(_as_call(found))
         except ValueError as error:
             calls.append(_as_call(error))
