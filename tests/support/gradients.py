@@ -20,6 +20,7 @@ from tests.support.models import VOCAB_SIZE, plain_log_probs, plain_model
 
 MAX_RESPONSE = 90
 TEMPERATURE = 0.8
+_TOPOLOGIES = {}  # shared between rigs, since each process group has threads of its own
 # (prompt length, response lengths) per group
 SHAPES = ((9, (1, 2, 3)), (1, (5, 12)), (14, (40, 90, 7, 7)), (4, (6,)))
 
@@ -137,7 +138,9 @@ class Rig:
         self.workload = Workload.of_model(sources.policy.spec)
         self.dims = ParallelDims.of(config.rollout, config.actor, ranks.size)
         self.updater = None  # as on a rank that only samples
-        if trainers := Topology(ranks, self.dims).trainers:
+        if (key := (id(ranks), self.dims)) not in _TOPOLOGIES:
+            _TOPOLOGIES[key] = Topology(ranks, self.dims)
+        if trainers := _TOPOLOGIES[key].trainers:
             self.updater = build_updater(config, sources, trainers, self.estimator, total_steps=2)
             self.policy = self.updater.policy
 
