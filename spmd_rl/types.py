@@ -114,6 +114,7 @@ class Trajectory:
     sequences: list[Sequence] = field(default_factory=list)
     finish_reason: str | None = None  # None while the episode is open
     text: str = ""  # the response, which rewards read
+    starts_in_thought: bool = False  # the prompt of its last turn opened a thought
     score: Score = field(default_factory=Score)
     reward: float = 0.0  # the score with its penalties
     advantage: float = 0.0

@@ -63,7 +63,8 @@ def test_a_timeout_ends_what_the_function_started(tmp_path):
 def test_arguments_arrive_unchanged(truth):
     [score] = score_all("echo", ["a"], truth, extra={"index": 4}, bonus=2)
     messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
-    assert score.answer == repr(("source", truth, {"index": 4, "finish_reason": "stop", "messages": messages}))
+    extra_info = {"index": 4, "finish_reason": "stop", "messages": messages, "starts_in_thought": False}
+    assert score.answer == repr(("source", truth, extra_info))
     assert (score.value, score.metrics) == (3, {"ok": 1})
 
 

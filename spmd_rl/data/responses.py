@@ -30,10 +30,13 @@ def stored_responses(task: Task, stored: dict[str, Any]) -> list[str]:
 
 def stored_trajectories(task: Task, stored: dict[str, Any]) -> list[Trajectory]:
     """The responses with what else `generate` wrote about them, so that a reward sees what it would have seen then."""
-    trajectories = [Trajectory(text=text) for text in stored_responses(task, stored)]
+    in_thought = bool(task.extra_info.get("starts_in_thought"))
+    trajectories = [Trajectory(text=text, starts_in_thought=in_thought) for text in stored_responses(task, stored)]
     lists = {name: values for name, values in stored.items() if isinstance(values, list)}
     for trajectory, reason in zip(trajectories, lists.get("finish_reasons", ()), strict=False):
         trajectory.finish_reason = reason
+    for trajectory, in_thought in zip(trajectories, lists.get("starts_in_thought", ()), strict=False):
+        trajectory.starts_in_thought = bool(in_thought)
     for trajectory, transcript in zip(trajectories, lists.get("transcripts", ()), strict=False):
         trajectory.messages = transcript[len(task.messages) :]
     for trajectory, details in zip(trajectories, lists.get("turn_details", ()), strict=False):

@@ -28,6 +28,7 @@ from spmd_rl.run.output_file import OutputFile
 from spmd_rl.run.output_rows import added_columns
 from spmd_rl.run.results import Results
 from spmd_rl.runtime.event_loop import BackgroundLoop
+from spmd_rl.thoughts import opens_thought
 from spmd_rl.types import Group
 
 
@@ -70,6 +71,8 @@ class OfflineJob:
         rewards = start_rewards(config, topology, loop) if is_graded else None
         self._worker = RolloutWorker(config.rollout, topology, loop, self.episodes, rewards)
         columns = added_columns(data.output_fields, bool(source), is_multi_turn(config.rollout), is_graded)
+        if tokeniser and opens_thought(tokeniser.render(self._tasks[0])):
+            columns.append("starts_in_thought")  # a later `eval` has no chat template to ask
         self._results = Results(table, self._tasks.rows, columns, bool(source) and has_responses(table[0]), ranks)
         if output:
             self._results.schema_for(output)  # so that it is refused before any download

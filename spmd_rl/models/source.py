@@ -17,6 +17,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.models.fetch import model_folder, weight_files
 from spmd_rl.models.spec import ModelSpec
 from spmd_rl.storage import fingerprint, read_json
+from spmd_rl.thoughts import is_thought_mark
 
 _CONFIG_FILES = ("config.json", "generation_config.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -71,10 +72,18 @@ class ModelSource:
         lists = [ids if isinstance(ids, list) else [ids] for ids in (*named, self.tokenizer.eos_token_id)]
         return frozenset(token for ids in lists for token in ids if token is not None)
 
+    @cached_property
+    def _skippable_tokens(self) -> frozenset[int]:
+        """The special tokens, but for a thought's marks, by which a reward tells the reasoning from the answer."""
+        added = self.tokenizer.added_tokens_decoder
+        special = {*self.tokenizer.all_special_ids, *(number for number, token in added.items() if token.special)}
+        return frozenset(special - {number for number, token in added.items() if is_thought_mark(token.content)})
+
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         """The text of the ids. It leaves out those of a padded vocabulary, which have none."""
-        known = [token for token in token_ids if token < self._known_tokens]
-        return self.tokenizer.decode(known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+        skipped = self._skippable_tokens if skip_special_tokens else ()
+        known = [token for token in token_ids if token < self._known_tokens and token not in skipped]
+        return self.tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def max_length(self, wanted: int, max_model_len: int | None) -> int:
         """The most tokens in a sequence: those wanted, as far as rollout.max_model_len and the model allow."""

@@ -6,10 +6,9 @@ import re
 from typing import NamedTuple
 
 from spmd_rl.reward.notation import QUANTITY, TERM, UNIT, canonical, normalize
+from spmd_rl.thoughts import THOUGHT_END, THOUGHT_START
 
 _LAST_CHARACTERS = 20_000
-_THOUGHT_START = re.compile(r"<(?:seed:)?think(?:ing)?>|\[THINK\]")
-_THOUGHT_END = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]")
 _MARKER = re.compile(
     r"####|^(?-i:A):|<answer>|^[#* ]{0,8}(?:final )?answer\**$"
     r"|\b(?:answer|antwort|réponse|respuesta|resposta|risposta|ответ|jawaban|उत्तर|الإجابة|الجواب)"
@@ -45,15 +44,10 @@ class _Found(NamedTuple):
     parts: list[str]
 
 
-def opens_thought(prompt: str) -> bool:
-    """Whether a rendered prompt ends by opening a thought, so that the response starts inside it."""
-    return bool(re.search(rf"(?:{_THOUGHT_START.pattern})$", prompt.rstrip()[-20:]))
-
-
 def visible_text(response: str, starts_in_thought: bool = False) -> str:
     """What follows the last thought, in normal notation. A thought that never ends leaves nothing."""
-    *thoughts, text = _THOUGHT_END.split(response)
-    if _THOUGHT_START.search(text) or (starts_in_thought and not thoughts):
+    *thoughts, text = THOUGHT_END.split(response)
+    if THOUGHT_START.search(text) or (starts_in_thought and not thoughts):
         return ""
     text = normalize(re.sub(r"<\|\w+\|>|```\w*|`|\r", "", text[-_LAST_CHARACTERS:]))
     return _DISPLAY.sub(lambda match: match[0].replace("\n", " "), text)

@@ -58,7 +58,7 @@ class RewardModel:
                 values = await asyncio.to_thread(self._forward, [inputs for inputs, _ in batch])
                 for (_, future), value in zip(batch, values, strict=True):
                     future.set_result(value)
-        return as_score(result.result(), trajectory.text)
+        return as_score(result.result(), trajectory.text, trajectory.starts_in_thought)
 
     def _encode(self, task: Task, trajectory: Trajectory) -> dict[str, list[int]]:
         """The model's inputs. Without a chat template, the prompt and the response go in as a pair of texts."""

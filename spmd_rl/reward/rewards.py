@@ -52,15 +52,17 @@ class Rewards:
             self._model.load()
 
     async def score(self, task: Task, trajectory: Trajectory, from_episode: Any = None) -> Score:
+        in_thought = trajectory.starts_in_thought
+
         async def part(name: str) -> Score:
             if name == "episode" or (name == self._main and from_episode is not None):
-                return as_score(0 if from_episode is None else from_episode, trajectory.text)
+                return as_score(0 if from_episode is None else from_episode, trajectory.text, in_thought)
             scorer = self._model if self._model and name == "model" else self._scorers[name]
             return await scorer.score(task, trajectory)
 
         names = [name for name in self._weights if name != "group"]
         parts = [await part(names[0])] if len(names) == 1 else await asyncio.gather(*map(part, names))
-        total = Score(0.0, None if names else final_answer(trajectory.text))
+        total = Score(0.0, None if names else final_answer(trajectory.text, in_thought))
         for name, score in zip(names, parts, strict=True):
             total = self._add(total, name, score)
         return total

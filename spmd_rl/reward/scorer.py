@@ -155,5 +155,6 @@ class Scorer:
 
 
 def _extra_info(task: Task, trajectory: Trajectory) -> dict[str, Any]:
-    details = {"finish_reason": trajectory.finish_reason, "messages": trajectory.transcript(task)}
+    details: dict[str, Any] = {"finish_reason": trajectory.finish_reason, "messages": trajectory.transcript(task)}
+    details["starts_in_thought"] = trajectory.starts_in_thought
     return task.extra_info | details | trajectory.extra_info

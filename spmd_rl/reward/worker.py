@@ -92,19 +92,20 @@ def _load(spec: WorkerSpec) -> Callable[..., Any]:
 
 def _read(result: Any, arguments: dict[str, Any]) -> Score | list[Score]:
     if (responses := arguments.get("solution_strs")) is None:
-        return as_score(result, arguments["solution_str"])
+        return as_score(result, arguments["solution_str"], arguments["extra_info"].get("starts_in_thought", False))
     if isinstance(result, Mapping) or not isinstance(result, Collection) or len(result) != len(responses):
         return Score(failure="invalid", detail=f"returned {result!r:.200}, not a list of {len(responses)} scores")
-    return list(map(as_score, result, responses))
+    in_thought = [details.get("starts_in_thought", False) for details in arguments["extra_infos"]]
+    return list(map(as_score, result, responses, in_thought))
 
 
-def as_score(result: Any, response: str) -> Score:
+def as_score(result: Any, response: str, starts_in_thought: bool) -> Score:
     entries = result if isinstance(result, Mapping) else {"score": result}
     metrics = {str(name): number for name, value in entries.items() if (number := _finite(value)) is not None}
     if "score" not in metrics:
         return Score(failure="invalid", detail=f"returned {result!r:.200}, not a finite number or a dict with `score`")
     metrics.pop("pred", None)
-    answer = entries["pred"] if "pred" in entries else final_answer(response)
+    answer = entries["pred"] if "pred" in entries else final_answer(response, starts_in_thought)
     return Score(metrics.pop("score"), None if answer is None else str(answer), metrics)
 
 

@@ -11,7 +11,10 @@ from spmd_rl.models.chat import ChatFormat
 from spmd_rl.rollout.backends.protocol import Request, derive_seed
 from spmd_rl.rollout.gate import Gate
 from spmd_rl.rollout.settings import SamplingSettings
+from spmd_rl.thoughts import opens_thought
 from spmd_rl.types import Group, Message, Sequence
+
+_OPENING_TOKENS = 32  # of a turn's prompt: enough to hold a thought's mark
 
 
 @dataclass
@@ -82,6 +85,8 @@ class Episode:
         if not self._restored:
             self._need_room(1)
         self._restored = 0
+        opening = self.sequence.token_ids[max(0, self._turn_start - _OPENING_TOKENS) : self._turn_start]
+        self.trajectory.starts_in_thought = opens_thought(self.chat.source.decode(opening))
         end = min(self._max_length, start + (max_tokens or self._max_length))
         self._is_sampling = True
         try:

@@ -28,6 +28,7 @@ ADDED_COLUMNS = {
     "responses": Column(pa.string(), lambda group, each: each.text),
     "token_counts": Column(pa.int64(), Group.response_length),
     "finish_reasons": Column(pa.string(), lambda group, each: each.finish_reason),
+    "starts_in_thought": Column(pa.bool_(), lambda group, each: each.starts_in_thought),
     "token_ids": Column(pa.list_(pa.int64()), lambda group, each: group.response(each).token_ids),
     "log_probs": Column(_NUMBERS, lambda group, each: group.response(each).log_probs),
     "transcripts": Column(_MESSAGES, lambda group, each: each.transcript(group.task)),
