@@ -4,15 +4,15 @@ import importlib.util
 import inspect
 import pkgutil
 import sys
-import zlib
 from collections.abc import Callable, Sequence
-from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from spmd_rl.errors import UsageError
 from spmd_rl.in_memory import InMemory
+from spmd_rl.user_modules import Sources, is_frozen, name_of_file, read_sources
 
 _PACKAGE = "pkg://"
 _INSTEAD_OF_VERL = (
@@ -46,7 +46,7 @@ def describe_function(path: str | None, name: str) -> str:
 def load_module(path: str, key: str) -> ModuleType:
     """Imports a file, or the module that `pkg://name` names."""
     name = _module_name(path)
-    if name is None and not _as_file(path).is_file():
+    if name is None and not (_as_file(path).is_file() or is_frozen(name_of_file(_as_file(path)))):
         raise UsageError(f"{key}: no such file: {path}")
     try:
         return _import_file(_as_file(path)) if name is None else import_by_name(f"{name}:")
@@ -66,6 +66,13 @@ def source_file(path: str, key: str) -> Path:
     if not (spec and spec.origin and spec.has_location):
         raise UsageError(f"{key}: found no Python file for {path}")
     return Path(spec.origin)
+
+
+def sources_of(path: str) -> Sources:
+    """The text of a file or module, and of the user's modules that it imports."""
+    if name := _module_name(path):
+        return read_sources([name], [str(Path.cwd())])
+    return read_sources([name_of_file(_as_file(path))], [str(_as_file(path).parent)])
 
 
 def import_by_name(name: str) -> Any:
@@ -93,11 +100,7 @@ def _module_name(path: str) -> str | None:
 
 
 def _import_file(file: Path) -> ModuleType:
-    name = f"spmd_rl_user_{zlib.crc32(bytes(file)):08x}"
-    spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(file)))
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # so that it can import its neighbours
-    spec.loader.exec_module(module)
-    return module
+    sys.modules.pop(name_of_file(file), None)  # an earlier job of this process may have had another text
+    return importlib.import_module(name_of_file(file))

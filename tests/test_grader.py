@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from spmd_rl.reward.answers import final_answer, last_box, visible_text
-from spmd_rl.thoughts import opens_thought
 from spmd_rl.reward.choices import stated_choice
 from spmd_rl.reward.grader import compute_score, score_as_verl
+from spmd_rl.thoughts import opens_thought
 from tests.support.jobs import read_jsonl, shared_data
 
 CASES = read_jsonl(Path(__file__).parent / "data" / "grading.jsonl")

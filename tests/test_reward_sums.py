@@ -61,7 +61,7 @@ def test_train_sums_and_logs_each_reward(model, digits, here, tmp_path):
     ]
     own += ["reward.weights={model: 0.5, odd: -2, grader: 0}", f"trainer.rollout_data_dir={tmp_path}/all"]
     said = here("train", *small_run(model, digits, tmp_path), *own, "trainer.total_training_steps=1").err
-    assert "0 x the built-in grader + 0.5 x " in said and "reward odd: Traceback" in said
+    assert "0 x the built-in grader + 0.5 x " in said and "reward odd failed" in said
     samples = [sample for sample in read_jsonl(tmp_path / "all/1.jsonl") if sample["score"] is not None]
     rated = [plain_score(folder, sample["gts"], sample["output"]) for sample in samples]
     expected = [rating / 2 - checksum(0, sample["output"], 0, 0) for rating, sample in zip(rated, samples, strict=True)]

@@ -335,7 +335,7 @@ def test_decorated_functions_follow_verls_contract(tmp_path):
     (tmp_path / "tools.py").write_text(DECORATED)
     config = MultiTurnConfig(function_tool_path=str(tmp_path / "tools.py"))
     tools, episode = load_tools(config), SimpleNamespace(trajectory=Trajectory())
-    session = ToolSession(tools, episode, config, asyncio.Semaphore(2))
+    session = ToolSession(tools, episode, config, asyncio.Semaphore(2), print)
     replies = asyncio.run(session.answer([ToolCall(name, {}) for name in tools]))
     assert [(reply["name"], reply["content"]) for reply in replies] == [("seven", "7"), ("rewarded", "8")]
     assert session.rewards == [0.5] and episode.trajectory.metrics["tools/rewarded/m"] == 2

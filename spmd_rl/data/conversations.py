@@ -30,10 +30,14 @@ class ConversationReader(TaskReader):
 @dataclass
 class ConversationTokeniser(Tokeniser):
     limit_keys = "data.max_prompt_length or data.max_response_length"
+    is_whole = True
 
     def __post_init__(self) -> None:
         if not self.chat.source.tokenizer.chat_template:
             raise UsageError("sft needs a chat template: set model.custom_chat_template")
+
+    def _allowed_by_keys(self) -> int:
+        return self.config.max_prompt_length + self.config.max_response_length
 
     def group(self, draw: int, task: Task) -> Group:
         """The conversation as a trajectory of one sequence, without log-probs or a score."""

@@ -85,12 +85,14 @@ class Tokeniser:
     chat: ChatFormat
     config: DataConfig
     limit: int
+    max_model_len: int | None = None
     limit_keys = "data.max_prompt_length"
+    is_whole = False  # whether the tokens are a whole conversation, which needs no room for a response
 
     @classmethod
     def for_prompts(cls, chat: ChatFormat, config: DataConfig, max_model_len: int | None) -> "Tokeniser":
         """A tokeniser whose limit leaves room for one sampled token."""
-        return cls(chat, config, chat.source.max_length(config.max_prompt_length + 1, max_model_len) - 1)
+        return cls(chat, config, chat.source.max_length(config.max_prompt_length + 1, max_model_len) - 1, max_model_len)
 
     def token_ids(self, task: Task) -> list[int]:
         """The ids of a task that has been checked."""
@@ -130,11 +132,25 @@ class Tokeniser:
             return None
         if self.config.truncation == "error":
             raise RowError(
-                f"the prompt has {len(ids)} tokens, and the limit is {self.limit}. Raise {self.limit_keys}, "
+                f"the prompt has {len(ids)} tokens, and the limit is {self.limit}. {self._how_to_allow(len(ids))}, "
                 "or set data.filter_overlong_prompts=true or data.truncation"
             )
         head = {"left": 0, "right": self.limit, "middle": self.limit // 2}[self.config.truncation]
         return ids[:head] + ids[len(ids) - (self.limit - head) :]
+
+    def _allowed_by_keys(self) -> int:
+        """The limit that `limit_keys` set. The model's positions or rollout.max_model_len may set a lower one."""
+        return self.config.max_prompt_length
+
+    def _how_to_allow(self, tokens: int) -> str:
+        positions = self.chat.source.context_length
+        needed = tokens if self.is_whole else tokens + 1
+        if positions and needed > positions:
+            return f"The model has only {positions} positions: use another model"
+        keys = [self.limit_keys] if tokens > self._allowed_by_keys() else []
+        if self.limit < self._allowed_by_keys() or needed > (self.max_model_len or needed):
+            keys.append("rollout.max_model_len")
+        return f"Raise {' and '.join(keys)}"
 
 
 def is_empty_truth(truth: Any) -> bool:

@@ -8,12 +8,12 @@ import numpy as np
 
 from spmd_rl.config.derived import is_multi_turn
 from spmd_rl.config.schema import Config
-from spmd_rl.console import say
+from spmd_rl.console import say, warn
 from spmd_rl.data.responses import has_responses, needs_sampling
 from spmd_rl.data.rows import Tokeniser
 from spmd_rl.data.table import Table
 from spmd_rl.data.tasks import TableSource
-from spmd_rl.jobs.parts import scored_by, start_rewards, task_reader
+from spmd_rl.jobs.parts import reward_code, scored_by, start_rewards, task_reader
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
@@ -69,6 +69,8 @@ class OfflineJob:
         topology = Topology(ranks, dims)
         self._tasks = TableSource(table, task_reader(config, self.episodes, is_graded), tokeniser, ranks, seed=0)
         rewards = start_rewards(config, topology, loop) if is_graded else None
+        if rewards and source and config.rollout.n == 1 and config.reward.custom_group_function.path:
+            warn("reward.custom_group_function gets groups of one, with nothing to compare: raise rollout.n")
         self._worker = RolloutWorker(config.rollout, topology, loop, self.episodes, rewards)
         columns = added_columns(data.output_fields, bool(source), is_multi_turn(config.rollout), is_graded)
         if tokeniser and opens_thought(tokeniser.render(self._tasks[0])):
@@ -80,7 +82,8 @@ class OfflineJob:
         if source:
             with ranks.status.waiting():
                 source.fetch_weights()
-        self.identity = ranks.on_first(lambda: output_identity(config, source, table.fingerprint(), is_graded))
+        code = reward_code(rewards, ranks)
+        self.identity = ranks.on_first(lambda: output_identity(config, source, table.fingerprint(), is_graded, code))
 
     def run(self) -> dict[str, Any]:
         """Returns the figures of `eval`."""

@@ -11,10 +11,12 @@ from spmd_rl.engine.memory.budget import check_budget
 from spmd_rl.engine.models import ModelLoader
 from spmd_rl.engine.updater import Updater
 from spmd_rl.models.source import ModelSource, ModelSources
+from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology, Trainers
 from spmd_rl.reward.rewards import Rewards, describe_rewards
 from spmd_rl.rollout.agent.setup import EpisodeSetup
 from spmd_rl.runtime.event_loop import BackgroundLoop
+from spmd_rl.user_modules import fingerprint_sources
 
 
 def open_models(config: Config) -> ModelSources:
@@ -43,10 +45,16 @@ def start_rewards(config: Config, topology: Topology, loop: BackgroundLoop) -> R
         return None
     weights = reward_weights(config.reward, config.rollout)
     with topology.world.status.waiting():  # a reward model may be downloaded
-        rewards = Rewards(config.reward, weights, config.model.trust_remote_code, topology.world.device)
+        rewards = Rewards(config.reward, weights, config.model.trust_remote_code, topology.world)
     loop.closers.append(rewards.close)
     loop.run(rewards.start())
     return rewards
+
+
+def reward_code(rewards: Rewards | None, ranks: Ranks) -> dict[str, str]:
+    """A fingerprint of the code that each reward's workers run, from the first rank that has workers."""
+    own = {key: fingerprint_sources(sources) for key, sources in rewards.sources().items()} if rewards else {}
+    return next(filter(None, ranks.gather(own)), {})
 
 
 def scored_by(config: Config, data_source: str) -> str:

@@ -11,10 +11,11 @@ from spmd_rl.config.derived import batches_under_way, reward_weights
 from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
 from spmd_rl.data.rows import Tokeniser
-from spmd_rl.jobs.parts import scored_by, start_rewards, task_reader
+from spmd_rl.jobs.parts import reward_code, scored_by, start_rewards, task_reader
 from spmd_rl.jobs.training import TrainingJob
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.reward.rewards import Rewards
 from spmd_rl.rollout.agent.setup import EpisodeSetup
 from spmd_rl.rollout.backends.choice import choose_engine, tp_size
 from spmd_rl.rollout.collector import Collector
@@ -60,6 +61,9 @@ class Trainer(TrainingJob):
         read = partial(task_reader, config, self.episodes, is_graded=True)
         self.open_tasks(read(is_training=True), read(), self.tokeniser)
         rewards = start_rewards(config, self.topology, loop)
+        self.reward_code = reward_code(rewards, ranks)
+        if self.val_tasks and config.reward.custom_group_function.path and self.val_settings.n == 1 < self.settings.n:
+            self._validate_without_group_function(rewards)
         self.worker = RolloutWorker(rollout, self.topology, loop, self.episodes, rewards)
         self.reviewer = Reviewer(config.algorithm, config.data.train_batch_size, rollout.n, ranks)
         self._warn()
@@ -116,6 +120,15 @@ class Trainer(TrainingJob):
             f"each of {batch} prompts x {config.rollout.n} samples and {updates} update(s)",
             f"tokens: {self.settings.max_response_length} per response, {self.sources.max_length} with its prompt",
         ]
+
+    def _validate_without_group_function(self, rewards: Rewards | None) -> None:
+        notice = "reward.custom_group_function is left out of validation, where rollout.val_kwargs.n=1 gives no group"
+        if list(reward_weights(self.config.reward, self.config.rollout)) == ["group"]:
+            notice += ". There is no other reward, so validation is off. Raise that key, or set reward.weights.grader"
+            self.val_tasks = None
+        elif rewards:
+            rewards.skips_groups_of_one = True
+        warn(notice)
 
     def _warn(self) -> None:
         if self.config.rollout.n == 1 and self.estimator.of_group:

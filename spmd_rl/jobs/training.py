@@ -38,6 +38,7 @@ class TrainingJob(ABC):
     def __init__(self, config: Config, ranks: Ranks, dims: ParallelDims, dry_run: bool = False) -> None:
         self.config = config
         self.ranks = ranks
+        self.reward_code: dict[str, str] = {}
         self.folder = RunFolder.of(config.trainer)
         self.sources = open_models(config)
         if config.model.lora_rank:
@@ -75,7 +76,7 @@ class TrainingJob(ABC):
             for source in self.sources.each():
                 source.fetch_weights()
         run = self.config, self.command, self.sources, self.tasks.fingerprint, self.total_steps
-        self.identity = self.ranks.on_first(lambda: run_identity(*run))
+        self.identity = self.ranks.on_first(lambda: run_identity(*run, self.reward_code))
         trainer = self.config.trainer
         start = self.ranks.on_first(lambda: find_start(self.folder, trainer, self.identity, self.total_steps))
         if start.checkpoint and start.checkpoint.state["identity"] != self.identity:

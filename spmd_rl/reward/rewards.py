@@ -4,16 +4,17 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from spmd_rl.compat.verl.rewards import verl_rule
 from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.in_memory import InMemory
+from spmd_rl.parallel.causes import Causes
+from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.reward.answers import final_answer
 from spmd_rl.reward.model import RewardModel
 from spmd_rl.reward.scorer import Scorer
 from spmd_rl.reward.worker import as_score
 from spmd_rl.types import Group, Score, Task, Trajectory
+from spmd_rl.user_modules import Sources
 from spmd_rl.usercode import describe_function
 
 # The first of these in use is the main reward, which decides what is right. An episode's own reward replaces it.
@@ -22,11 +23,12 @@ _GRADERS = {"builtin": "compute_score", "verl": "score_as_verl"}
 
 
 class Rewards:
-    def __init__(
-        self, config: RewardConfig, weights: dict[str, float], trust_remote_code: bool, device: torch.device
-    ) -> None:
+    def __init__(self, config: RewardConfig, weights: dict[str, float], trust_remote_code: bool, ranks: Ranks) -> None:
         """`weights` names the rewards in use."""
         self._weights = weights
+        self._config = config
+        self._causes = Causes(ranks.store)
+        self.skips_groups_of_one = False  # for the group function
         from_python = [name for name, function in config.functions.items() if isinstance(function.path, InMemory)]
         self._main = next((name for name in (*_MAIN, *from_python) if name in weights), None)
         self._scorers = {
@@ -35,12 +37,17 @@ class Rewards:
             if name in self._weights
         }
         path = config.reward_model.model_path
-        self._model = RewardModel(path, trust_remote_code, device) if path else None
+        self._model = RewardModel(path, trust_remote_code, ranks.device) if path else None
 
     async def start(self) -> None:
         """Raises UsageError if a function cannot be loaded or called."""
         for scorer in self._scorers.values():
             await scorer.start()
+
+    def sources(self) -> dict[str, Sources]:
+        """The user's code that each function's workers run, by the key that names its file."""
+        functions = ((name, *_functions(self._config)[name]) for name in self._scorers)
+        return {f"{key}.path": self._scorers[name].sources for name, function, key in functions if function.path}
 
     def close(self) -> None:
         for scorer in self._scorers.values():
@@ -56,9 +63,10 @@ class Rewards:
 
         async def part(name: str) -> Score:
             if name == "episode" or (name == self._main and from_episode is not None):
-                return as_score(0 if from_episode is None else from_episode, trajectory.text, in_thought)
+                score = as_score(0 if from_episode is None else from_episode, trajectory.text, in_thought)
+                return self._reported("episode", score)
             scorer = self._model if self._model and name == "model" else self._scorers[name]
-            return await scorer.score(task, trajectory)
+            return self._reported(name, await scorer.score(task, trajectory))
 
         names = [name for name in self._weights if name != "group"]
         parts = [await part(names[0])] if len(names) == 1 else await asyncio.gather(*map(part, names))
@@ -69,17 +77,25 @@ class Rewards:
 
     async def score_group(self, group: Group) -> None:
         """Adds the group function's part. A group from a checkpoint may have it already."""
-        if "group" not in self._scorers:
+        if "group" not in self._scorers or (self.skips_groups_of_one and len(group.trajectories) == 1):
             return
         scored = (each for each in group.trajectories if each.score.value is not None)
         if trajectories := [each for each in scored if "group" not in each.score.metrics]:
             scores = await self._scorers["group"].score_group(group.task, trajectories)
             for trajectory, score in zip(trajectories, scores, strict=True):
-                trajectory.score = self._add(trajectory.score, "group", score)
+                trajectory.score = self._add(trajectory.score, "group", self._reported("group", score))
+
+    def _reported(self, name: str, part: Score) -> Score:
+        """The part, with its name in any failure. A cause that is new is shown."""
+        if not part.failure:
+            return part
+        headline = f"reward {name} failed; such samples are left out, and counted as reward/failed_{part.failure}"
+        self._causes.report(headline, part.detail)
+        return replace(part, detail=f"reward {name}: {part.detail}")
 
     def _add(self, total: Score, name: str, part: Score) -> Score:
         if total.value is None or part.value is None:
-            return total if total.value is None else replace(part, detail=f"reward {name}: {part.detail}")
+            return total if total.value is None else part
         if name == self._main:
             is_alone = self._weights == {name: 1}
             entries = {entry: value for entry, value in part.metrics.items() if entry not in self._weights}

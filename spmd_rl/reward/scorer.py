@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import os
 import signal
 import socket
 import subprocess
@@ -14,7 +13,9 @@ from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.reward.worker import WorkerSpec, frame, receive, timed_out
 from spmd_rl.runtime.environment import cores_per_rank
+from spmd_rl.runtime.signals import STOP_SIGNALS
 from spmd_rl.types import Score, Task, Trajectory
+from spmd_rl.user_modules import Sources
 
 _MOST_DEFAULT_WORKERS = 8
 _GRACE_SECONDS = 1  # lets an async call report its own timeout
@@ -30,6 +31,7 @@ class _Worker:
         self._pending: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
         self.is_async = False
+        self.sources: Sources | None = None  # the user's code, as the job's first worker read it
 
     async def start(self) -> None:
         async with self._starting:
@@ -57,31 +59,34 @@ class _Worker:
         self._process = None
         self._listener.cancel()
         self._writer.close()
-        _kill_group(process)
+        _end(process)
         for result in self._pending.values():
             if not result.done():
                 result.set_exception(ChildProcessError(f"the reward process died (exit status {process.returncode})"))
 
     async def _spawn(self) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, contextlib.ExitStack() as restore:
+            # The worker inherits this mask, so that no signal to the whole job ends it before it has its handlers.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             process = subprocess.Popen(
                 [sys.executable, "-m", "spmd_rl.reward.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,  # never written: its closing tells the worker that we are gone
+                stdin=subprocess.PIPE,  # its closing tells the worker's guard that we are gone
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
         reader, self._writer = await asyncio.open_connection(sock=ours)
-        self._writer.write(frame(sys.path) + frame(self._spec))
+        self._writer.write(frame((sys.path, self.sources)) + frame(self._spec))
         try:
             greeting = await receive(reader)
         except (EOFError, ConnectionError):
             greeting = UsageError(f"{self._spec.key}: the process died while importing it")
         if isinstance(greeting, UsageError):
-            _kill_group(process)
+            _end(process)
             raise greeting
         self._process = process
-        self.is_async = greeting
+        self.is_async, self.sources = greeting
         self._listener = asyncio.create_task(self._listen(reader))
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
@@ -93,10 +98,9 @@ class _Worker:
         self.kill()
 
 
-def _kill_group(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """Has the worker's guard kill it with all that it started, and waits for that."""
+    process.communicate(b"\n")
 
 
 class Scorer:
@@ -111,17 +115,21 @@ class Scorer:
         self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
         self._shared: _Worker | None = None
         self._shared_slots = asyncio.Semaphore(config.max_concurrency)
+        self.sources: Sources = {}
 
     async def start(self) -> None:
         """Raises UsageError if the function cannot be loaded or called."""
-        await self._workers[0].start()
-        if self._workers[0].is_async:
-            self._shared = self._workers[0]
+        first = self._workers[0]
+        await first.start()
+        self.sources = first.sources or {}
+        if first.is_async:
+            self._shared = first
             self._workers[0] = _Worker(self._spec)
-        else:
-            await asyncio.gather(*(worker.start() for worker in self._workers))
         for worker in self._workers:
+            worker.sources = self.sources
             self._idle.put_nowait(worker)
+        if not first.is_async:
+            await asyncio.gather(*(worker.start() for worker in self._workers))
 
     def close(self) -> None:
         for worker in filter(None, (*self._workers, self._shared)):
@@ -148,7 +156,7 @@ class Scorer:
             return await worker.call(arguments)
         except TimeoutError:
             return timed_out(self._spec.timeout)
-        except ChildProcessError as error:
+        except (ChildProcessError, UsageError) as error:  # the latter from an import that fails on a restart
             return Score(failure="error", detail=str(error))
         finally:
             self._idle.put_nowait(worker)

@@ -12,17 +12,22 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from spmd_rl.config.schema import RewardFunctionConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.in_memory import InMemory, keywords_taken
 from spmd_rl.reward.answers import final_answer
+from spmd_rl.runtime.children import fork_under_guard, give_children_default_signals
+from spmd_rl.runtime.signals import STOP_SIGNALS
 from spmd_rl.types import Score
+from spmd_rl.user_modules import Sources, freeze, read_sources
 from spmd_rl.usercode import load_function
 
 KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _GROUP_KEYWORDS = ("data_source", "solution_strs", "ground_truth", "extra_infos")
+_SOURCES_FILE = "SPMD_RL_REWARD_SOURCES"  # an environment variable
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class _Caller:
     """Calls the user's function. A call gives a score per response, or one failure for all."""
 
     def __init__(self, spec: WorkerSpec) -> None:
+        self._pid = os.getpid()
         self._timeout = spec.timeout
         self._extra = spec.function.reward_kwargs
         self._function = _load(spec)
@@ -61,13 +67,15 @@ class _Caller:
             result = self._invoke(arguments)
             return _read(asyncio.run(result) if inspect.iscoroutine(result) else result, arguments)
         except (Exception, SystemExit):
+            if os.getpid() != self._pid:  # a child that the function forked is ending
+                raise
             return Score(failure="error", detail=traceback.format_exc())
 
     async def call_async(self, arguments: dict[str, Any]) -> Score | list[Score]:
         try:
             async with asyncio.timeout(self._timeout) as limit:
                 return _read(await self._invoke(arguments), arguments)
-        except Exception:
+        except (Exception, SystemExit, asyncio.CancelledError):
             if limit.expired():
                 return timed_out(self._timeout)
             return Score(failure="error", detail=traceback.format_exc())
@@ -117,15 +125,6 @@ def _finite(value: Any) -> float | None:
     return None
 
 
-def _guard_process_group(channel: socket.socket) -> None:
-    """Forks a guard that kills this process and all it starts once the rank is gone, however it went."""
-    if os.fork() == 0:
-        channel.close()
-        os.read(0, 1)  # returns when the rank's end of the pipe closes
-        os.killpg(0, signal.SIGKILL)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-
 def _next_message(channel: socket.socket) -> Any:
     """The rank's next message. Raises EOFError once the rank has closed the channel."""
     size = int.from_bytes(channel.recv(8, socket.MSG_WAITALL))
@@ -150,21 +149,37 @@ async def _serve_concurrently(caller: _Caller, channel: socket.socket) -> None:
                 calls.create_task(answer(*await receive(reader)))
 
 
+def _load_from(sources: Sources | None, channel: socket.socket) -> tuple[_Caller, Sources]:
+    """Loads the function from the text that the job began with. The first worker has none, and reads the files."""
+    freeze(sources or {})
+    ours = set(sys.modules)
+    caller = _Caller(_next_message(channel))
+    if sources is None:
+        sources = read_sources(set(sys.modules) - ours)
+        freeze(sources)
+    copy = os.memfd_create("sources")
+    os.write(copy, pickle.dumps(sources))
+    os.environ[_SOURCES_FILE] = f"/proc/{os.getpid()}/fd/{copy}"
+    return caller, sources
+
+
 def main() -> None:
+    # A scheduler may signal every process of a job; only the rank decides when this one ends.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    fork_under_guard(int(sys.argv[1]))
+    give_children_default_signals()
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
-    _guard_process_group(channel)
-    # A scheduler may signal every process of a job; only the rank decides when this one ends.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    sys.path += [folder for folder in _next_message(channel) if folder not in sys.path]  # for a closure's modules
+    os.register_at_fork(after_in_child=channel.close)  # or a child would hide this process's death
+    folders, sources = _next_message(channel)
+    sys.path += [folder for folder in folders if folder not in sys.path]  # for a closure's modules
     try:
-        caller = _Caller(_next_message(channel))
+        caller, sources = _load_from(sources, channel)
     except UsageError as error:
         channel.sendall(frame(error))
         return
-    channel.sendall(frame(caller.is_async))
+    channel.sendall(frame((caller.is_async, sources)))
     with contextlib.suppress(ConnectionError, EOFError):
         if caller.is_async:
             asyncio.run(_serve_concurrently(caller, channel))
@@ -174,3 +189,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # in a child that `multiprocessing` spawned
+    with contextlib.suppress(KeyError, OSError):  # one that is spawned during the import finds none
+        freeze(pickle.loads(Path(os.environ[_SOURCES_FILE]).read_bytes()))

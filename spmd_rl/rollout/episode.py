@@ -10,6 +10,7 @@ from spmd_rl.errors import OutOfRoom
 from spmd_rl.models.chat import ChatFormat
 from spmd_rl.rollout.backends.protocol import Request, derive_seed
 from spmd_rl.rollout.gate import Gate
+from spmd_rl.rollout.read_only import read_only, refuse_edit
 from spmd_rl.rollout.settings import SamplingSettings
 from spmd_rl.thoughts import opens_thought
 from spmd_rl.types import Group, Message, Sequence
@@ -47,6 +48,7 @@ class Episode:
         self.sequence = self.trajectory.sequences[0]
         self.chat = chat
         self.finish_reason = "stop"
+        self.engine_error: Exception | None = None  # ends the job, even if the episode catches it
         self._gate = gate
         self._settings = settings
         self._max_length = len(group.prompt_ids) + settings.room(len(group.prompt_ids))
@@ -67,7 +69,15 @@ class Episode:
 
     @property
     def messages(self) -> list[Message]:
-        """The whole conversation so far."""
+        """The whole conversation so far. An edit raises, as it would not reach the tokens."""
+        return read_only(self.transcript())
+
+    @messages.setter
+    def messages(self, messages: list[Message]) -> None:
+        refuse_edit()
+
+    def transcript(self) -> list[Message]:
+        """A copy of the whole conversation so far."""
         open_turn = [self._open_turn()] if len(self.sequence) > self._turn_start else []
         return copy.deepcopy(self.task.messages + self._closed + open_turn)
 
@@ -91,6 +101,9 @@ class Episode:
         self._is_sampling = True
         try:
             self.finish_reason = await self._sample_until(end, [stop] if isinstance(stop, str) else stop)
+        except Exception as error:
+            self.engine_error = error
+            raise
         finally:
             self._is_sampling = False
         turn = Turn(self.sequence.token_ids[start:], self.finish_reason, self.chat)

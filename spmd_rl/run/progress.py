@@ -54,4 +54,5 @@ def headline(metrics: dict[str, float], ranks: int) -> str:
     teacher = f"  KL to teacher {metrics['distillation/kl']:.3f}" if "distillation/kl" in metrics else ""
     failed = sum(count for name, count in metrics.items() if name.startswith("reward/failed_"))
     failures = f" ({failed} failed)" if failed else ""
-    return f"reward {reward:.3f}{failures}{teacher}  length {metrics['response_length/mean']:.0f}  {speed}"
+    entropy = f"  entropy {metrics['rollout/entropy']:.3f}" if "rollout/entropy" in metrics else ""
+    return f"reward {reward:.3f}{failures}{teacher}{entropy}  length {metrics['response_length/mean']:.0f}  {speed}"

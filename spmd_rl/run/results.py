@@ -16,7 +16,7 @@ from spmd_rl.run.identity import Identity
 from spmd_rl.run.output_file import OTHER_OUTPUT, OutputFile
 from spmd_rl.run.output_rows import ADDED_COLUMNS, parquet_schema
 from spmd_rl.run.progress import progress
-from spmd_rl.run.tally import Tally
+from spmd_rl.run.tally import Tally, every_sample_failed
 from spmd_rl.types import Group, Score
 
 Sweep = Callable[[np.ndarray], Iterator[Group]]  # from the indices of the tasks to do, to this rank's finished groups
@@ -109,7 +109,7 @@ class Results:
             self._tally.add(group.task.data_source, scores)
             record |= {"source": group.task.data_source, "scores": list(map(asdict, scores))}
             if own_rows == _GIVE_UP_AFTER_FAILED_ROWS and self._tally.mean_score() is None:
-                raise RunError(f"the reward failed for every sample so far. One cause:\n{self._tally.first_failure}")
+                raise RunError(every_sample_failed(" so far", self._tally.first_failure))
         if output:
             output.journal.append(group.draw, record)
 

@@ -2,14 +2,16 @@
 
 import time
 from collections import Counter
+from itertools import compress
 
 import torch
 
 from spmd_rl.config.schema import AlgorithmConfig
 from spmd_rl.console import warn
 from spmd_rl.errors import NothingToLearn, RunError
-from spmd_rl.metrics import Metrics
+from spmd_rl.metrics import Metrics, Summary
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.run.tally import every_sample_failed
 from spmd_rl.types import Group, Rollout
 
 _FAILURES = ("timeout", "error", "invalid")
@@ -55,17 +57,15 @@ class Reviewer:
         outcomes = self._ranks.gather(own)
         details = {failure: detail for _, seen in outcomes for failure, detail in seen.items()}
         if None not in details:
-            raise RunError(f"the reward failed for every sample of the step. One cause:\n{details.popitem()[1]}")
-        for failure, detail in details.items():
-            if failure:
-                message = f"a reward failed; such samples are left out, and counted as reward/failed_{failure}"
-                self._warn_once(failure, f"{message}:\n{detail}")
+            raise RunError(every_sample_failed(" of the step", details.popitem()[1]))
         return {f"reward/failed_{kind}": sum(counts[kind] for counts, _ in outcomes) for kind in _FAILURES}
 
     def _summary(self, rollout: Rollout) -> dict[str, float]:
         own = Metrics()
         for group in rollout.groups:
             _observe(group, rollout.version, own)
+        for group in rollout.groups + rollout.dropped:
+            own["rollout/entropy"].merge(_surprise(group))
         for group in rollout.groups + rollout.dropped if self._filter.enable else ():
             own.add("filter/dropped", group.draw not in rollout.draws)
             for score in (each.score.value for each in group.trajectories if each.score.value is not None):
@@ -86,6 +86,13 @@ def speed_metrics(tokens: float, began: float, ranks: Ranks) -> dict[str, float]
         metrics["perf/max_memory_allocated_gb"] = max(ranks.gather(torch.cuda.max_memory_allocated())) / 2**30
         torch.cuda.reset_peak_memory_stats()
     return metrics
+
+
+def _surprise(group: Group) -> Summary:
+    """The negative log-probs of the sampled tokens, whose mean estimates the entropy of the policy that drew them."""
+    sequences = [sequence for trajectory in group.trajectories for sequence in trajectory.sequences]
+    count = sum(sum(sequence.loss_mask) for sequence in sequences)
+    return Summary(count, -sum(sum(compress(sequence.log_probs, sequence.loss_mask)) for sequence in sequences))
 
 
 def _observe(group: Group, version: int, metrics: Metrics) -> None:

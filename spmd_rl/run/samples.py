@@ -18,6 +18,7 @@ from spmd_rl.types import Group, Rollout
 Decode = Callable[[list[int]], str]
 _MOST_OPEN_FILES = 256
 _GROUPS_IN_RUN_FOLDER = 2
+_MOST_REPEATED_CHARACTERS = 10_000  # a larger ground truth is written only with its group's first sample
 _FIELD_NAMES = {"token_ids": "response_ids", "loss_mask": "response_mask", "weight_version": "weight_versions"}
 
 
@@ -45,7 +46,8 @@ def write_samples(path: Path, groups: Iterable[Group], decode: Decode, ranks: Ra
 
 def _rows(group: Group, decode: Decode) -> Iterator[dict[str, Any]]:
     prompt = decode(group.prompt_ids)
-    for trajectory in group.trajectories:
+    is_truth_large = len(str(group.task.ground_truth)) > _MOST_REPEATED_CHARACTERS
+    for index, trajectory in enumerate(group.trajectories):
         response = group.response(trajectory)
         row = {
             "uid": group.draw,
@@ -53,7 +55,7 @@ def _rows(group: Group, decode: Decode) -> Iterator[dict[str, Any]]:
             "data_source": group.task.data_source,
             "input": prompt,
             "output": trajectory.text,
-            "gts": group.task.ground_truth,
+            "gts": None if index and is_truth_large else group.task.ground_truth,
             "score": trajectory.score.value,
             "extracted_answer": trajectory.score.answer,
             "reward_failure": trajectory.score.failure,

@@ -30,9 +30,9 @@ class Tally:
         self._metrics = self._metrics.reduce(ranks.gather)
         failure = next(filter(None, ranks.gather(self.first_failure)), "")
         if self.mean_score() is None:
-            raise RunError(f"the reward failed for every sample. One cause:\n{failure}")
+            raise RunError(every_sample_failed("", failure))
         if failure:
-            warn(f"some rewards failed; those samples count only in `failed`. One cause:\n{failure}")
+            warn("some samples failed, and count only in `failed`")
 
     def figures(self) -> Iterator[tuple[str, str, Summary]]:
         """Each source's figures, in the order in which they are shown."""
@@ -43,6 +43,12 @@ class Tally:
         """The mean over the rows of all sources, or None if no sample has a score."""
         scores = [summary for (_, name), summary in self._metrics.items() if name == "score"]
         return sum(each.total for each in scores) / sum(each.count for each in scores) if scores else None
+
+
+def every_sample_failed(scope: str, detail: str) -> str:
+    """The message that ends a job, with the `detail` of one of its failed scores."""
+    part = "reward" if detail.startswith("reward") else "episode"
+    return f"the {part} failed for every sample{scope}. One cause:\n{detail}"
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:

@@ -1,22 +1,26 @@
 """An episode of several turns: the built-in loop of tools and interactions, or a user's function."""
 
 import asyncio
+import copy
 import inspect
 import os
 import re
 import traceback
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import Any
 
 from spmd_rl.config.schema import RolloutConfig
 from spmd_rl.console import say_here
 from spmd_rl.errors import EnvironmentFailure, OutOfRoom, RunError, UsageError
+from spmd_rl.parallel.causes import Causes
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.rollout.agent.parsers import Parser
 from spmd_rl.rollout.agent.plugins import load_interactions, load_tools
 from spmd_rl.rollout.agent.tools import ToolSession, present
 from spmd_rl.rollout.episode import Episode, EpisodeFunction, Turn
+from spmd_rl.runtime.children import give_children_default_signals
 from spmd_rl.types import Message
 from spmd_rl.usercode import describe_function, load_function
 
@@ -25,6 +29,8 @@ class Dialogue:
     def __init__(self, config: RolloutConfig, ranks: Ranks) -> None:
         self._config = config.multi_turn
         self._ranks = ranks
+        self._causes = Causes(ranks.store)
+        self._has_run = False
         self._tools = load_tools(config.multi_turn)
         self.interactions = load_interactions(config.multi_turn)
         self.tool_schemas = [tool.schema for tool in self._tools.values() if tool.schema]
@@ -35,18 +41,24 @@ class Dialogue:
 
     async def __call__(self, episode: Episode) -> Any:
         """Runs the episode. An exception in the user's code becomes an EnvironmentFailure."""
+        if not self._has_run:
+            self._has_run = True
+            # Only now: the engine's processes had to start with this thread's signals blocked.
+            give_children_default_signals()
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())  # older threads keep the old mask
         try:
             return await self._function(episode)
         except OutOfRoom:
             return None
-        except RunError:
+        except (RunError, EnvironmentFailure):
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():  # the job is ending
+            if episode.engine_error or ((task := asyncio.current_task()) and task.cancelling()):  # the job is ending
                 raise
-            self._warn_once("episode", f"an episode failed:\n{traceback.format_exc()}")
-            raise EnvironmentFailure(traceback.format_exc()) from error
+            raise self._failure("an episode") from error
         finally:
+            if episode.engine_error:
+                raise episode.engine_error
             self._wrap_up(episode)
 
     def close(self) -> None:
@@ -54,11 +66,11 @@ class Dialogue:
             plugin.call.close()
 
     async def _built_in(self, episode: Episode) -> None:
-        tools = ToolSession(self._tools, episode, self._config, self._slots)
+        tools = ToolSession(self._tools, episode, self._config, self._slots, self._causes.report)
         scores = list[float]()
         episode.trajectory.extra_info |= {"tool_rewards": tools.rewards, "turn_scores": scores}
         async with AsyncExitStack() as ending:
-            ending.push_async_callback(tools.release, lambda message: self._warn_once("release", message))
+            ending.push_async_callback(tools.release)
             partner = await self._start_interaction(episode, ending)
             for replies_so_far in range(episode.room):
                 turn = await episode.generate()
@@ -66,10 +78,16 @@ class Dialogue:
                     return
                 if self._tools and (calls := self._parse(turn.text)):
                     episode.add_messages(*await tools.answer(calls))
-                elif partner and (reply := await partner(episode.messages, scores)):
+                elif partner and (reply := await partner(episode.transcript(), scores)):
                     episode.add_messages(reply)
                 else:
                     return
+
+    def _failure(self, part: str) -> EnvironmentFailure:
+        """Reports the exception that is being handled, and returns the one that leaves the sample out."""
+        detail = traceback.format_exc()
+        self._causes.report(f"{part} failed; such samples are left out, and counted as reward/failed_error", detail)
+        return EnvironmentFailure(f"{part}: {detail}")
 
     def _warn_once(self, topic: str, message: str) -> None:
         """Warns from whichever rank meets the topic first."""
@@ -83,17 +101,24 @@ class Dialogue:
 
     async def _start_interaction(self, episode: Episode, ending: AsyncExitStack) -> Any:
         """Returns a function from the conversation to the user's next message, or None."""
-        arguments = present(episode.extra_info.get("interaction_kwargs"))
         if not self.interactions:
             return None
-        plugin = self.interactions[arguments.get("name") or next(iter(self.interactions))]
-        user = plugin.target
+        arguments = copy.deepcopy(present(episode.task.extra_info.get("interaction_kwargs")))
+        name = arguments.get("name") or next(iter(self.interactions))
+        user = self.interactions[name].target
+
+        async def call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return await self.interactions[name].call(method, *args, **kwargs)
+            except Exception as error:
+                raise self._failure(f"the interaction {name}") from error
+
         instance_id = uuid.uuid4().hex
-        ending.push_async_callback(lambda: plugin.call(user.finalize_interaction, instance_id))
-        instance_id = await plugin.call(user.start_interaction, instance_id, **arguments) or instance_id
+        ending.push_async_callback(lambda: call(user.finalize_interaction, instance_id))
+        instance_id = await call(user.start_interaction, instance_id, **arguments) or instance_id
 
         async def respond(messages: list[Message], scores: list[float]) -> Message | None:
-            stop, text, score, _ = await plugin.call(user.generate_response, instance_id, messages, **arguments)
+            stop, text, score, _ = await call(user.generate_response, instance_id, messages, **arguments)
             scores += [] if score is None else [float(score)]
             return None if stop else {"role": "user", "content": text}
 
@@ -101,7 +126,7 @@ class Dialogue:
 
     def _wrap_up(self, episode: Episode) -> None:
         trajectory = episode.trajectory
-        messages = episode.messages
+        messages = episode.transcript()
         trajectory.messages = messages[len(episode.task.messages) :]
         roles = "".join("a" if message["role"] == "assistant" else "u" for message in trajectory.messages)
         # As verl counts: the prompt, each of the assistant's turns, and each run of replies.

@@ -1,9 +1,12 @@
 """One episode's use of tools. Whatever goes wrong with a call becomes its reply, and is counted."""
 
 import asyncio
+import copy
 import inspect
 import json
+import traceback
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from spmd_rl.compat.verl.tools import ToolResponse
@@ -13,13 +16,20 @@ from spmd_rl.rollout.agent.plugins import Plugin
 from spmd_rl.rollout.episode import Episode
 from spmd_rl.types import Message
 
-COUNTS = ("calls", "malformed", "unknown", "errors", "timeouts")
+COUNTS = ("calls", "malformed", "unknown", "errors", "timeouts", "truncated")
 
 
 class ToolSession:
     def __init__(
-        self, tools: dict[str, Plugin], episode: Episode, config: MultiTurnConfig, slots: asyncio.Semaphore
+        self,
+        tools: dict[str, Plugin],
+        episode: Episode,
+        config: MultiTurnConfig,
+        slots: asyncio.Semaphore,
+        report: Callable[[str, str], None],
     ) -> None:
+        """`report` takes a failure's headline and traceback."""
+        self._report = report
         self._tools = tools
         self._episode = episode
         self._config = config
@@ -37,15 +47,15 @@ class ToolSession:
         self.rewards += [reward for _, reward in results if reward is not None]
         return [self._reply(call, text) for call, (text, _) in zip(calls, results, strict=True)]
 
-    async def release(self, report: Callable[[str], None]) -> None:
+    async def release(self) -> None:
         async def release_one(name: str, creation: asyncio.Task[Any]) -> None:
             await asyncio.wait([creation])
             if not creation.exception():
                 try:
                     await self._tools[name].call(self._tools[name].target.release, creation.result())
-                except Exception as error:
+                except Exception:
                     self._counts["tools/errors"] += 1
-                    report(f"releasing {name} failed: {error!r}")
+                    self._report(f"releasing the tool {name} failed (tools/errors)", traceback.format_exc())
 
         await asyncio.gather(*(release_one(*entry) for entry in self._instances.items()))
 
@@ -59,17 +69,21 @@ class ToolSession:
             async with self._slots:
                 return await self._execute(call, self._tools[call.name])
         except TimeoutError:
+            self._report(
+                f"the tool {call.name} timed out; the model is told so (tools/timeouts)", traceback.format_exc()
+            )
             return self._failure("timeouts", f"{call.name} did not answer in time")
         except Exception as error:
+            self._report(f"the tool {call.name} failed; the model is told so (tools/errors)", traceback.format_exc())
             return self._failure("errors", f"{call.name} failed: {type(error).__name__}: {error}")
 
     async def _execute(self, call: ToolCall, tool: Plugin) -> tuple[str, float | None]:
         is_function = inspect.isfunction(inspect.unwrap(tool.target))
         response, reward, metrics = await (_call_function if is_function else self._call_instance)(call, tool)
         for name, value in (metrics or {}).items():
-            if isinstance(value, int | float):
+            if isinstance(value, Real):
                 key = f"tools/{call.name}/{name}"
-                self._counts[key] = self._counts.get(key, 0) + value
+                self._counts[key] = self._counts.get(key, 0) + float(value)
         return _as_text(response), None if reward is None else float(reward)
 
     async def _call_instance(self, call: ToolCall, tool: Plugin) -> tuple[Any, ...]:
@@ -89,12 +103,16 @@ class ToolSession:
         return created[0] if isinstance(created, tuple) else created
 
     def _row_arguments(self, tool: str, kind: str) -> dict[str, Any]:
-        return present(present(present(self._episode.extra_info.get("tools_kwargs")).get(tool)).get(kind))
+        """A copy of these arguments alone: the rest of `extra_info` may be large."""
+        tools = present(self._episode.task.extra_info.get("tools_kwargs"))
+        return copy.deepcopy(present(present(tools.get(tool)).get(kind)))
 
     def _reply(self, call: ToolCall, text: str) -> Message:
         """A tool's message. Some templates print its name, so that is never one that the model made up."""
         name = call.name if call.name in self._tools else "unknown"
         content = text.encode(errors="replace").decode()  # a tokenizer refuses half of a character
+        if len(content) > self._config.max_tool_response_length:
+            self._counts["tools/truncated"] += 1
         return {"role": "tool", "name": name, "content": _shortened(content, self._config.max_tool_response_length)}
 
     def _failure(self, kind: str, cause: str) -> tuple[str, None]:

@@ -94,5 +94,6 @@ async def _on_own_thread(call: Callable[[], Any]) -> Any:
 
 
 def _fail(outcome: Future[Any], error: BaseException) -> None:
-    is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
-    outcome.set_exception(error if is_ordinary else RuntimeError(repr(error)))  # the others would end the caller's loop
+    if not isinstance(error, Exception) or isinstance(error, StopIteration):  # these would end the caller's loop
+        error = RuntimeError(repr(error)).with_traceback(error.__traceback__)
+    outcome.set_exception(error)

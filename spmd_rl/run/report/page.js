@@ -7,7 +7,8 @@ const CHARTS = [
   ["Loss", /^(train|val)\/loss$/],
   ["Validation", /^val-core\/(.*)\/reward\/mean@\d+$/],
   ["Response length", /^response_length\/mean$/],
-  ["Entropy", /^actor\/entropy$/],
+  // A run without the estimate over all sampled tokens has only the trainer's.
+  ["Entropy", runs.every((run) => run.metrics["rollout/entropy"]) ? /^rollout\/entropy$/ : /^actor\/entropy$/],
   ["KL", /^(?:actor|distillation)\/(kl_loss|reward_kl_penalty|kl|ppo_kl)$/],
   ["Log-prob gap", /^rollout\/logprob_gap$/],
   ["Rank balance: busiest over mean", /^perf\/rank_imbalance$/],
