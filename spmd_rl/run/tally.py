@@ -34,7 +34,7 @@ class Tally:
         self._by_file = self._by_file.reduce(ranks.gather)
         self.first_failure = next(filter(None, ranks.gather(self.first_failure)), "")
         if self.first_failure and self.mean_score() is not None:
-            warn(f"some rewards failed; those samples count only in `failed`. One cause:\n{self.first_failure}")
+            warn("some samples failed, and count only in `failed`")
 
     def is_whole(self) -> bool:
         """Whether every sample has a score."""
@@ -50,6 +50,12 @@ class Tally:
         """The mean over the rows of all sources, or None if no sample has a score."""
         scores = [summary for (_, name), summary in self._metrics.items() if name == "score"]
         return sum(each.total for each in scores) / sum(each.count for each in scores) if scores else None
+
+
+def every_sample_failed(scope: str, detail: str) -> str:
+    """The message that ends a job, with the `detail` of one of its failed scores."""
+    part = "reward" if detail.startswith("reward") else "episode"
+    return f"the {part} failed for every sample{scope}. One cause:\n{detail}"
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 from spmd_rl.console import say, warn
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.run.samples import Decode, write_samples
-from spmd_rl.run.tally import Tally
+from spmd_rl.run.tally import Tally, every_sample_failed
 from spmd_rl.types import Group
 
 
@@ -47,7 +47,7 @@ def validate(
         if summary.standard_error is not None:
             metrics[f"val-aux/{source}/{name}/stderr"] = summary.standard_error
     if overall is None:
-        warn(f"validation at step {step}: the reward failed for every sample. One cause:\n{tally.first_failure}")
+        warn(f"validation at step {step}: " + every_sample_failed("", tally.first_failure))
         return metrics, None
     shown = [f"{name.removeprefix('val-core/')} {value:.3f}" for name, value in metrics.items() if "val-core" in name]
     say(f"validation at step {step}: {', '.join(shown)}")
