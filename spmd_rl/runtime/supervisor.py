@@ -73,8 +73,8 @@ class Supervisor:
             self._start(watcher)
             try:
                 result = job()
-            except Stopped as stop:
-                self._own_error = stop
+            except Stopped:
+                self._own_error = Stopped()  # without the traceback, whose frames would keep the models
             # A caller must hear of a stop that came too late for this job, or it would start the next one.
             if not self._exit:
                 self._ranks.barrier()
