@@ -57,10 +57,15 @@ class RolloutWorker:
         if self.judge:
             self.judge.load_model()
         torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free now
+        source = self.episodes.chat.source
+
+        async def start_and_register() -> None:
+            """Notes the closer on the loop's thread, since Ctrl-C may end this one's wait."""
+            self.engine = await start_engine(name, self.config, source, tp_group, limits, seed, from_disk)
+            self.loop.closers.append(self.engine.close)
+
         with self._ranks.status.phase("start_engine"):
-            source = self.episodes.chat.source
-            self.engine = self.loop.run(start_engine(name, self.config, source, tp_group, limits, seed, from_disk))
-        self.loop.closers.append(self.engine.close)
+            self.loop.run(start_and_register())
 
     def new_pool(self, settings: SamplingSettings | None) -> RolloutPool:
         """Without settings the pool only scores."""

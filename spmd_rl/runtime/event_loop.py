@@ -42,10 +42,14 @@ class BackgroundLoop:
 
     def close(self) -> None:
         self.cancel_tasks()
-        while self.closers:
-            self._loop.call_soon_threadsafe(self.closers.pop())
-        self._loop.call_soon_threadsafe(self._loop.call_soon, self._loop.stop)  # after what the closers schedule
+        self._loop.call_soon_threadsafe(self._stop)
         self._thread.join(_CLOSING_SECONDS)
+
+    def _stop(self) -> None:
+        """Runs on the loop, so it also finds the closer of an engine that was still starting when the job ended."""
+        while self.closers:
+            self._loop.call_soon(self.closers.pop())
+        self._loop.call_soon(self._loop.call_soon, self._loop.stop)  # after what the closers schedule
 
     def _serve(self, device: torch.device) -> None:
         # Processes started from this thread inherit the mask. So the engine outlives a signal
