@@ -14,6 +14,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from spmd_rl.console import warn
 from spmd_rl.parallel.ranks import NO_TIMEOUT, Ranks
 from spmd_rl.runtime.environment import ranks_on_node
+from spmd_rl.runtime.host_memory import mesh_on_host
 from spmd_rl.runtime.status import Status
 
 _JOIN_SECONDS = 1800
@@ -42,6 +43,7 @@ def join(status: Status, collective_timeout: float = 3600) -> Iterator[Ranks]:
         while ranks.all_groups:
             dist.destroy_process_group(ranks.all_groups.pop())
         _clear_sharding_prop_cache()  # DTensor's, which would give a later job the meshes of this one
+        mesh_on_host.cache_clear()
 
 
 def ranks_per_gpu() -> int:

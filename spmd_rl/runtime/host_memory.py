@@ -17,12 +17,12 @@ def zeros_on_host(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return _zeros_like(tensor)
     local = _zeros_like(tensor.to_local())
-    mesh = _on_host(tensor.device_mesh, *tensor.device_mesh.get_all_groups())
+    mesh = mesh_on_host(tensor.device_mesh, *tensor.device_mesh.get_all_groups())
     return DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
 
 
 @lru_cache(maxsize=4)
-def _on_host(mesh: DeviceMesh, *groups: ProcessGroup) -> DeviceMesh:
+def mesh_on_host(mesh: DeviceMesh, *groups: ProcessGroup) -> DeviceMesh:
     """The same mesh for host tensors. It only says which rank has which part: nothing is sent over it."""
     if mesh.ndim == 1:
         return DeviceMesh.from_group(groups[0], "cpu")
