@@ -2,7 +2,7 @@
 
 import json
 import re
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,9 @@ from spmd_rl.models.turns import written_call
 from spmd_rl.rollout.agent.parsers import PROBE_ARGUMENTS, Parser, choose_format
 from tests.support.chat_models import make_chat_model
 
-FOLDER = Path(metadata.distribution("trl").locate_file("trl/chat_templates"))
+if not (TRL := find_spec("trl")):
+    pytest.skip("the environments of the other suites lack trl", allow_module_level=True)
+FOLDER = Path(TRL.origin).with_name("chat_templates")
 # The others are TRL's edits of these, for its own masks.
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 STOPS = [
