@@ -20,6 +20,6 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"spmd_rl.{_HOMES[name]}"), name)
-    if name in ("balance", "padding"):
+    if name in ("balance", "padding", "sandbox"):
         return import_module(f"spmd_rl.{name}")
     raise AttributeError(f"module 'spmd_rl' has no attribute {name!r}")

@@ -13,7 +13,8 @@ def is_multi_turn(rollout: RolloutConfig) -> bool:
 def has_partner(rollout: RolloutConfig) -> bool:
     """Whether a tool or an interaction can reply to the model."""
     turns = rollout.multi_turn
-    return bool(turns.tool_config_path or turns.function_tool_path or turns.interaction_config_path)
+    tools = turns.tool_config_path or turns.function_tool_path or turns.builtin_tools or turns.mcp_config_path
+    return bool(tools or turns.interaction_config_path)
 
 
 def engine_sleeps(rollout: RolloutConfig) -> bool:

@@ -111,6 +111,10 @@ class MultiTurnConfig:
     enable: bool = key(False, "Let tools or an interaction answer the model.")
     tool_config_path: str | None = option(None, "A YAML file with tool classes and their schemas.")
     function_tool_path: str | None = option(None, "A Python file whose public functions are tools.")
+    builtin_tools: list[str] = key(
+        [], "Tools of ours: `python` runs code in [the sandbox](sandbox.md).", choices=("python",)
+    )
+    mcp_config_path: str | None = option(None, "An `mcpServers` JSON file; [their tools](environments.md) are offered.")
     interaction_config_path: str | None = option(None, "A YAML file with interaction classes.")
     format: str = key("hermes", "How [calls](agents.md#tools) are written. The default gives way to the template's.")
     max_assistant_turns: int | None = key(None, "Most turns by the model.", least=1)
@@ -128,6 +132,7 @@ class MultiTurnConfig:
 class EpisodeConfig:
     path: str | None = option(None, "A Python file with an async function that replaces the episode.")
     name: str = key("run_episode", "That function's name.")
+    timeout: float | None = option(None, "Seconds that an episode may take, not counting pauses.", above=0)
 
 
 @dataclass
@@ -311,10 +316,19 @@ class OverlongConfig:
 
 
 @dataclass
+class CodeConfig:
+    timeout: float = key(6.0, "Seconds that a program may take on one test.", above=0)
+    memory_mb: int = key(1024, "Its memory.", least=32)
+
+
+@dataclass
 class RewardConfig:
     grader: str = key(
-        "builtin", "`verl` grades verl's maths sets [by its rules](verl.md#rewards).", choices=("builtin", "verl")
+        "builtin",
+        "`verl` grades verl's maths sets [by its rules](verl.md#rewards); `code` [runs tests](sandbox.md).",
+        choices=("builtin", "verl", "code"),
     )
+    code: CodeConfig = section(CodeConfig)
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
     custom_group_function: RewardFunctionConfig = section(RewardFunctionConfig, name="score_group")
     reward_model: RewardModelConfig = section(RewardModelConfig)
