@@ -18,11 +18,13 @@ TRAINING_TASKS = "content of data.train_files"
 _IMPORTS = "modules imported by "
 _ROW_KEYS = ("data.prompt_", "data.answer_key", "data.transform", "data.output_fields")
 _SAMPLING_KEYS = ("model.", "rollout.", "trainer.seed", "data.max_", "data.apply_", "data.filter_", "data.truncation")
+_MCP_FILE = "rollout.multi_turn.mcp_config_path"  # may hold secrets, so only its hash is stored; it names no modules
 _USER_FILES = (
     *("data.transform.path", "reward.custom_reward_function.path", "rollout.custom_episode.path"),
     *("reward.custom_group_function.path", "actor.custom_loss.path"),
     *("algorithm.custom_advantage.path", "algorithm.custom_filter.path"),
     *(f"rollout.multi_turn.{kind}_path" for kind in ("tool_config", "function_tool", "interaction_config")),
+    _MCP_FILE,
 )
 
 
@@ -64,7 +66,7 @@ def _identity(
     if "reward.functions" in settings:
         paths |= {f"reward.functions.{name}.path": each.path for name, each in config.reward.functions.items()}
     for key, path in paths.items():
-        if path and not isinstance(path, InMemory):
+        if path and key != _MCP_FILE and not isinstance(path, InMemory):
             settings[f"{_IMPORTS}{key}"] = reward_code.get(key) or _code(path, key)
     return json.loads(json.dumps(settings | dict(contents)))
 

@@ -1,4 +1,4 @@
-"""Loads users' tools and interactions: classes by verl's contract, and plain functions."""
+"""Loads tools and interactions: classes by verl's contract, plain functions, our own tools and MCP servers'."""
 
 import inspect
 import json
@@ -13,7 +13,7 @@ from spmd_rl.compat.verl.tools import FunctionTool, OpenAIFunctionToolSchema
 from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.config.yaml_text import read_yaml
 from spmd_rl.errors import UsageError
-from spmd_rl.rollout.agent.user_calls import UserCalls
+from spmd_rl.rollout.agent.user_calls import DirectCalls, UserCalls
 from spmd_rl.usercode import describe_failure, import_by_name, load_module
 
 _KEY = "rollout.multi_turn"
@@ -24,7 +24,7 @@ class Plugin:
     """A tool or an interaction. `target` is an instance of the user's class, or a function."""
 
     target: Any
-    call: UserCalls
+    call: UserCalls | DirectCalls
     schema: dict[str, Any] | None = None
 
 
@@ -33,10 +33,16 @@ def load_tools(config: MultiTurnConfig) -> dict[str, Plugin]:
     if config.function_tool_path:
         found += [(function, _schema_of(function)) for function in _public_functions(config.function_tool_path)]
     tools: dict[str, Plugin] = {}
-    for target, schema in found:
+
+    def add(target: Any, schema: dict[str, Any], is_ours: bool = False) -> None:
         if (name := schema["function"]["name"]) in tools:
             raise UsageError(f"{_KEY}: two tools are named {name!r}")
-        tools[name] = Plugin(target, UserCalls(name, target, config.tool_timeout), schema)
+        tools[name] = Plugin(target, DirectCalls() if is_ours else UserCalls(name, target, config.tool_timeout), schema)
+
+    for target, schema in found:
+        add(target, schema)
+    for target, schema in _mcp_tools(config, taken=list(tools)):
+        add(target, schema, is_ours=True)
     return tools
 
 
@@ -50,6 +56,17 @@ def load_interactions(config: MultiTurnConfig) -> dict[str, Plugin]:
         target = _instantiate(entry, key, ("start_interaction", "generate_response", "finalize_interaction"))
         interactions[name] = Plugin(target, UserCalls(name, target, config.tool_timeout))
     return interactions
+
+
+def _mcp_tools(config: MultiTurnConfig, taken: list[str]) -> list[tuple[Any, dict[str, Any]]]:
+    if not config.mcp_config_path:
+        return []
+    try:
+        from spmd_rl.rollout.agent.mcp_servers import load_mcp_tools
+    except ImportError as error:
+        advice = "Install it from the project's folder with `pip install '.[mcp]'`"
+        raise UsageError(f"{_KEY}.mcp_config_path needs the package mcp, 2.4 or later ({error}). {advice}") from None
+    return load_mcp_tools(config.mcp_config_path, config.tool_timeout, taken)
 
 
 def _entries(path: str | None, key: str, section: str) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from spmd_rl.compat.verl.tools import ToolResponse
 from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.rollout.agent.parsers import ToolCall
 from spmd_rl.rollout.agent.plugins import Plugin
+from spmd_rl.rollout.agent.user_calls import ToolFailure
 from spmd_rl.rollout.episode import Episode
 from spmd_rl.types import Message
 
@@ -73,6 +74,9 @@ class ToolSession:
                 f"the tool {call.name} timed out; the model is told so (tools/timeouts)", traceback.format_exc()
             )
             return self._failure("timeouts", f"{call.name} did not answer in time")
+        except ToolFailure as error:
+            self._report(f"the tool {call.name} reported an error; the model is told so (tools/errors)", str(error))
+            return self._failure("errors", str(error))
         except Exception as error:
             self._report(f"the tool {call.name} failed; the model is told so (tools/errors)", traceback.format_exc())
             return self._failure("errors", f"{call.name} failed: {type(error).__name__}: {error}")

@@ -14,6 +14,20 @@ _BLOCKED_SECONDS = 0.1
 _BOUND_TO_A_LOOP = ("asyncio", "_asyncio", "aio", "anyio", "httpx", "openai")  # packages of locks and clients
 
 
+class ToolFailure(Exception):
+    """A tool's own report of an error, which the model gets as it is."""
+
+
+class DirectCalls:
+    """Calls a tool of ours on the engine's loop. Such a tool never blocks, and keeps its own time limit."""
+
+    async def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return await function(*args, **kwargs)
+
+    def close(self) -> None:
+        """It has no loop to stop: the engine's cancels what the tool left running."""
+
+
 class UserCalls:
     """Gives a plain function a thread per call. Async calls share one loop until one blocks it, and then get threads
     too, unless `target` holds locks or clients that need that loop."""
