@@ -11,18 +11,13 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.rollout.agent.mcp_config import read_servers
-from spmd_rl.rollout.agent.parsers import ToolCall
-from spmd_rl.rollout.agent.plugins import load_tools
-from spmd_rl.rollout.agent.tools import ToolSession
-from spmd_rl.types import Trajectory
+from tests.support.caller import Caller
 from tests.support.engines import SGLANG_ON_CPU
 from tests.support.jobs import ROOT, Job, read_jsonl, run, small_run
 from tests.support.leftovers import nothing_left
@@ -54,21 +49,8 @@ def assert_all_ended(folder, seconds=0):
     assert pids and [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-class Caller:
-    """Makes one turn's calls, as an episode does."""
-
-    def __init__(self, path, **settings):
-        self.config = MultiTurnConfig(mcp_config_path=path, **settings)
-        self.tools = load_tools(self.config)
-        self.warnings = []
-        episode = SimpleNamespace(trajectory=Trajectory())
-        self._session = ToolSession(
-            self.tools, episode, self.config, asyncio.Semaphore(8), lambda *parts: self.warnings.append(parts[1])
-        )
-        self.counts = episode.trajectory.metrics
-
-    async def __call__(self, name, *arguments):
-        return [reply["content"] for reply in await self._session.answer([ToolCall(name, each) for each in arguments])]
+def caller(path, **settings):
+    return Caller(mcp_config_path=path, **settings)
 
 
 def test_replies_errors_deaths_and_hangs(tmp_path, monkeypatch):
@@ -76,7 +58,7 @@ def test_replies_errors_deaths_and_hangs(tmp_path, monkeypatch):
     monkeypatch.setenv("WORD", "a b")
     entry = local(tmp_path, args=[SERVER, "${WORD}", "${UNSET:-c}", 4], cwd=str(tmp_path), autoApprove=[])
     path = write_servers(tmp_path, one=entry, off={"command": "no-such-program", "disabled": True})
-    call = Caller(path, tool_timeout=5)
+    call = caller(path, tool_timeout=5)
     assert_all_ended(tmp_path)  # listing leaves none running
     add = call.tools["add"].schema["function"]
     assert list(call.tools) == ["add", "act"] and add["description"] == "Adds."
@@ -123,9 +105,9 @@ def test_a_server_over_http_with_names_that_are_taken(tmp_path):
         first.enter_context(web_server(tmp_path, listener))
         entry = {"type": "http", "url": f"http://127.0.0.1:{address[1]}/mcp", "headers": {"X-Token": SECRET}}
         path = write_servers(tmp_path, **{"my web": entry})
-        call = Caller(path, function_tool_path=str(tmp_path / "own.py"))
+        call = caller(path, function_tool_path=str(tmp_path / "own.py"))
         assert list(call.tools) == ["add", "my_web_add", "act"]
-        both = Caller(write_servers(tmp_path, a=entry, b=entry))
+        both = caller(write_servers(tmp_path, a=entry, b=entry))
         assert list(both.tools) == ["a_add", "a_act", "b_add", "b_act"]
 
         async def play():
@@ -138,7 +120,7 @@ def test_a_server_over_http_with_names_that_are_taken(tmp_path):
 
         asyncio.run(play())
     with pytest.raises(UsageError, match=r"the server 'a' did not start: .*connect"):
-        Caller(path)
+        caller(path)
 
 
 def test_a_server_that_cannot_start_shows_why_and_ends_the_others(tmp_path):
@@ -146,9 +128,9 @@ def test_a_server_that_cannot_start_shows_why_and_ends_the_others(tmp_path):
     broken = {"command": "sh", "args": ["-c", waits]}
     with nothing_left():
         with pytest.raises(UsageError, match=r"(?s)the server 'broken' did not start.*no licence"):
-            Caller(write_servers(tmp_path, broken=broken, good=local(tmp_path)))
+            caller(write_servers(tmp_path, broken=broken, good=local(tmp_path)))
         with pytest.raises(UsageError, match=r"cannot run 'no-such-program' in '\.': No such file"):
-            Caller(write_servers(tmp_path, missing={"command": "no-such-program"}))
+            caller(write_servers(tmp_path, missing={"command": "no-such-program"}))
     assert_all_ended(tmp_path)
 
 
@@ -170,7 +152,7 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
     if text:
         (tmp_path / "mcp.json").write_text(text)
     with pytest.raises(UsageError, match=message):
-        Caller(str(tmp_path / "mcp.json"))
+        caller(str(tmp_path / "mcp.json"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -183,7 +165,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "spmd_rl.rollout.agent.mcp_servers", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(UsageError, match=r"needs the package mcp.*pip install '\.\[mcp\]'"):
-        Caller(write_servers(tmp_path, one=local(tmp_path)))
+        caller(write_servers(tmp_path, one=local(tmp_path)))
 
 
 def adds_its_length(text, schemas):

@@ -13,6 +13,7 @@ from spmd_rl.compat.verl.tools import FunctionTool, OpenAIFunctionToolSchema
 from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.config.yaml_text import read_yaml
 from spmd_rl.errors import UsageError
+from spmd_rl.rollout.agent.python_tool import load_python_tool
 from spmd_rl.rollout.agent.user_calls import DirectCalls, UserCalls
 from spmd_rl.usercode import describe_failure, import_by_name, load_module
 
@@ -41,6 +42,8 @@ def load_tools(config: MultiTurnConfig) -> dict[str, Plugin]:
 
     for target, schema in found:
         add(target, schema)
+    if "python" in config.builtin_tools:
+        add(*load_python_tool(config.tool_timeout), is_ours=True)
     for target, schema in _mcp_tools(config, taken=list(tools)):
         add(target, schema, is_ours=True)
     return tools
