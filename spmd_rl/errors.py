@@ -23,3 +23,7 @@ class OutOfRoom(Exception):
 
 class EnvironmentFailure(Exception):
     """A user's episode or interaction raised. The trajectory is left out, like one whose reward failed."""
+
+    def __init__(self, detail: str, kind: str = "error") -> None:
+        super().__init__(detail)
+        self.kind = kind  # as in `Score.failure`

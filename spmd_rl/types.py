@@ -122,6 +122,8 @@ class Trajectory:
     messages: list[Message] = field(default_factory=list)  # those after the task's own
     extra_info: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    # Set by an episode that wrote its own prompts: the length of the first. Its `messages` stand alone.
+    prompt_length: int | None = None
 
     @classmethod
     def new(cls, prompt_ids: list[int]) -> "Trajectory":
@@ -137,12 +139,14 @@ class Trajectory:
         return version - min(firsts, default=version)
 
     def transcript(self, task: Task) -> list[Message]:
+        if self.prompt_length is not None:
+            return self.messages
         return task.messages + (self.messages or [{"role": "assistant", "content": self.text}])
 
 
 @dataclass
 class Group:
-    """One draw of a task, and its trajectories. The first sequence of each begins with `prompt_ids`."""
+    """One draw of a task, and its trajectories. `prompt_ids` are the task's, and empty if it has no messages."""
 
     draw: int
     task: Task
@@ -154,12 +158,19 @@ class Group:
     def new(cls, draw: int, task: Task, prompt_ids: list[int], n: int) -> "Group":
         return cls(draw, task, prompt_ids, [Trajectory.new(prompt_ids) for _ in range(n)])
 
+    def prompt(self, trajectory: Trajectory) -> list[int]:
+        """What the trajectory's first sequence began with."""
+        length = trajectory.prompt_length
+        return self.prompt_ids if length is None else trajectory.sequences[0].token_ids[:length]
+
     def response(self, trajectory: Trajectory) -> Sequence:
         """What follows the prompt in the trajectory's first sequence."""
-        return trajectory.sequences[0][len(self.prompt_ids) :]
+        return trajectory.sequences[0][len(self.prompt(trajectory)) :]
 
     def response_length(self, trajectory: Trajectory) -> int:
-        """The length of `response`, plus the tokens that were sampled in later sequences."""
+        """What data.max_response_length bounds: `response`, but of chat calls only the tokens that they sampled."""
+        if trajectory.prompt_length is not None:
+            return trajectory.trained_tokens
         first, *later = trajectory.sequences
         return len(first) - len(self.prompt_ids) + sum(sum(sequence.loss_mask) for sequence in later)
 

@@ -1,6 +1,8 @@
 """What follows from several keys together."""
 
-from spmd_rl.config.schema import Config, RewardConfig, RolloutConfig
+import math
+
+from spmd_rl.config.schema import Config, DataConfig, RewardConfig, RolloutConfig
 from spmd_rl.in_memory import InMemory
 
 _MAX_SEQUENCES = {"sglang": 1024, "hf": 32}
@@ -15,6 +17,12 @@ def has_partner(rollout: RolloutConfig) -> bool:
     turns = rollout.multi_turn
     tools = turns.tool_config_path or turns.function_tool_path or turns.builtin_tools or turns.mcp_config_path
     return bool(tools or turns.interaction_config_path)
+
+
+def wanted_length(rollout: RolloutConfig, data: DataConfig, budget: float = math.inf) -> int:
+    """The longest sequence, unless the model allows less. Chat calls get rollout.max_model_len, up to `budget`."""
+    of_calls = rollout.custom_episode.path and rollout.max_model_len
+    return int(max(data.max_prompt_length + data.max_response_length, min(of_calls or 0, budget)))
 
 
 def engine_sleeps(rollout: RolloutConfig) -> bool:

@@ -35,6 +35,7 @@ class TaskReader:
     needs_truth: bool  # the built-in grader does; a user's reward function may do without
     interactions: Sequence[str] = ()
     is_graded: bool = False
+    may_write_prompt: bool = False  # a custom episode does
 
     def __post_init__(self) -> None:
         transform = self.config.transform
@@ -75,6 +76,9 @@ class TaskReader:
 
     def _messages(self, row: dict[str, Any]) -> list[Message]:
         key, prompt = first_present(row, prompt_keys(self.config))
+        is_misnamed = prompt is MISSING and self.config.prompt_key != "prompt"
+        if prompt in (MISSING, None, []) and self.may_write_prompt and not is_misnamed:
+            return []
         if prompt in (MISSING, None) and not self.needs_prompt:
             return []
         if prompt is MISSING:
@@ -107,6 +111,8 @@ class Tokeniser:
 
     def token_ids(self, task: Task) -> list[int]:
         """The ids of a task that has been checked."""
+        if not task.messages:
+            return []
         if ids := self.fit(self.whole(task)):
             return ids
         raise UsageError(f"task {task.id}: data.transform gave another result than before")

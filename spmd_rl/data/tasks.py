@@ -45,6 +45,7 @@ class _Survey:
         self.kept.append(row)
         self.sources[task.data_source] += 1
         asked = "\n".join(message["content"].strip() for message in task.messages if message["role"] == "user")
+        asked = asked if task.messages else str(task.row)
         self.prompts.append(int.from_bytes(hashlib.sha256(asked.encode(errors="replace")).digest()[:7]))
         texts = [str(task.ground_truth), *(message["content"] for message in task.messages)]
         if any(map(LOST_BACKSLASH.search, texts)):
@@ -139,6 +140,9 @@ class TableSource(TaskSource):
             for row in rows:
                 if (task := self._reader.read(row, self.table[row])) is None:
                     survey.notes["dropped by data.transform"] += 1
+                elif self.tokeniser and not task.messages:
+                    survey.notes["without a prompt"] += 1
+                    survey.keep(row, task)
                 elif self.tokeniser:
                     texts.append(self.tokeniser.render(task))
                     tasks[row] = task

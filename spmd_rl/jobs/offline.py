@@ -14,6 +14,7 @@ from spmd_rl.data.rows import Tokeniser
 from spmd_rl.data.table import Table
 from spmd_rl.data.tasks import TableSource
 from spmd_rl.jobs.parts import reward_code, scored_by, start_rewards, task_reader
+from spmd_rl.models.chat import QUESTION
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
@@ -29,7 +30,7 @@ from spmd_rl.run.output_rows import added_columns
 from spmd_rl.run.results import Results
 from spmd_rl.runtime.event_loop import BackgroundLoop
 from spmd_rl.thoughts import opens_thought
-from spmd_rl.types import Group
+from spmd_rl.types import Group, Task
 
 
 def generate(config: Config, ranks: Ranks, loop: BackgroundLoop, episode: EpisodeFunction | None = None) -> None:
@@ -73,7 +74,7 @@ class OfflineJob:
             warn("reward.custom_group_function gets groups of one, with nothing to compare: raise rollout.n")
         self._worker = RolloutWorker(config.rollout, topology, loop, self.episodes, rewards)
         columns = added_columns(data.output_fields, bool(source), is_multi_turn(config.rollout), is_graded)
-        if tokeniser and opens_thought(tokeniser.render(self._tasks[0])):
+        if tokeniser and opens_thought(tokeniser.render(Task(self._tasks[0].messages or [QUESTION]))):
             columns.append("starts_in_thought")  # a later `eval` has no chat template to ask
         self._results = Results(table, self._tasks.rows, columns, bool(source) and has_responses(table[0]), ranks)
         if output:

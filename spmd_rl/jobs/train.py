@@ -50,6 +50,7 @@ class Trainer(TrainingJob):
         self.policy = self.sources.policy
         self.mini_batch_size = config.actor.ppo_mini_batch_size or config.data.train_batch_size
         self.settings = sampling_settings(rollout, config.data, self.policy, config.trainer.seed, log_probs=True)
+        self.settings = replace(self.settings, max_total_length=self.sources.max_length)  # within the token budget
         if config.algorithm.adv_estimator == "remax":
             self.settings = self.settings.with_greedy_baseline()
         self.val_settings = validation_settings(rollout, config.data, self.policy, config.trainer.seed)

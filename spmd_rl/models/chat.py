@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -30,6 +31,20 @@ def _with_text_arguments(message: Message) -> Message:
     return message
 
 
+def _first_characters(tokens: Iterable[str]) -> re.Pattern[str]:
+    spellings = [re.escape(token) for token in tokens if len(token) > 1 and token.strip()]
+    return re.compile(f"(?=(?:{'|'.join(spellings) or '(?!)'})).", re.DOTALL)
+
+
+def _with_breaks(value: Any, places: re.Pattern[str]) -> Any:
+    """The value with a break after each such place, in any text that it holds."""
+    if isinstance(value, dict):
+        return {_with_breaks(name, places): _with_breaks(inner, places) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_breaks(inner, places) for inner in value]
+    return places.sub(lambda match: match[0] + _BREAK, value) if isinstance(value, str) else value
+
+
 class ChatFormat:
     def __init__(self, source: ModelSource, options: dict[str, Any], tools: list[Any] | None = None) -> None:
         self.source = source
@@ -53,8 +68,9 @@ class ChatFormat:
         changed = copy.copy(self)
         changed._options = self._options | options
         changed.tools = options.get("tools", self.tools)
-        # Both are slow to make, and hold for any options.
+        # These are slow to make, and hold for any options.
         changed._spellings = self._spellings
+        changed._special_spellings = self._special_spellings
         changed._needs_parts = self._needs_parts
         return changed
 
@@ -90,6 +106,20 @@ class ChatFormat:
         defused = [message | {"content": self._defused(message["content"] or "")} for message in messages]
         return self.encode(self.render(defused, is_open=False))
 
+    def as_plain_text(self, messages: list[Message]) -> list[Message]:
+        """The messages, marked so that no text in them can forge a turn.
+
+        The prompt and the assistant may spell added tokens such as <think>. Replies may not, as in `between_turns`.
+        """
+        roles = [message["role"] for message in messages]
+        first_answer = roles.index("assistant") if "assistant" in roles else len(roles)
+        return [
+            message | {"content": self._defused(message["content"])}
+            if place > first_answer and message["role"] != "assistant"
+            else _with_breaks(message, self._special_spellings)
+            for place, message in enumerate(messages)
+        ]
+
     def without_early_stops(self, text: str) -> str:
         """The text, marked so that a stop token's spelling before its end stays ordinary text."""
         for stop in self._tokenizer.convert_ids_to_tokens(sorted(self.source.eos_token_ids)):
@@ -123,8 +153,7 @@ class ChatFormat:
 
     def _after(self, stand_in: Message, messages: list[Message]) -> str:
         """The render of `messages`, from the mark in the assistant's turn before them."""
-        defused = [message | {"content": self._defused(message["content"])} for message in messages]
-        return self.render([QUESTION, stand_in, *defused]).rpartition(_SAMPLED)[2]
+        return self.render([QUESTION, stand_in, *self.as_plain_text([stand_in, *messages])[1:]]).rpartition(_SAMPLED)[2]
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -141,7 +170,7 @@ class ChatFormat:
 
     def _defused(self, text: str) -> str:
         """Marks a break inside each added token's spelling. The pieces are encoded apart, so they stay text."""
-        return self._spellings.sub(lambda match: match[0] + _BREAK, text)
+        return _with_breaks(text, self._spellings)
 
     def encode(self, text: str) -> list[int]:
         """The tokens of text from the middle of a render."""
@@ -150,8 +179,18 @@ class ChatFormat:
         pieces = self._tokenizer([lead + piece for piece in text.split(_BREAK)], add_special_tokens=False)
         return [token for ids in pieces["input_ids"] for token in ids[bool(lead) :]]
 
+    def encode_after(self, token: str, text: str) -> list[int]:
+        """The tokens of a render's text that follows that added token, or that begins the render if it is empty."""
+        first, has_more, rest = text.partition(_BREAK)
+        ids = self._tokenizer.encode(token + first, add_special_tokens=False, verbose=False)[bool(token) :]
+        return ids + self.encode(rest) if has_more else ids
+
     @cached_property
     def _spellings(self) -> re.Pattern[str]:
         """Matches the first character of any added token, such as <|im_end|> or </tool_response>."""
-        added = [token for token in self._tokenizer.get_added_vocab() if len(token) > 1 and token.strip()]
-        return re.compile(f"(?=(?:{'|'.join(map(re.escape, added)) or '(?!)'})).", re.DOTALL)
+        return _first_characters(self._tokenizer.get_added_vocab())
+
+    @cached_property
+    def _special_spellings(self) -> re.Pattern[str]:
+        added = self._tokenizer.added_tokens_decoder.values()
+        return _first_characters(token.content for token in added if token.special)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from spmd_rl.console import warn
 from spmd_rl.models.chat import QUESTION, ChatFormat
+from spmd_rl.thoughts import REASONING_FIELDS
 from spmd_rl.types import Message
 
 _START, _CONTENT = (f"{name}{uuid.uuid4().hex}" for name in ("start", "content"))
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads its own
 _INLINE_THOUGHT = re.compile(r"(?:\s*<think>)?(.*?)</think>(.*)", re.DOTALL)
 _CONTENT_PLACE = re.compile(rf"(?:<think>\s*)?(?:</think>\s*)?{_CONTENT}")
 _warn_once = cache(warn)
@@ -50,19 +50,19 @@ def _turn_text(chat: ChatFormat, history: list[Message], message: Message) -> st
     """The template's own render, in the first form of the message that keeps its reasoning."""
     content = message["content"]
     inline = _INLINE_THOUGHT.fullmatch(content)
-    stored = next((message[name] for name in _REASONING_FIELDS if message.get(name)), "")
+    stored = next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
     if not isinstance(stored, str):
         raise ValueError(f"a message's reasoning must be text, not {type(stored).__name__}")
     thought = (stored or (inline[1] if inline else "")).strip()
     answer = inline[2].lstrip("\n") if inline and not stored else content
-    forms = [message, message | {"content": answer} | dict.fromkeys(_REASONING_FIELDS, thought)]
+    forms = [message, message | {"content": answer} | dict.fromkeys(REASONING_FIELDS, thought)]
     for form in forms if thought else forms[:1]:
         text = _render(chat, history, form)
         has_two_thoughts = text.count("</think>") > max(1, content.count("</think>") + bool(stored))
         if _keeps(chat, history, form, text, thought) and answer.strip() in text and not has_two_thoughts:
             return text
     # The template drops reasoning from stored turns, though the model writes it: put it where the content goes.
-    bare = {name: value for name, value in message.items() if name not in _REASONING_FIELDS}
+    bare = {name: value for name, value in message.items() if name not in REASONING_FIELDS}
     spliced = _render(chat, history, bare | {"content": _CONTENT})
     if _CONTENT in spliced:
         whole = _thought_text(chat, thought) + content if stored else content
@@ -77,7 +77,7 @@ def _keeps(chat: ChatFormat, history: list[Message], form: Message, text: str, t
     """Whether the render holds the thought. A short one may be in it by chance, so a stand-in confirms it."""
     if not thought or thought not in text:
         return not thought
-    texts = [name for name in ("content", *_REASONING_FIELDS) if isinstance(form.get(name), str)]
+    texts = [name for name in ("content", *REASONING_FIELDS) if isinstance(form.get(name), str)]
     marked = {name: form[name].replace("</think>", f"{_CONTENT}</think>") for name in texts}
     marked |= {name: form[name] + _CONTENT for name in texts if name != "content"}
     return _CONTENT in _render(chat, history, form | marked)

@@ -1,21 +1,20 @@
-"""An episode grows one trajectory. It is the only place where tokens are appended, so their masks stay right."""
+"""What an episode function is given: ways to grow one trajectory, turn by turn or call by call."""
 
 import copy
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from spmd_rl.errors import OutOfRoom
 from spmd_rl.models.chat import ChatFormat
-from spmd_rl.rollout.backends.protocol import Request, derive_seed
+from spmd_rl.rollout.agent.calls import Calls, ChatRequest
 from spmd_rl.rollout.gate import Gate
 from spmd_rl.rollout.read_only import read_only, refuse_edit
+from spmd_rl.rollout.sampler import Sampler
 from spmd_rl.rollout.settings import SamplingSettings
-from spmd_rl.thoughts import opens_thought
-from spmd_rl.types import Group, Message, Sequence
-
-_OPENING_TOKENS = 32  # of a turn's prompt: enough to hold a thought's mark
+from spmd_rl.thoughts import OPENING_TOKENS, opens_thought
+from spmd_rl.types import Group, Message
 
 
 @dataclass
@@ -36,7 +35,11 @@ class Turn:
 
 
 class Episode:
-    """What an episode function is given. docs/agents.md names the part that users may rely on."""
+    """docs/agents.md names the part that users may rely on."""
+
+    # A custom episode is given these.
+    calls: Calls | None = None
+    connect: Callable[[], tuple[str, str]]  # returns the endpoint's URL and this episode's key
 
     def __init__(self, gate: Gate, chat: ChatFormat, settings: SamplingSettings, group: Group, index: int) -> None:
         self.task = group.task
@@ -46,16 +49,15 @@ class Episode:
         self.index = index
         self.trajectory = group.trajectories[index]
         self.sequence = self.trajectory.sequences[0]
-        self.chat = chat
+        self.chat_format = chat
         self.finish_reason = "stop"
-        self.engine_error: Exception | None = None  # ends the job, even if the episode catches it
+        self.sampler = Sampler(gate, chat.source, settings, group.draw, index)
+        self.time_limit = gate.clock.limit  # an `asyncio.timeout` that stands still during updates
         self._gate = gate
-        self._settings = settings
         self._max_length = len(group.prompt_ids) + settings.room(len(group.prompt_ids))
         self._closed: list[Message] = []
         self._turn_start = len(group.prompt_ids)  # where the assistant's open turn begins
         self._restored = len(self.sequence) - self._turn_start  # tokens of its first call, from a checkpoint
-        self._calls = 0
         self._is_sampling = False
         self._is_turn_over = False
 
@@ -84,7 +86,31 @@ class Episode:
     @property
     def room(self) -> int:
         """Tokens that the response may still grow by."""
-        return self._max_length - len(self.sequence)
+        return self._max_length - len(self.sequence) - (self.calls.sampled if self.calls else 0)
+
+    @property
+    def base_url(self) -> str:
+        return f"{self.anthropic_base_url}/v1"
+
+    @property
+    def anthropic_base_url(self) -> str:
+        return self.connect()[0]
+
+    @property
+    def api_key(self) -> str:
+        return self.connect()[1]
+
+    async def chat(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        max_tokens: int | None = None,
+        stop: str | Iterable[str] = (),
+    ) -> Message:
+        """Samples an answer to any conversation, as an assistant's message in OpenAI's form."""
+        assert self.calls
+        request = ChatRequest.read(messages, tools, max_tokens, stop if isinstance(stop, str) else list(stop or ()))
+        return copy.deepcopy(self.calls.accept(await self.calls.sample(request)).message)
 
     async def generate(self, max_tokens: int | None = None, stop: str | Iterable[str] = ()) -> Turn:
         """Samples on from the exact ids so far. A pause of the pool only delays it."""
@@ -95,18 +121,16 @@ class Episode:
         if not self._restored:
             self._need_room(1)
         self._restored = 0
-        opening = self.sequence.token_ids[max(0, self._turn_start - _OPENING_TOKENS) : self._turn_start]
-        self.trajectory.starts_in_thought = opens_thought(self.chat.source.decode(opening))
-        end = min(self._max_length, start + (max_tokens or self._max_length))
+        opening = self.sequence.token_ids[max(0, self._turn_start - OPENING_TOKENS) : self._turn_start]
+        self.trajectory.starts_in_thought = opens_thought(self.chat_format.source.decode(opening))
+        end = min(len(self.sequence) + self.room, start + (max_tokens or self._max_length))
+        stops = [stop] if isinstance(stop, str) else stop
         self._is_sampling = True
         try:
-            self.finish_reason = await self._sample_until(start, end, [stop] if isinstance(stop, str) else stop)
-        except Exception as error:
-            self.engine_error = error
-            raise
+            self.finish_reason = await self.sampler.sample(self.sequence, start, end, stops)
         finally:
             self._is_sampling = False
-        turn = Turn(self.sequence.token_ids[start:], self.finish_reason, self.chat)
+        turn = Turn(self.sequence.token_ids[start:], self.finish_reason, self.chat_format)
         self._is_turn_over = turn.ends_turn and turn.finish_reason == "stop"
         return turn
 
@@ -117,7 +141,7 @@ class Episode:
         if odd := [message for message in messages if message["role"] not in ("user", "system", "tool")]:
             raise ValueError(f"a message's role must be user, system or tool, not {odd[0]['role']!r}")
         turn = self._open_turn()
-        self._insert(self.chat.between_turns(self.sequence.token_ids[-1], list(messages)))
+        self._insert(self.chat_format.between_turns(self.sequence.token_ids[-1], list(messages)))
         self._closed += [turn, *copy.deepcopy(messages)]
         self._turn_start = len(self.sequence)
         self._is_turn_over = False
@@ -125,50 +149,23 @@ class Episode:
     def add_text(self, text: str) -> None:
         """Adds to the assistant's open turn."""
         self._need_open_turn()
-        self._insert(self.chat.plain_text(text))
-
-    async def _sample_until(self, start: int, end: int, stop: Iterable[str]) -> str:
-        params = self._settings.params
-        if self.index == self._settings.greedy_index:
-            params = replace(params, temperature=0)
-        if stop:
-            params = replace(params, stop=(*params.stop, *stop))
-        seed = derive_seed(self._settings.seed, self.draw, self.index, self._calls)
-        self._calls += 1
-        while (left := end - len(self.sequence)) > 0:
-            completion = await self._gate.generate(Request(list(self.sequence.token_ids), left, params, seed))
-            if (count := self._stop_across_pause(start, completion.tokens.token_ids, params.stop)) is not None:
-                self.sequence.extend(completion.tokens[:count])
-                return "stop"
-            self.sequence.extend(completion.tokens)
-            if completion.finish_reason != "abort":
-                return completion.finish_reason
-        return "length"
-
-    def _stop_across_pause(self, start: int, new: list[int], stops: tuple[str, ...]) -> int | None:
-        """How many new tokens complete a stop string that began before a pause, which the engine cannot see."""
-        if not stops or len(self.sequence) == start:
-            return None
-        reach = max(len(stop.encode()) for stop in stops)  # a token is at least a byte
-        before = self.sequence.token_ids[max(start, len(self.sequence) - reach - 1) :]
-        for count in range(min(reach, len(new)) + 1):
-            text = self.chat.source.decode(before + new[:count])
-            if any(stop in text for stop in stops):
-                return count
-        return None
+        self._insert(self.chat_format.plain_text(text))
 
     def _need_open_turn(self) -> None:
+        if not self.sequence:
+            raise ValueError("the task has no prompt to go on from: set data.prompt_key, or use episode.chat")
         if self._is_turn_over:
             raise ValueError("the model has ended its turn (see `ends_turn`), so only add_messages can follow")
 
     def _open_turn(self) -> Message:
-        return {"role": "assistant", "content": Turn(self.sequence.token_ids[self._turn_start :], "", self.chat).text}
+        return {
+            "role": "assistant",
+            "content": Turn(self.sequence.token_ids[self._turn_start :], "", self.chat_format).text,
+        }
 
     def _insert(self, token_ids: list[int]) -> None:
-        count = len(token_ids)
-        self._need_room(count + 1)  # and one to sample, or the model would never see them
-        version = self._gate.version or 0
-        self.sequence.extend(Sequence(token_ids, log_probs=[0.0] * count, weight_version=[version] * count))
+        self._need_room(len(token_ids) + 1)  # and one to sample, or the model would never see them
+        self.sequence.extend(self.sampler.context(token_ids))
 
     def _need_room(self, tokens: int) -> None:
         if self._is_sampling:

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from spmd_rl.errors import RunError
 from spmd_rl.rollout.backends.protocol import Completion, Engine, Request
+from spmd_rl.rollout.clock import Clock
 from spmd_rl.runtime.status import Status
 
 T = TypeVar("T")
@@ -19,16 +21,23 @@ class Gate:
         self.status = status
         self._engine = engine
         self._is_open = asyncio.Event()
+        self.clock = Clock()  # runs while the gate is open
+        self.clock.stop()
         self.version: int | None = None
-        self._in_engine = 0
+        self._in_engine: set[asyncio.Future[Any]] = set()
+        self._prefills: WeakValueDictionary[tuple[int, ...], asyncio.Future[None]] = WeakValueDictionary()
 
     async def open(self, version: int | None) -> None:
         """`version` is the step whose weights the engine must hold; None if it read them from disk."""
         self.version = version
+        if not self._is_open.is_set():
+            self.clock.start()
         self._is_open.set()
 
     async def close(self) -> None:
         """Returns once every open request has handed back its tokens."""
+        if self._is_open.is_set():
+            self.clock.stop()
         self._is_open.clear()
         while self._in_engine:  # one that was on its way to the engine misses the first abort
             await self._engine.abort()
@@ -38,7 +47,7 @@ class Gate:
         """Samples a completion, which ends as "abort" if the gate closes. The next call then waits until it opens."""
         while not self._is_open.is_set():
             await self._is_open.wait()
-        completion = await self._counted(self._engine.generate(request))
+        completion = await asyncio.shield(self._start(self._engine.generate(request)))
         self.status.progress()
         if completion.finish_reason == "abort" and self._is_open.is_set():
             raise RunError("the engine aborted a request, though no stop was asked for")
@@ -50,13 +59,14 @@ class Gate:
         return completion
 
     async def share_prompt(self, prompt_ids: list[int], samples: int) -> None:
-        """Has the engine compute a prompt once, before the samples that start with it."""
+        """Has the engine compute a prompt once, before the samples that start with it. Each of them may ask."""
         if self._is_open.is_set() and (samples - 1) * len(prompt_ids) >= _WORTH_SHARING_TOKENS:
-            await self._counted(self._engine.prefill(prompt_ids))
+            key = tuple(prompt_ids)
+            prefill = self._prefills[key] = self._prefills.get(key) or self._start(self._engine.prefill(list(key)))
+            await asyncio.shield(prefill)
 
-    async def _counted(self, call: Awaitable[T]) -> T:
-        self._in_engine += 1
-        try:
-            return await call
-        finally:
-            self._in_engine -= 1
+    def _start(self, call: Awaitable[T]) -> asyncio.Future[T]:
+        """Callers shield it: the engine goes on with a request whose episode was cancelled, so `close` must know it."""
+        self._in_engine.add(task := asyncio.ensure_future(call))
+        task.add_done_callback(self._in_engine.discard)
+        return task

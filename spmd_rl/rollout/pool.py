@@ -50,9 +50,11 @@ class EpisodeRunner:
         except EnvironmentFailure as failure:
             reward = None
             trajectory.finish_reason = "error"
-            trajectory.score = Score(failure="error", detail=str(failure))
+            trajectory.score = Score(failure=failure.kind, detail=str(failure))
         self.last_token_time = time.perf_counter()
         response = episode.sequence.token_ids[len(group.prompt_ids) :]
+        if episode.calls and trajectory.prompt_length is not None:
+            response = episode.calls.response()
         trajectory.text = self.chat.source.decode(response, self.skip_special_tokens)
         return reward
 

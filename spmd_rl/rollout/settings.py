@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from spmd_rl.config.derived import wanted_length
 from spmd_rl.config.schema import DataConfig, RolloutConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.models.source import ModelSource
@@ -41,7 +42,7 @@ def sampling_settings(
         stop=tuple(rollout.stop),
         log_probs=log_probs,
     )
-    total = source.max_length(data.max_prompt_length + data.max_response_length, rollout.max_model_len)
+    total = source.max_length(wanted_length(rollout, data), rollout.max_model_len)
     return SamplingSettings(rollout.n, params, data.max_response_length, total, seed)
 
 

@@ -1,5 +1,6 @@
 """This rank's part in sampling: its engine, episodes and rewards. Every command that samples uses it."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -63,6 +64,8 @@ class RolloutWorker:
             """Notes the closer on the loop's thread, since Ctrl-C may end this one's wait."""
             self.engine = await start_engine(name, self.config, source, tp_group, limits, seed, from_disk)
             self.loop.closers.append(self.engine.close)
+            if name == "sglang":  # it sets uvloop's policy, under which our loop could not start a subprocess
+                asyncio.set_event_loop_policy(None)
 
         with self._ranks.status.phase("start_engine"):
             self.loop.run(start_and_register())
@@ -79,13 +82,17 @@ class RolloutWorker:
 
     @contextmanager
     def ending_episodes(self) -> Iterator[None]:
-        """When a stop or an error ends the job, lets open episodes release their tools."""
+        """When the job ends, also by a stop or an error, lets episodes release their tools and servers."""
         try:
             yield
         except Exception:
-            if is_multi_turn(self.config):
-                self.loop.cancel_tasks(EPISODE_TASKS)
+            self._end_episodes()
             raise
+        self._end_episodes()
+
+    def _end_episodes(self) -> None:
+        if is_multi_turn(self.config):
+            self.loop.cancel_tasks(EPISODE_TASKS)
 
     def deal(self, count: int, under_way: int, n: int, is_fixed: bool = False) -> tuple[Iterable[int], int]:
         """This rank's part of range(count), taken as its engine has room; and how many groups to have in flight."""

@@ -6,6 +6,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -61,36 +62,32 @@ def _failing_together(ranks: Ranks) -> Iterator[None]:
 
 
 def _rows(group: Group, decode: Decode) -> Iterator[dict[str, Any]]:
-    prompt = decode(group.prompt_ids)
+    decode_prompt = cache(lambda ids: decode(list(ids)))
     is_truth_large = len(str(group.task.ground_truth)) > _MOST_REPEATED_CHARACTERS
     for index, trajectory in enumerate(group.trajectories):
+        prompt = group.prompt(trajectory)
         response = group.response(trajectory)
+        is_split = len(trajectory.sequences) > 1
         row = {
             "uid": group.draw,
             "row": group.task.id,
             "data_source": group.task.data_source,
-            "input": prompt,
-            "output": trajectory.text,
+            "input": decode_prompt(tuple(prompt)),
+            "output": decode(response.token_ids) if is_split else trajectory.text,
             "gts": None if index and is_truth_large else group.task.ground_truth,
             "score": trajectory.score.value,
             "extracted_answer": trajectory.score.answer,
             "reward_failure": trajectory.score.failure,
             "finish_reason": trajectory.finish_reason,
             **({"messages": trajectory.transcript(group.task)} if trajectory.messages else {}),
-            "prompt_ids": group.prompt_ids,
+            "prompt_ids": prompt,
             **{_FIELD_NAMES.get(name, name): values for name, values in vars(response).items()},
         }
         if any(map(math.isnan, response.log_probs)):  # validation asks for none
             del row["log_probs"], row["weight_versions"]
-        if len(trajectory.sequences) > 1:
-            row["sequences"] = [
-                vars(each) | {"log_probs": _nan_as_null(each.log_probs)} for each in trajectory.sequences
-            ]
+        if is_split:
+            row["sequences"] = [{"token_ids": each.token_ids, "mask": each.loss_mask} for each in trajectory.sequences]
         yield row
-
-
-def _nan_as_null(values: list[float]) -> list[float | None]:
-    return [None if math.isnan(value) else value for value in values]
 
 
 def _merge(parts: list[Path], path: Path) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import inspect
 import os
 import re
 import traceback
@@ -13,16 +12,18 @@ from typing import Any
 
 from spmd_rl.config.schema import RolloutConfig
 from spmd_rl.console import say_here
-from spmd_rl.errors import EnvironmentFailure, OutOfRoom, RunError, UsageError
+from spmd_rl.errors import EnvironmentFailure, OutOfRoom, RunError
 from spmd_rl.parallel.causes import Causes
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.rollout.agent.custom import CustomEpisode
 from spmd_rl.rollout.agent.parsers import Parser
 from spmd_rl.rollout.agent.plugins import load_interactions, load_tools
 from spmd_rl.rollout.agent.tools import ToolSession, present
-from spmd_rl.rollout.episode import Episode, EpisodeFunction, Turn
+from spmd_rl.rollout.episode import Episode, Turn
 from spmd_rl.runtime.children import give_children_default_signals
 from spmd_rl.types import Message
-from spmd_rl.usercode import describe_function, load_function
+
+_MOST_THREADS = 4096
 
 
 class Dialogue:
@@ -36,7 +37,8 @@ class Dialogue:
         self.tool_schemas = [tool.schema for tool in self._tools.values() if tool.schema]
         self.parse = Parser(config.multi_turn.format, self.tool_schemas)
         self._slots = asyncio.Semaphore(config.multi_turn.max_concurrent_calls)
-        self._function = _custom_episode(config) or self._built_in
+        self._custom = CustomEpisode(config, self._warn_once) if config.custom_episode.path else None
+        self._warned: set[str] = set()
         self._is_checked = config.multi_turn.tokenization_sanity_check_mode != "disable"
 
     async def __call__(self, episode: Episode) -> Any:
@@ -45,25 +47,28 @@ class Dialogue:
             self._has_run = True
             # Only now: the engine's processes had to start with this thread's signals blocked.
             give_children_default_signals()
-            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())  # older threads keep the old mask
+            # Older threads keep the old mask. And there must be one for each agent that runs in `asyncio.to_thread`.
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
         try:
-            return await self._function(episode)
+            return await (self._custom or self._built_in)(episode)
         except OutOfRoom:
             return None
         except (RunError, EnvironmentFailure):
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if episode.engine_error or ((task := asyncio.current_task()) and task.cancelling()):  # the job is ending
+            if episode.sampler.error or ((task := asyncio.current_task()) and task.cancelling()):  # the job is ending
                 raise
             raise self._failure("an episode") from error
         finally:
-            if episode.engine_error:
-                raise episode.engine_error
+            if episode.sampler.error:
+                raise episode.sampler.error
             self._wrap_up(episode)
 
     def close(self) -> None:
         for plugin in (*self._tools.values(), *self.interactions.values()):
             plugin.call.close()
+        if self._custom:
+            self._custom.close()
 
     async def _built_in(self, episode: Episode) -> None:
         tools = ToolSession(self._tools, episode, self._config, self._slots, self._causes.report)
@@ -91,8 +96,9 @@ class Dialogue:
 
     def _warn_once(self, topic: str, message: str) -> None:
         """Warns from whichever rank meets the topic first."""
-        if self._ranks.store.add(f"warned/{topic}", 1) == 1:
+        if topic not in self._warned and self._ranks.store.add(f"warned/{topic}", 1) == 1:
             say_here(f"warning: {message}")
+        self._warned.add(topic)
 
     def _may_reply(self, replies_so_far: int) -> bool:
         assistant = self._config.max_assistant_turns
@@ -126,21 +132,22 @@ class Dialogue:
 
     def _wrap_up(self, episode: Episode) -> None:
         trajectory = episode.trajectory
-        messages = episode.transcript()
-        trajectory.messages = messages[len(episode.task.messages) :]
-        roles = "".join("a" if message["role"] == "assistant" else "u" for message in trajectory.messages)
+        calls = episode.calls if trajectory.prompt_length is not None else None
+        messages = calls.transcript() if calls else episode.transcript()
+        trajectory.messages = messages if calls else messages[len(episode.task.messages) :]
+        roles = "".join("a" if message["role"] == "assistant" else "u" for message in trajectory.messages).lstrip("u")
         # As verl counts: the prompt, each of the assistant's turns, and each run of replies.
         trajectory.extra_info["num_turns"] = trajectory.metrics["num_turns"] = 1 + len(re.findall("a|u+", roles))
-        if self._is_checked and "u" in roles and (difference := self._difference(episode, messages)):
+        if self._is_checked and not calls and "u" in roles and (difference := self._difference(episode, messages)):
             self._is_checked = False
             self._warn_once("sanity", difference)
 
     def _difference(self, episode: Episode, messages: list[Message]) -> str | None:
         try:
-            rendered = episode.chat.render(messages, is_open=messages[-1]["role"] != "assistant")
+            rendered = episode.chat_format.render(messages, is_open=messages[-1]["role"] != "assistant")
         except Exception as error:
             rendered = f"(the template refuses these messages: {error})"
-        texts = [Turn(episode.sequence.token_ids, "", episode.chat).text, rendered]
+        texts = [Turn(episode.sequence.token_ids, "", episode.chat_format).text, rendered]
         if self._config.tokenization_sanity_check_mode == "ignore_strippable":
             texts = [re.sub(r"\s+", "", text) for text in texts]
         if (place := len(os.path.commonprefix(texts))) == len(texts[0]):  # noqa: RUF071
@@ -151,15 +158,3 @@ class Dialogue:
             f"rewrites earlier turns. The tokens are what is trained on.\n  tokens:   {trained!r}\n  template: "
             f"{expected!r}\nrollout.multi_turn.tokenization_sanity_check_mode=disable turns this check off"
         )
-
-
-def _custom_episode(config: RolloutConfig) -> EpisodeFunction | None:
-    custom = config.custom_episode
-    key = "rollout.custom_episode"
-    if not custom.path:
-        return None
-    function = load_function(custom.path, custom.name, key)
-    if not inspect.iscoroutinefunction(function) or not inspect.signature(function).parameters:
-        named = describe_function(custom.path, custom.name)
-        raise UsageError(f"{key}: {named} must be an `async def` that takes the episode")
-    return function

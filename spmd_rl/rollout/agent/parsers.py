@@ -35,7 +35,12 @@ class Parser:
         if name not in _FORMATS and not path:
             raise UsageError(f"{_KEY} must be one of {', '.join(_FORMATS)}, or FILE.py:FUNCTION, not {name!r}")
         self._find = _FORMATS.get(name) or load_function(path, function, _KEY)
+        self._start = _CALL_STARTS.get(name)
         self._schemas = schemas
+
+    def text_before_calls(self, text: str) -> str:
+        """What a turn with calls says before them. A user's format does not tell, so then it is the whole turn."""
+        return re.split(self._start, text, maxsplit=1)[0] if self._start else text
 
     def __call__(self, text: str) -> list[ToolCall]:
         calls: list[ToolCall] = []
@@ -174,4 +179,11 @@ _FORMATS: dict[str, Callable[..., Any]] = {
     "llama3_json": _llama3_json,
     "glm": _glm,
     "mistral": _mistral,
+}
+_CALL_STARTS = {
+    "hermes": "<tool_call>",
+    "qwen3_coder": "<tool_call>|<function=",
+    "llama3_json": "^",
+    "glm": "<tool_call>",
+    "mistral": r"\[TOOL_CALLS\]",
 }

@@ -1,0 +1,97 @@
+"""Turns a call's conversation into tokens, and the sampled text into an assistant's message."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+from spmd_rl.errors import OutOfRoom, UsageError
+from spmd_rl.models.chat import ChatFormat
+from spmd_rl.models.turns import written_call
+from spmd_rl.rollout.agent.parsers import PROBE_ARGUMENTS, Parser, ToolCall, choose_format
+from spmd_rl.thoughts import REASONING_FIELDS
+from spmd_rl.types import Message
+
+Encode = Callable[[str, str], list[int]]
+_CHARACTERS_PER_TOKEN = 16  # few texts have more, so a longer one is measured by its start
+
+
+class Codec:
+    """One serves all episodes of a rank. Whatever the chat template refuses raises ValueError."""
+
+    def __init__(self, chat: ChatFormat, call_format: str) -> None:
+        self.source = chat.source
+        self._chat = chat
+        self._call_format = cache(lambda: choose_format(call_format, written_call(chat, "probe", PROBE_ARGUMENTS)))
+        self._check_tool = lru_cache(lambda tool: chat.with_options({"tools": [json.loads(tool)]}).check_turns())
+        self._shared_encode = lru_cache(maxsize=256)(chat.encode_after)  # for system prompts
+        stops = filter(None, map(self.source.decode, ([token] for token in sorted(self.source.eos_token_ids))))
+        added = self.source.tokenizer.get_added_vocab()
+        self._turn_ends = re.compile(f"({'|'.join(re.escape(stop) for stop in stops if stop in added) or '(?!)'})")
+
+    def new_encoder(self) -> Encode:
+        """An encoder that remembers one episode's turns, since each call sends them all again."""
+        return cache(self._shared_encode)
+
+    def prompt(self, messages: list[Message], tools: list[Any], limit: int, encode: Encode) -> list[int]:
+        """The tokens of a whole conversation. One that is far over `limit` raises before it is all encoded."""
+        if len(messages) > limit:
+            raise OutOfRoom(too_long(f"{len(messages)} messages", limit))
+        try:
+            self._check(messages, tools)
+            text = self._chat.with_options({"tools": tools or None}).render(self._chat.as_plain_text(messages))
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"the chat template cannot write this call: {error}") from error
+        self._check_length(text, limit)
+        parts = ["", *self._turn_ends.split(text), ""]  # turns and their ends alternate
+        turns = zip(parts[::2], parts[1::2], parts[2::2], strict=False)
+        return [token for before, turn, end in turns for token in encode(before, turn + end)]
+
+    def continuation(
+        self, last_token: int, answer: Message, messages: list[Message], tools: list[Any], limit: int
+    ) -> list[int]:
+        """The tokens that follow a sampled answer: they end its turn, say `messages`, and open the next."""
+        self._check_length(json.dumps(messages, ensure_ascii=False), limit)
+        chat = self._chat.with_options({"tools": tools or None})
+        try:
+            self._check(messages, [])
+            if answer.get("tool_calls"):
+                return chat.after_calls(last_token, answer["tool_calls"], messages, "")
+            return chat.between_turns(last_token, messages)
+        except Exception as error:
+            raise ValueError(f"the chat template cannot write this call: {error}") from error
+
+    def tool_calls(self, text: str, tools: list[Any]) -> tuple[str, list[ToolCall]]:
+        """The text before the first call, and the calls."""
+        parse = Parser(self._call_format(), tools)
+        return parse.text_before_calls(text), parse(text)
+
+    def as_text(self, message: Message) -> Message:
+        """The message for a transcript, where an assistant's reasoning and calls are part of its content."""
+        thought = f"<think>\n{message[REASONING_FIELDS[0]]}\n</think>\n\n" if REASONING_FIELDS[0] in message else ""
+        calls = [written_call(self._chat, **call["function"]) for call in message.get("tool_calls", ())]
+        content = thought + "\n".join(filter(None, (message["content"], *calls)))
+        return {name: message[name] for name in ("role", "name") if name in message} | {"content": content}
+
+    def _check(self, messages: list[Message], tools: list[Any]) -> None:
+        """Refuses what the template would leave out without a word."""
+        if not self.source.tokenizer.chat_template:
+            raise UsageError("the model has none. Set model.custom_chat_template")
+        if roles := self._chat.ignored_roles.intersection(message["role"] for message in messages):
+            raise UsageError(f"it ignores {min(roles)} messages")
+        if tools:
+            self._check_tool(json.dumps(tools[0]))
+            self._call_format()
+
+    def _check_length(self, text: str, limit: int) -> None:
+        size = limit * _CHARACTERS_PER_TOKEN
+        while size < len(text):
+            if len(self._chat.encode(text[:size])) > 2 * limit:
+                raise OutOfRoom(too_long(f"{len(text)} characters", limit))
+            size *= 2
+
+
+def too_long(size: str, limit: int) -> str:
+    """The wording holds the phrases by which agent libraries know this error from OpenAI and Anthropic."""
+    return f"prompt is too long: it has {size}, and this model's maximum context length is {limit} tokens"

@@ -1,0 +1,1 @@
+"""Serves `Episode.chat` on loopback, to OpenAI's and Anthropic's clients."""
