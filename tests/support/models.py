@@ -1,10 +1,18 @@
 """Tiny models with random weights, saved as Hugging Face folders."""
 
+import json
 import string
+from pathlib import Path
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 SYMBOLS = ["<unk>", "<s>", "</s>", "<u>", "<a>", *string.digits, *string.ascii_lowercase, *" +=?#.,\n"]
 VOCAB_SIZE = 64  # padded: the tokenizer lacks the last ids
@@ -26,6 +34,22 @@ _SHAPE = {
     "pad_token_id": None,
 }
 _WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_HYBRID = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_HYBRID_EXPERTS = _HYBRID | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}
+_ROUTED = _EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
+_ROUTED["first_k_dense_replace"] = 1
+_LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_LATENT["num_key_value_heads"] = 4
+_GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": VOCAB_SIZE, **_WINDOWED}
+_GEMMA4["hidden_size_per_layer_input"] = 8
 # Large enough for GPU kernels.
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
 ARCHITECTURES = {
@@ -48,22 +72,44 @@ ARCHITECTURES = {
     "hyperclovax": ("hyperclovax", {"logits_scaling": 0.4}),
     "gpt2": ("gpt2", {}),
     "gpt2-untied": ("gpt2", {"tie_word_embeddings": False}),
-    "qwen3.5": (
-        "qwen3_5_text",
-        {
-            "head_dim": 16,
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_key_head_dim": 8,
-            "linear_value_head_dim": 8,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-        },
-    ),
+    "qwen3.5": ("qwen3_5_text", _HYBRID),
     "qwen3-moe": (
         "qwen3_moe",
         {"head_dim": 16, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     ),
     "gpt-oss": ("gpt_oss", {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 2, **_WINDOWED}),
+}
+
+# Those that only some tests go through.
+FAMILIES = ARCHITECTURES | {
+    "qwen3.5-moe": ("qwen3_5_moe_text", _HYBRID_EXPERTS),
+    "qwen3-next": ("qwen3_next", _HYBRID_EXPERTS),
+    "llama4": ("llama4_text", {"head_dim": 16, "num_local_experts": 2, "intermediate_size_mlp": 48}),
+    "mistral": ("mistral", {"sliding_window": 6}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "gemma3": ("gemma3_text", {"head_dim": 16, **_WINDOWED}),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "olmo3": ("olmo3", _WINDOWED),
+    "phi3": ("phi3", {}),
+    "glm4": ("glm4", {"head_dim": 16}),
+    "glm4-moe": ("glm4_moe", {"head_dim": 16, **_ROUTED}),
+    "glm4-moe-lite": ("glm4_moe_lite", _ROUTED | _LATENT),
+    "deepseek-v2": ("deepseek_v2", _ROUTED | _LATENT | {"q_lora_rank": None}),
+    "deepseek-v3": ("deepseek_v3", _ROUTED | _LATENT),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "recurrent-gemma": ("recurrent_gemma", {"block_types": ["recurrent", "attention"], "lru_width": 32}),
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+_SMALL_IMAGES = {"image_size": 28, "patch_size": 14}
+_LLAMA_TOWER = {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
+# The model type and vision tower of a family's whole model.
+TOWERS = {
+    "qwen3.5": ("qwen3_5", _QWEN_TOWER),
+    "qwen3.5-moe": ("qwen3_5_moe", _QWEN_TOWER),
+    "llama4": ("llama4", _TOWER | _SMALL_IMAGES | _LLAMA_TOWER),
+    "gemma3": ("gemma3", _TOWER | _SMALL_IMAGES),
+    "gemma4": ("gemma4", _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}),
 }
 
 
@@ -80,7 +126,7 @@ def make_tokenizer(template=TEMPLATE):
 
 
 def make_model(folder, architecture="llama", seed=0, dtype=torch.float32, template=TEMPLATE, **changes):
-    model_type, own = ARCHITECTURES[architecture]
+    model_type, own = FAMILIES[architecture]
     settings = _SHAPE | own | changes
     if model_type == "gpt2":
         del settings["intermediate_size"], settings["num_key_value_heads"]
@@ -88,6 +134,19 @@ def make_model(folder, architecture="llama", seed=0, dtype=torch.float32, templa
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     model.to(dtype).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def make_model_with_tower(folder, architecture, **changes):
+    """A model for images and text, with the files of a processor."""
+    model_type, tower = TOWERS[architecture]
+    text = _SHAPE | FAMILIES[architecture][1] | changes
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=tower)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
+        Path(folder, name).write_text(json.dumps({"patch_size": 16}))
     return str(folder)
 
 
