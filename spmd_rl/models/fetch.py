@@ -10,6 +10,7 @@ from pathlib import Path
 import fsspec
 import huggingface_hub
 from filelock import FileLock
+from safetensors import safe_open
 
 from spmd_rl.errors import UsageError
 from spmd_rl.storage import cache_dir, is_url, local_path, publish
@@ -38,6 +39,12 @@ def model_folder(path: str, with_weights: bool) -> Path:
     return folder
 
 
+def lasting_path(path: str) -> str:
+    """The model's path in a form that holds in any working directory."""
+    folder = local_path(path)
+    return str(folder.resolve()) if folder.is_dir() else path
+
+
 def weight_files(folder: Path) -> list[Path]:
     for name in _WEIGHT_NAMES:
         if (folder / name).exists():
@@ -45,6 +52,16 @@ def weight_files(folder: Path) -> list[Path]:
         if (index := folder / f"{name}.index.json").exists():
             return [folder / shard for shard in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
     return []
+
+
+def stored_names(folder: Path) -> dict[str, Path]:
+    """The file of each tensor. Weights in torch's older format have no table of names, and give none."""
+    names: dict[str, Path] = {}
+    for file in weight_files(folder):
+        if file.suffix == ".safetensors":
+            with safe_open(file, "pt") as tensors:
+                names |= dict.fromkeys(tensors.keys(), file)
+    return names
 
 
 def _has_weights(folder: Path) -> bool:

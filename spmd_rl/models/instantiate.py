@@ -1,6 +1,7 @@
 """Builds transformers models, and names their tensors as a checkpoint on disk does."""
 
 import copy
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import PrefixChange
 
 from spmd_rl.config.schema import ModelConfig
+from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
-from spmd_rl.models.fetch import weight_files
+from spmd_rl.models.fetch import stored_names, weight_files
 from spmd_rl.models.lora import adapter_tensors, add_adapters, merge_adapters, plain_name
 from spmd_rl.models.source import ModelSource, ModelSources
 from spmd_rl.models.spec import ModelSpec
@@ -45,7 +48,28 @@ def load_model(
     unfilled = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     if absent := sorted(name for name in unfilled if needs_head or name.startswith(model.base_model_prefix)):
         raise UsageError(f"{source.key}: {source.name} has no weights of the right shape for {some_of(absent)}")
+    if needs_head and (unused := sorted(name for name in report["unexpected_keys"] if not _is_extra(source, name))):
+        warn(f"{source.key}: the model has no place for these tensors of {source.name}: {some_of(unused)}")
+    if source.config is source.text_config:
+        # A text model that was cut from a larger one may be stored with that one's prefix, which SGLang does not read.
+        model._weight_conversions = [each for each in model._weight_conversions if not isinstance(each, PrefixChange)]
     return model.eval()
+
+
+def is_text_part(model: Any, source: ModelSource) -> bool:
+    """Whether transformers has left the source's towers out of the model, as it does for Qwen3.5."""
+    return model.config.model_type != source.config.model_type
+
+
+def with_towers(weights: NamedTensors, source: ModelSource) -> Iterator[tuple[str, torch.Tensor]]:
+    """The weights of a text part, then the rest of the whole model as the source stores it."""
+    stored = stored_names(source.folder)
+    for name, tensor in weights:
+        yield (f"language_model.{name}" if f"language_model.{name}" in stored else name), tensor  # as in Llama 4
+    for name, file in stored.items():
+        if _is_extra(source, name):
+            with safe_open(file, "pt") as tensors:
+                yield name, tensors.get_tensor(name)
 
 
 def skeleton(source: ModelSource, kind: Any = AutoModelForCausalLM) -> Any:
@@ -96,6 +120,11 @@ def as_on_disk(
 
 def some_of(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _is_extra(source: ModelSource, name: str) -> bool:
+    """Whether the tensor is of a tower, or of a head for multi-token prediction. Training on text uses neither."""
+    return name.startswith("mtp.") or bool(re.search(source.spec.tower_pattern, name))
 
 
 def _layer_of(name: str) -> list[str]:

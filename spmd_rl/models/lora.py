@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.storage import local_path
+from spmd_rl.models.fetch import lasting_path
 
 ADAPTER_FOLDER = "lora_adapter"
 _WRAPPER = re.compile(r"\.(base_layer|lora_[AB]\.default)(?=\.)")
@@ -46,8 +46,7 @@ def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
         raise UsageError(f"model.target_modules: {str(error).splitlines()[0]}") from error
     if odd := [name for name in _adapted(model) if name not in linear]:
         raise UsageError(f"model.target_modules: peft would adapt {odd[0]} too. Name only the attention's layers")
-    folder = local_path(settings.path or "")
-    config.base_model_name_or_path = str(folder.resolve()) if folder.is_dir() else settings.path
+    config.base_model_name_or_path = lasting_path(settings.path or "")
     return model
 
 

@@ -47,6 +47,7 @@ class ModelSource:
         self.config_changes.pop("_name_or_path", None)
         if settings.custom_chat_template:
             self.tokenizer.chat_template = settings.custom_chat_template
+        self.quantisation = _quantisation(stored, self.folder)
         self._known_tokens = max(self.tokenizer.get_vocab().values(), default=0) + 1
         self._check(is_causal)
 
@@ -116,14 +117,19 @@ class ModelSource:
 
     def save_metadata(self, folder: Path, config: Any) -> None:
         """Writes everything of a Hugging Face folder but its weights."""
+        config = copy.deepcopy(config)
+        config.get_text_config().update(self.spec.sglang_settings())
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         # Copied as it is: transformers refuses to save some generation configs that it loads.
         generation = read_json(self.folder / "generation_config.json")
         generation = generation or GenerationConfig.from_model_config(config).to_diff_dict()
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
-        for code in self.folder.glob("*.py") if self.trust_remote_code else ():
-            (folder / code.name).write_bytes(code.read_bytes())
+        patterns = ["*processor_config.json"]
+        patterns += ["*.py"] if self.trust_remote_code else []
+        patterns += [] if self.tokenizer.chat_template else ["chat_template.json"]  # a processor's, in older models
+        for file in (file for pattern in patterns for file in self.folder.glob(pattern)):
+            (folder / file.name).write_bytes(file.read_bytes())
 
     def _fetch(self, with_weights: bool) -> Path:
         try:
@@ -154,6 +160,14 @@ class ModelSources:
     teacher: ModelSource | None
     max_length: int
 
+    def __post_init__(self) -> None:
+        for source in self.each():
+            if source.quantisation:
+                raise UsageError(
+                    f"{source.key}: {source.name} is quantised ({source.quantisation}), and training needs plain "
+                    "weights. Use the model's bfloat16 release, or save a dequantised copy (see docs/models.md)"
+                )
+
     def each(self) -> list[ModelSource]:
         return list(dict.fromkeys(filter(None, (self.policy, self.critic, self.teacher))))
 
@@ -161,6 +175,15 @@ class ModelSources:
         adapters = f", with LoRA of rank {lora_rank}" if lora_rank else ""
         others = [f"{role}: {source.name}" for role in ("critic", "teacher") if (source := getattr(self, role))]
         return [f"model: {self.policy.name} ({self.policy.config.model_type}){adapters}", *others]
+
+
+def _quantisation(config: Any, folder: Path) -> str | None:
+    """The method by which the stored weights are quantised, or None."""
+    found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
+    if settings := next(filter(None, found), None):
+        is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")  # older ones name no method
+        return settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "unnamed method")
+    return "modelopt" if (folder / "hf_quant_config.json").exists() else None
 
 
 def _overridden(config: Any, overrides: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """ModelSpec: all that depends on a model's family. To add a family, subclass it here and name it in SPECS."""
 
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ class ModelSpec:
 
     # Matches the parameters of towers for other modalities. They never run on text, so a weight sync leaves them out.
     tower_pattern = "visual|vision|audio|multi_modal"
+    hf_engine_obstacle: str | None = None  # why the hf engine cannot sample from it
 
     def __init__(self, config: Any) -> None:
         self.config = config.get_text_config()
@@ -59,6 +61,14 @@ class ModelSpec:
             return f"it has {', '.join(sorted(others))} layers"
         return None if model.is_backend_compatible() else "it has attention code of its own"
 
+    def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
+        """Why that version of SGLang cannot sample from it, or None."""
+        return None
+
+    def sglang_settings(self) -> dict[str, Any]:
+        """What SGLang reads from the text model's config.json, and transformers does not write there."""
+        return {}
+
     def active_share(self, name: str) -> float:
         """The share of that parameter which one token uses."""
         experts = self._given("num_experts", "num_local_experts")
@@ -69,7 +79,10 @@ class ModelSpec:
         return revert_weight_conversion(model, tensors)
 
     def _given(self, *names: str) -> Any:
-        return next(filter(None, (getattr(self.config, name, None) for name in names)), None)
+        """The first of these settings that is set. Of one that differs between layers, the first layer's."""
+        per_layer = getattr(self.config, "per_layer_attributes", None) or ()
+        configs = (self.config.per_layer_config[0] if name in per_layer else self.config for name in names)
+        return next(filter(None, map(getattr, configs, names, repeat(None))), None)
 
 
 class HyperClovaX(ModelSpec):
@@ -79,4 +92,44 @@ class HyperClovaX(ModelSpec):
         return self.config.logits_scaling
 
 
-SPECS: dict[str, type[ModelSpec]] = {"hyperclovax": HyperClovaX}  # by model_type
+class Llama4(ModelSpec):
+    def decoder(self, model: Any) -> Any:
+        """Its `base_model` is the whole model."""
+        return model.model
+
+
+class Olmo3(ModelSpec):
+    def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
+        return "it loses the model's rotary settings, and crashes" if version == "0.5.17" else None
+
+
+class Gemma4(ModelSpec):
+    def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
+        return "it keeps some of the model's scales where no weight sync restores them" if is_trained else None
+
+
+class RecurrentGemma(ModelSpec):
+    hf_engine_obstacle = "it keeps its state inside its layers, and returns no cache"
+
+
+class GatedDelta(ModelSpec):
+    """Hybrids: gated delta layers beside attention."""
+
+    def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
+        return None if self.sglang_settings() else "it needs the attention layers at equal intervals"
+
+    def sglang_settings(self) -> dict[str, Any]:
+        attends = [kind == "full_attention" for kind in self.config.layer_types]
+        interval = [*attends, True].index(True) + 1
+        is_regular = attends == [number % interval == 0 for number in range(1, len(attends) + 1)]
+        return {"full_attention_interval": interval} if is_regular else {}
+
+
+SPECS: dict[str, type[ModelSpec]] = {  # by the text model's model_type
+    "hyperclovax": HyperClovaX,
+    "llama4_text": Llama4,
+    "olmo3": Olmo3,
+    "recurrent_gemma": RecurrentGemma,
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), Gemma4),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), GatedDelta),
+}

@@ -1,5 +1,6 @@
 """Named tensors in bundles of bounded size, each of which travels as one buffer of bytes."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -7,19 +8,24 @@ import torch
 Bucket = list[tuple[str, torch.Tensor]]
 Entry = tuple[str, str, list[int], int, int]  # name, dtype, shape, and where its bytes start and end
 _ALIGNMENT = 16
+# SGLang fuses these two of a latent attention, and drops one that comes without the other.
+_FUSED_PAIR = re.compile(r"(.*\.)(q_a_proj|kv_a_proj_with_mqa)\.")
 
 
 def in_buckets(tensors: Iterable[tuple[str, torch.Tensor]], megabytes: int) -> Iterator[Bucket]:
     """A larger tensor travels alone. A bucket is emptied when the next is asked for, so that two never exist."""
     bucket: Bucket = []
     used = 0
+    inseparable: tuple[str, ...] = ()  # the prefix of the last latent attention's tensors
     for name, tensor in tensors:
-        if bucket and used + tensor.nbytes > megabytes << 20:
+        if bucket and used + tensor.nbytes > megabytes << 20 and not name.startswith(inseparable):
             yield bucket
             bucket.clear()
             used = 0
         bucket.append((name, tensor))
         used += tensor.nbytes
+        if found := _FUSED_PAIR.match(name):
+            inseparable = (found[1],)
     if bucket:
         yield bucket
         bucket.clear()

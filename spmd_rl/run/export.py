@@ -9,22 +9,24 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from spmd_rl.models.instantiate import NamedTensors
+from spmd_rl.console import warn
+from spmd_rl.models.fetch import lasting_path, stored_names
+from spmd_rl.models.instantiate import NamedTensors, is_text_part, with_towers
 from spmd_rl.models.lora import save_adapter_config, save_adapters
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.storage import publish
 
 NOTE = "spmd_rl.json"  # says which step of a run the folder holds
+BASE_NOTE = "base_model.json"  # in a checkpoint that holds only a model's text part, says where the whole one is
 SHARD_BYTES = 2 << 30
 
 
 def save_metadata(folder: Path, source: ModelSource, model: Any, dtype: torch.dtype) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    config.dtype = dtype
-    source.save_metadata(folder, config)
-    save_adapter_config(folder, model)
+    """Writes what `spmd_rl export` needs beside a checkpoint's tensors."""
+    _save_configs(folder, source, model, dtype, is_whole=False)
+    if is_text_part(model, source):
+        (folder / BASE_NOTE).write_text(json.dumps({"path": lasting_path(source.name)}))
 
 
 def export_model(
@@ -38,6 +40,10 @@ def export_model(
     ranks: Ranks | None = None,
 ) -> None:
     """Writes the folder, which appears whole. Ranks take turns to write a shard, so none holds more than one."""
+    is_whole = is_text_part(model, source)
+    if is_whole and not stored_names(source.folder):
+        warn(f"the export is the text model alone: the towers of {source.name} can be copied only from safetensors")
+        is_whole = False
     draft = folder.with_name(f".{folder.name}.tmp")
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
     barrier = ranks.barrier if ranks else lambda: None
@@ -45,16 +51,25 @@ def export_model(
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
     barrier()
-    shards, total_bytes = _write_shards(draft, weights, rank, size)
+    shards, total_bytes = _write_shards(draft, with_towers(weights, source) if is_whole else weights, rank, size)
     barrier()
     if rank == 0:
         _name_shards(draft, shards, total_bytes)
-        save_metadata(draft, source, model, dtype)
+        _save_configs(draft, source, model, dtype, is_whole)
         if adapters:
             save_adapters(draft, adapters)
         (draft / NOTE).write_text(json.dumps(note))
         publish(draft, folder)
     barrier()
+
+
+def _save_configs(folder: Path, source: ModelSource, model: Any, dtype: torch.dtype, is_whole: bool) -> None:
+    config = copy.deepcopy(source.config if is_whole else model.config)
+    config.architectures = config.architectures if is_whole else [type(model).__name__]
+    config.dtype = dtype
+    config.get_text_config().dtype = dtype
+    source.save_metadata(folder, config)
+    save_adapter_config(folder, model)
 
 
 def _write_shards(folder: Path, weights: NamedTensors, rank: int, size: int) -> tuple[list[list[str]], int]:

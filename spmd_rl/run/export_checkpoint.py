@@ -12,7 +12,7 @@ from spmd_rl.models.instantiate import as_on_disk, load_model, saved_tensors, sk
 from spmd_rl.models.lora import ADAPTER_FOLDER, adapter_tensors, add_adapters
 from spmd_rl.models.source import ModelSource
 from spmd_rl.run.checkpoint import METADATA_FOLDER, Checkpoint
-from spmd_rl.run.export import export_model
+from spmd_rl.run.export import BASE_NOTE, export_model
 from spmd_rl.storage import read_json, require_writable
 
 
@@ -26,12 +26,7 @@ def export(path: str, output: str, dtype_name: str, trust_remote_code: bool, bas
     checkpoint = Checkpoint.named_by_user(path, "CHECKPOINT")
     source = ModelSource(ModelConfig(str(checkpoint.folder / METADATA_FOLDER), trust_remote_code))
     dtype = source.config.dtype if dtype_name == "auto" else getattr(torch, dtype_name)
-    if adapter := read_json(source.folder / ADAPTER_FOLDER / "adapter_config.json"):
-        model = _adapted_base(checkpoint, source, base or adapter["base_model_name_or_path"])
-    elif base:
-        raise UsageError(f"--base-model is for a LoRA run, and {checkpoint.folder} holds all weights itself")
-    else:
-        model = skeleton(source)
+    source, model = _model_to_fill(checkpoint, source, base)
     tensors = saved_tensors(model)
     parameters = dict(model.named_parameters())
     stored = trained_tensors(model)
@@ -51,12 +46,22 @@ def export(path: str, output: str, dtype_name: str, trust_remote_code: bool, bas
     say(f"wrote the model of step {checkpoint.step} to {output}")
 
 
-def _adapted_base(checkpoint: Checkpoint, saved: ModelSource, path: str) -> Any:
+def _model_to_fill(checkpoint: Checkpoint, saved: ModelSource, path: str | None) -> tuple[ModelSource, Any]:
+    """The run's base model where the checkpoint holds only a part of the weights, or else a skeleton."""
+    adapter = read_json(saved.folder / ADAPTER_FOLDER / "adapter_config.json")
+    note = read_json(saved.folder / BASE_NOTE)
+    if not (path := path or (adapter and adapter["base_model_name_or_path"]) or (note and note["path"])):
+        return saved, skeleton(saved)
     run = checkpoint.state["identity"]
     lora = {name: run[f"model.{name}"] for name in ("lora_rank", "lora_alpha", "target_modules")}
     settings = ModelConfig(path, saved.trust_remote_code, override_config=run["model.override_config"], **lora)
-    base = ModelSource(settings, "the checkpoint holds only adapters, and needs --base-model")
+    held = "adapters" if adapter else "the text model"
+    base = ModelSource(settings, f"the checkpoint holds only {held}, and needs --base-model")
+    if not adapter and base.config.model_type == saved.config.model_type:
+        raise UsageError(f"--base-model is for a LoRA run, and {checkpoint.folder} holds all weights itself")
     base.fetch_weights()
     if base.fingerprint() != run["content of model.path"]:
-        raise UsageError(f"{path} is not the model that these adapters were trained on: name it with --base-model")
-    return add_adapters(load_model(base), settings)
+        trained = "these adapters were trained on" if adapter else "this run started from"
+        raise UsageError(f"{path} is not the model that {trained}: name it with --base-model")
+    base.tokenizer = saved.tokenizer  # with the run's chat template
+    return base, add_adapters(load_model(base), settings)

@@ -48,8 +48,9 @@ _ROUTED = _EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1
 _ROUTED["first_k_dense_replace"] = 1
 _LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 _LATENT["num_key_value_heads"] = 4
-_GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": VOCAB_SIZE, **_WINDOWED}
-_GEMMA4["hidden_size_per_layer_input"] = 8
+_GEMMA4 = {"head_dim": 16, "global_head_dim": 512, "vocab_size_per_layer_input": VOCAB_SIZE, **_WINDOWED}
+_GEMMA4 |= {"hidden_size_per_layer_input": 8, "pad_token_id": 0, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+_GEMMA4["layer_types"] = _WINDOWED["layer_types"] * 2
 # Large enough for GPU kernels.
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
 ARCHITECTURES = {

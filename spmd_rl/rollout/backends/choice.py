@@ -10,7 +10,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import compute_dtype
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.rollout.backends.hf.engine import HFEngine
+from spmd_rl.rollout.backends.hf.engine import HFEngine, cache_obstacle
 from spmd_rl.rollout.backends.protocol import Engine, EngineLimits
 
 SGLANG_VERSIONS = ("0.5.17", "1.0.1")
@@ -36,6 +36,20 @@ def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = F
     return "sglang"
 
 
+def check_model(name: str, model: ModelSource, is_trained: bool) -> None:
+    """Refuses a model that the engine cannot sample from. It needs no weights."""
+    if name == "hf":
+        obstacle = model.spec.hf_engine_obstacle or cache_obstacle(model)
+        advice = ""
+    else:  # a dry run may have no SGLang
+        version = SGLANG_VERSIONS[0] if _sglang_problem() else metadata.version("sglang")
+        obstacle = model.spec.sglang_obstacle(version, is_trained)
+        advice = ". Set rollout.name=hf, which is many times slower"
+    if obstacle:
+        kind = model.config.model_type
+        raise UsageError(f"{model.key}: the {name} engine cannot run {model.name} ({kind}): {obstacle}{advice}")
+
+
 def tp_size(config: RolloutConfig, name: str) -> int:
     """The ranks per engine. A config for GPUs should still run where `auto` falls back on the hf engine."""
     if name == "hf" and config.tensor_model_parallel_size > 1:
@@ -47,6 +61,7 @@ async def start_engine(
     name: str, config: RolloutConfig, model: ModelSource, ranks: Ranks, limits: EngineLimits, seed: int, from_disk: bool
 ) -> Engine:
     """Starts an engine that `ranks` share. Without `from_disk` it has no weights until its first sync."""
+    check_model(name, model, is_trained=not from_disk)
     device = ranks.device
     dtype = compute_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
     if name == "hf":

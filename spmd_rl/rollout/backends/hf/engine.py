@@ -19,6 +19,12 @@ from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, Completion, Request
 from spmd_rl.runtime.status import Progress
 
 _QUIET_SECONDS = 0.02
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+
+
+def cache_obstacle(source: ModelSource) -> str | None:
+    accepted = inspect.signature(skeleton(source).forward).parameters
+    return None if any(name in accepted for name in _CACHE_NAMES) else "it takes no cache"
 
 
 @dataclass
@@ -160,7 +166,7 @@ def _decode(model: Any, batch: list[_Decoding], decode: Callable[..., str], devi
 
 def _forward(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
     accepted = inspect.signature(model.forward).parameters
-    cache_name = next(name for name in ("cache", "cache_params", "past_key_values") if name in accepted)
+    cache_name = next(name for name in _CACHE_NAMES if name in accepted)
     optional = {"position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
     inputs = {name: value for name, value in optional.items() if name in accepted} | {cache_name: cache}
     output = model(input_ids=ids, attention_mask=mask, use_cache=True, **inputs)

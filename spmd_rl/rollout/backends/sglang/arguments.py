@@ -12,6 +12,8 @@ import torch
 
 from spmd_rl.config.derived import engine_sleeps
 from spmd_rl.config.schema import RolloutConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.models.fetch import stored_names
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.rendezvous import ranks_per_gpu
 from spmd_rl.rollout.backends.protocol import EngineLimits
@@ -32,11 +34,13 @@ def engine_arguments(
     seed: int,
     from_disk: bool,
 ) -> dict[str, Any]:
+    if from_disk:
+        _check_names(source)
     context = limits.tokens_per_sequence + _SPARE_POSITIONS
     arguments = {
         "model_path": str(source.folder),
         "trust_remote_code": source.trust_remote_code,
-        "json_model_override_args": json.dumps(source.config_changes),
+        "json_model_override_args": json.dumps(_config_changes(source)),
         "load_format": config.load_format or ("auto" if from_disk else "dummy"),
         "custom_weight_loader": [LOADER],
         "device": device.type,
@@ -84,6 +88,24 @@ def engine_environment(rendezvous: dict[str, str]) -> Iterator[None]:
         for name in [name for name in os.environ if name in changes or name.startswith("NCCL_")]:
             del os.environ[name]
         os.environ.update({name: value for name, value in before.items() if name not in os.environ})
+
+
+def _check_names(source: ModelSource) -> None:
+    """SGLang passes over names that it does not know, and would sample from random weights."""
+    names = stored_names(source.folder) if source.config is source.text_config else {}
+    if any(name.startswith("model.language_model.") for name in names):
+        raise UsageError(
+            f"{source.key}: {source.name} is a text model whose weights are named as those of one with a vision tower, "
+            "so SGLang would load none. Write it again with `spmd_rl export`, or set rollout.name=hf"
+        )
+
+
+def _config_changes(source: ModelSource) -> dict[str, Any]:
+    changes = source.config_changes
+    added = source.spec.sglang_settings()
+    if source.config is source.text_config or not added:
+        return changes | added
+    return changes | {"text_config": changes.get("text_config", {}) | added}
 
 
 def _graph_sizes(sequences: int) -> list[int]:

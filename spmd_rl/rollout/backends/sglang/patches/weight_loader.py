@@ -82,9 +82,14 @@ def _load(model: Any, tensors: Bucket) -> None:
 
 
 def _unreached(parameters: dict[str, torch.Tensor]) -> list[str]:
-    peaks = torch.stack([parameter.max().float() for parameter in parameters.values()])  # NaN wins a max
+    peaks = torch.stack(list(map(_peak, parameters.values())))
     names = [name for name, is_nan in zip(parameters, peaks.isnan().tolist(), strict=True) if is_nan]
     return [f"the weight sync did not reach {len(names)} tensors: {', '.join(names[:4])}"] if names else []
+
+
+def _peak(parameter: torch.Tensor) -> torch.Tensor:
+    """The largest value, or NaN if there is one. torch has no `max` for float8."""
+    return (parameter.bfloat16() if parameter.itemsize == 1 else parameter).max().float()
 
 
 def _text_parameters(model: Any, tower_pattern: str) -> dict[str, torch.Tensor]:

@@ -1,0 +1,136 @@
+"""Each family of models from a step to a reload, and the models that are refused."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForImageTextToText
+
+from spmd_rl.config.schema import ModelConfig, RolloutConfig
+from spmd_rl.errors import UsageError
+from spmd_rl.jobs.parts import open_models
+from spmd_rl.models.instantiate import as_on_disk, load_model, saved_tensors
+from spmd_rl.models.source import ModelSource
+from spmd_rl.parallel.buckets import in_buckets
+from spmd_rl.rollout.backends.protocol import EngineLimits
+from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
+from spmd_rl.rollout.backends.sglang.patches import weight_loader
+from spmd_rl.run.export_checkpoint import export
+from tests.support.gradients import rig_config
+from tests.support.jobs import largest_difference, small_run, weights
+from tests.support.models import make_model, make_model_with_tower
+
+CPU = torch.device("cpu")
+
+
+def edit_config(folder, **changes):
+    file = Path(folder, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def sglang_arguments(folder, from_disk):
+    source = ModelSource(ModelConfig(str(folder)))
+    return engine_arguments(RolloutConfig(), source, CPU, torch.float32, EngineLimits(1, 8), 0, from_disk)
+
+
+def assert_is_whole(folder, start):
+    """All of the start's tensors are there, and only those of the text model have changed."""
+    _, report = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    before = weights(start)
+    after = weights(folder)
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert after.keys() == before.keys() and changed
+    assert all("language_model" in name or name == "lm_head.weight" for name in changed)
+    for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
+        assert Path(folder, name).read_text() == Path(start, name).read_text()
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_run_and_its_checkpoint_export_the_whole_model(digits, here, tmp_path, monkeypatch, lora_rank):
+    start = make_model_with_tower(tmp_path / "start", "qwen3.5")
+    save_file(weights(start) | {"mtp.fc.weight": torch.ones(2)}, f"{start}/model.safetensors", {"format": "pt"})
+    run = tmp_path / "run"
+    here("train", *small_run(start, digits, run), "trainer.total_training_steps=1", f"model.lora_rank={lora_rank}")
+    assert_is_whole(run / "model", start)
+    config = json.loads((run / "model/config.json").read_text())
+    assert config["architectures"] == ["Qwen3_5ForConditionalGeneration"]
+    assert config["text_config"]["full_attention_interval"] == 2  # SGLang reads this
+    export(str(run), str(tmp_path / "out"), "auto", False)
+    assert_is_whole(tmp_path / "out", start)
+    assert largest_difference(tmp_path / "out", run / "model") == 0
+
+    moved = shutil.move(start, tmp_path / "moved")
+    with pytest.raises(UsageError, match="needs --base-model"):
+        export(str(run), str(tmp_path / "lost"), "auto", False)
+    monkeypatch.setattr("spmd_rl.run.export_checkpoint.BASE_NOTE", "absent")  # as in the first release's checkpoints
+    export(str(run), str(tmp_path / "found"), "auto", False, str(moved))
+    assert largest_difference(tmp_path / "found", run / "model") == 0
+    if not lora_rank:
+        export(str(run), str(tmp_path / "text"), "auto", False)
+        assert "model.embed_tokens.weight" in weights(tmp_path / "text")
+
+
+def test_a_text_model_with_the_whole_models_names_never_reaches_sglang_with_them(tmp_path):
+    """The first release exported Qwen3.5 like this."""
+    folder = make_model(tmp_path, "qwen3.5")
+    plain = weights(folder)
+    prefixed = {name.replace("model.", "model.language_model."): tensor for name, tensor in plain.items()}
+    save_file(prefixed, tmp_path / "model.safetensors", {"format": "pt"})
+    model = load_model(ModelSource(ModelConfig(folder)))
+    tensors = saved_tensors(model)
+    synced = dict(as_on_disk(model, tensors, lambda names: {name: tensors[name] for name in names}))
+    torch.testing.assert_close(synced, plain)
+    assert json.loads(sglang_arguments(folder, False)["json_model_override_args"]) == {"full_attention_interval": 2}
+    with pytest.raises(UsageError, match="SGLang would load none"):
+        sglang_arguments(folder, from_disk=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((method, {"quant_method": method}) for method in ("mxfp4", "fp8", "awq", "gptq", "bitsandbytes")),
+        ("bitsandbytes", {"load_in_4bit": True}),
+        ("modelopt", None),
+    ],
+)
+def test_a_quantised_model_is_refused_before_its_weights_are_needed(model, tmp_path, name, settings):
+    folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    edit_config(folder, quantization_config=settings)
+    if not settings:
+        (folder / "hf_quant_config.json").write_text("{}")
+    with pytest.raises(UsageError, match=rf"^model.path: .* is quantised \({name}\)"):
+        open_models(rig_config(folder, []))
+    teacher = ["algorithm.adv_estimator=distillation", f"distillation.teacher_path={folder}"]
+    with pytest.raises(UsageError, match=r"^distillation\.teacher_path: .* is quantised"):
+        open_models(rig_config(model, teacher))
+
+
+def test_stored_tensors_that_the_model_does_not_use_are_named(model, capfd):
+    load_model(ModelSource(ModelConfig(model)))
+    assert not capfd.readouterr().err
+    load_model(ModelSource(ModelConfig(model, override_config={"num_hidden_layers": 1})))
+    assert "model.layers.1.input_layernorm.weight" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("halves", [("q_a_proj", "kv_a_proj_with_mqa"), ("kv_a_proj_with_mqa", "q_a_proj")])
+def test_a_bucket_never_parts_the_pair_that_sglang_fuses(halves):
+    layer = ["input_layernorm", *(f"self_attn.{name}" for name in (halves[0], "kv_b_proj", halves[1])), "mlp.up_proj"]
+    tensors = [(f"model.layers.{n}.{name}.weight", torch.zeros(1 << 18)) for n in (1, 10) for name in layer]
+    assert [len(bucket) for bucket in in_buckets(tensors, megabytes=1)] == [1, 3, 1] * 2
+
+
+def test_the_audit_of_a_sync_works_on_float8():
+    class Loader(torch.nn.ParameterDict):
+        def load_weights(self, tensors):
+            for name, tensor in tensors:
+                self[name].copy_(tensor)
+
+    model = Loader({name: torch.ones(4).to(torch.float8_e4m3fn) for name in ("sent", "forgotten")})
+    begin, finish = (weight_loader.control_message(action, "tower", CPU) for action in ("begin", "finish"))
+    for message in (begin, weight_loader.bucket_message([("sent", torch.ones(4))], CPU), finish):
+        weight_loader.handle_message(model, [message])
+    assert weight_loader.read_report(finish[1]) == "the weight sync did not reach 1 tensors: forgotten"
