@@ -159,6 +159,17 @@ def test_generate_and_eval_lines():
     assert values("data.path=d data.response_key=responses ray_init.num_cpus=4", "eval")["reward.grader"] == "verl"
 
 
+@pytest.mark.parametrize("section", ["reward.sandbox_fusion", "reward_model.sandbox_fusion"])
+def test_only_a_line_that_names_a_sandbox_runs_code(section):
+    line = f"{LEAST} {section}.memory_limit_mb=512 {section}.max_concurrent=8"
+    names = ("reward.grader", "reward.code.memory_mb")
+    assert [values(f"{line} {section}.url=null")[name] for name in names] == ["verl", 1024]
+    line += f" {section}.url=http://127.0.0.1:9/run_code"
+    assert [values(line)[name] for name in names] == ["code", 512]
+    assert values(f"{line} reward.grader=verl")["reward.grader"] == "verl"
+    assert values(f"{line} custom_reward_function.path={REWARDS}")["reward.grader"] != "code"
+
+
 def test_hydras_flags_and_blocks(tmp_path):
     (tmp_path / "optim").mkdir()
     (tmp_path / "optim/fast.yaml").write_text("lr: 1e-4\nweight_decay: 0.5\n")

@@ -1,9 +1,13 @@
 """Builds the parts that several commands need, each from its sections of the config."""
 
+from typing import Any
+
 from spmd_rl.algorithms.choice import policy_loss
 from spmd_rl.algorithms.estimator import AdvantageEstimator
+from spmd_rl.compat.verl.rewards import is_maths
 from spmd_rl.config.derived import loads_reference, needs_reference, reward_weights
 from spmd_rl.config.schema import Config
+from spmd_rl.data.limits import RowError
 from spmd_rl.data.rows import TaskReader
 from spmd_rl.engine.actor import Actor
 from spmd_rl.engine.critic import Critic
@@ -13,9 +17,11 @@ from spmd_rl.engine.updater import Updater
 from spmd_rl.models.source import ModelSource, ModelSources
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology, Trainers
+from spmd_rl.reward.code_tests import UnreadableTests, read_tests
 from spmd_rl.reward.rewards import Rewards, describe_rewards
 from spmd_rl.rollout.agent.setup import EpisodeSetup
 from spmd_rl.runtime.event_loop import BackgroundLoop
+from spmd_rl.types import Task
 from spmd_rl.user_modules import fingerprint_sources
 
 
@@ -30,6 +36,19 @@ def open_models(config: Config) -> ModelSources:
     return ModelSources(policy, critic, teacher, length)
 
 
+class _CodeTaskReader(TaskReader):
+    """Reads each row's tests too, so that a bad one is refused at the start, with its place in the file."""
+
+    def read(self, task_id: int | str, stored: dict[str, Any]) -> Task | None:
+        task = super().read(task_id, stored)
+        if task and not (is_maths(task.data_source) and task.ground_truth is not None):
+            try:
+                read_tests(task)
+            except UnreadableTests as error:
+                raise RowError(f"{error}. See docs/sandbox.md for the layouts; data.transform can drop rows") from None
+        return task
+
+
 def task_reader(
     config: Config, episodes: EpisodeSetup | None, is_graded: bool, is_training: bool = False
 ) -> TaskReader:
@@ -37,7 +56,9 @@ def task_reader(
     has_grader = is_graded and "grader" in reward_weights(config.reward, config.rollout)
     needs_truth = has_grader and not (is_distilled or config.rollout.custom_episode.path)
     interactions = episodes.interactions if episodes else ()
-    return TaskReader(config.data, episodes is not None, needs_truth, interactions, is_graded)
+    needs_tests = needs_truth and config.reward.grader == "code"
+    reader = _CodeTaskReader if needs_tests else TaskReader
+    return reader(config.data, episodes is not None, needs_truth and not needs_tests, interactions, is_graded)
 
 
 def start_rewards(config: Config, topology: Topology, loop: BackgroundLoop) -> Rewards | None:

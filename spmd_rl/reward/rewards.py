@@ -4,12 +4,13 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-from spmd_rl.compat.verl.rewards import verl_rule
+from spmd_rl.compat.verl.rewards import is_maths, verl_rule
 from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.in_memory import InMemory
 from spmd_rl.parallel.causes import Causes
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.reward.answers import final_answer
+from spmd_rl.reward.code_grader import CodeGrader
 from spmd_rl.reward.model import RewardModel
 from spmd_rl.reward.scorer import Scorer
 from spmd_rl.reward.worker import as_score
@@ -19,7 +20,7 @@ from spmd_rl.usercode import describe_function
 
 # The first of these in use is the main reward, which decides what is right. An episode's own reward replaces it.
 _MAIN = ("custom", "grader", "episode")
-_GRADERS = {"builtin": "compute_score", "verl": "score_as_verl"}
+_GRADERS = {"builtin": "compute_score", "verl": "score_as_verl", "code": "score_as_verl"}  # the last, for maths rows
 
 
 class Rewards:
@@ -36,6 +37,8 @@ class Rewards:
             for name, (function, key) in _functions(config).items()
             if name in self._weights
         }
+        runs_code = config.grader == "code" and "grader" in weights
+        self._code = CodeGrader(config.code, ranks.status.progress) if runs_code else None
         path = config.reward_model.model_path
         self._model = RewardModel(path, trust_remote_code, ranks.device) if path else None
 
@@ -65,6 +68,8 @@ class Rewards:
             if name == "episode" or (name == self._main and from_episode is not None):
                 score = as_score(0 if from_episode is None else from_episode, trajectory.text, in_thought)
                 return self._reported("episode", score)
+            if self._code and name == "grader" and not is_maths(task.data_source):
+                return self._reported(name, await self._code.score(task, trajectory))
             scorer = self._model if self._model and name == "model" else self._scorers[name]
             return self._reported(name, await scorer.score(task, trajectory))
 
@@ -107,8 +112,10 @@ class Rewards:
 
 
 def describe_rewards(config: RewardConfig, weights: dict[str, float], data_source: str) -> str:
-    rule = verl_rule(data_source) if config.grader == "verl" else None
+    rule = verl_rule(data_source) if config.grader != "builtin" else None
     grader = f"verl's rule ({rule.summary})" if rule else "the built-in grader"
+    if config.grader == "code" and not is_maths(data_source):
+        grader = "its tests, in the sandbox"
     names = {name: describe_function(each.path, each.name) for name, (each, _) in _functions(config).items()}
     names |= {"grader": grader, "episode": "0", "model": str(config.reward_model.model_path)}
     return " + ".join(names[name] if weight == 1 else f"{weight:g} x {names[name]}" for name, weight in weights.items())

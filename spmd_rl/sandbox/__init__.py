@@ -2,29 +2,25 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import AsyncIterator
 from concurrent import futures
 
-from spmd_rl.errors import RunError, UsageError
-from spmd_rl.sandbox.program import Result, start
-from spmd_rl.sandbox.seccomp import MACHINES
+from spmd_rl.errors import UsageError
+from spmd_rl.sandbox.program import Result, find_means, start
 
 __all__ = ["Result", "check", "run"]
 
-_MEANS = ("namespaces", "landlock")
-_PROBE = "import threading; threading.Thread(target=print, args=['confined']).start()"
-_AT_ONCE = min(16, 4 * len(os.sched_getaffinity(0)))
 _LEAST_MEMORY_MB = 32
-_queue: list[futures.Future[None]] = []  # the first _AT_ONCE are running
+_AT_ONCE = min(16, 4 * len(os.sched_getaffinity(0)))
+_queue: list[futures.Future[None]] = []  # the first _AT_ONCE have their turn
 _queue_lock = threading.Lock()
 
 
 def check() -> None:
     """Raises UsageError, saying why, if code cannot be confined on this machine."""
-    _means()
+    find_means()
 
 
 async def run(code: str, stdin: str = "", timeout: float = 10, memory_mb: int = 1024) -> Result:
@@ -35,34 +31,13 @@ async def run(code: str, stdin: str = "", timeout: float = 10, memory_mb: int = 
         raise UsageError(f"sandbox.run: timeout must be a number of seconds above 0, not {timeout!r}")
     if not isinstance(memory_mb, int | float) or not _LEAST_MEMORY_MB <= memory_mb < 2**40:
         raise UsageError(f"sandbox.run: memory_mb must be a number from {_LEAST_MEMORY_MB} up, not {memory_mb!r}")
-    async with _turn():
-        with start(_means(), code, stdin, timeout, memory_mb) as program:
+    async with turn():
+        with start(code, stdin.encode(errors="replace"), timeout, memory_mb) as program:
             return await program.result()
 
 
-@functools.cache
-def _means() -> str:
-    """The first means that works here. Only a trial can tell: a container or a security module may forbid any step."""
-    if (machine := os.uname().machine) not in MACHINES:
-        raise UsageError(f"code cannot be confined on {machine}: the sandbox knows {' and '.join(MACHINES)}")
-    reasons = []
-    for means in _MEANS:
-        try:
-            with start(means, _PROBE, "", timeout=10, memory_mb=1024) as program:
-                result = program.wait()
-            if result.stdout == "confined\n":
-                return means
-            reasons.append(f"With {means}, a trial ended with status {result.exit_code}: {result.stderr[-300:]}")
-        except (RunError, OSError) as error:
-            reasons.append(f"With {means}, {error}")
-    raise UsageError(
-        f"code cannot be confined on this machine, so none is run. {'. '.join(reasons)}. "
-        "The sandbox needs Linux 5.12 or later, seccomp, and either unprivileged user namespaces or Landlock"
-    )
-
-
 @contextlib.asynccontextmanager
-async def _turn() -> AsyncIterator[None]:
+async def turn() -> AsyncIterator[None]:
     """Bounds the programs of this process. An asyncio.Semaphore would serve only one event loop."""
     ticket: futures.Future[None] = futures.Future()
     try:

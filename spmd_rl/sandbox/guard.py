@@ -1,11 +1,12 @@
-"""The script that runs one program: it forks, the child confines itself, and the parent stays outside as its guard.
+"""The process that runs one program: it forks, the child confines itself, and the parent stays outside as its guard.
 
-Every program pays for this script's imports. So it runs without `site`, and uses `os` in place of pathlib and shutil.
+Every program pays for this module's imports. So it runs without `site`, and uses `os` in place of pathlib and shutil.
 """
 
 # ruff: noqa: PTH101, PTH106, PTH108, PTH109, PTH112, PTH123, PTH208
 import _signal  # type: ignore[import-not-found]
 import errno
+import gc
 import marshal
 import os
 import resource
@@ -23,7 +24,6 @@ _DISK_MB = 64  # with namespaces
 _NEW_FILES = 64  # with Landlock, which has no quota
 _TICK = 0.05
 _SLOWEST = 30  # times the timeout, for a program that never gets a core or waits on a dead file system
-_CHANNEL = 3
 _NUMBERS = seccomp.numbers()
 
 
@@ -35,6 +35,7 @@ def main() -> None:
     with open(int(sys.argv[2]), "rb") as file:
         request = marshal.load(file)
     guard = os.getpid()
+    gc.freeze()  # or the child would copy every page by collecting it
     try:
         kernel.forbid_new_privileges()
         counting = seccomp.counting_filter(counts_files=request["means"] == "landlock")
@@ -45,14 +46,12 @@ def main() -> None:
     except OSError as error:
         os.write(line, marshal.dumps(str(error)))
         os._exit(1)
-    _close_descriptors(request["channel"])
+    _close_descriptors(request["channels"])
     _run(request["code"], request["packages"], request["memory_mb"])
 
 
 def _guard(child: int, listener: int, line: int, request: dict) -> None:
     """Ends the program when it must, removes its files, reports on `line` and exits."""
-    if request["channel"] is not None:
-        os.close(request["channel"])
     timed_out = _watch(child, listener, line, request)
     os.kill(child, _signal.SIGKILL)
     exit_code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -61,29 +60,44 @@ def _guard(child: int, listener: int, line: int, request: dict) -> None:
     os._exit(0)
 
 
-def _watch(child: int, listener: int, line: int, request: dict) -> bool:
-    """Returns when the program ends, the caller hangs up or dies, or time is up, and says if it was the last.
+class _Clock:
+    """Counts what programs compute and what they sleep. Waiting for a core is the machine's doing, and is free."""
 
-    Time is what the program computes plus what it sleeps. Waiting for a core is the machine's doing, and is free.
-    """
+    def __init__(self, pids: list[int], is_running: bool = True) -> None:
+        self._pids = pids
+        self._is_running = is_running
+        self._cpu_before = sum(map(_cpu_seconds, pids))
+        self._asleep = 0.0
+        self._elapsed = 0.0
+
+    def tick(self) -> float:
+        """The seconds used so far. Ticks, unlike the time of day, stand still while a scheduler suspends the job."""
+        self._elapsed += _TICK
+        self._asleep += _TICK * (self._is_running and all(map(_is_asleep, self._pids)))
+        computed = sum(map(_cpu_seconds, self._pids)) - self._cpu_before
+        return max(computed + self._asleep, self._elapsed / _SLOWEST)
+
+
+def _watch(child: int, listener: int, line: int, request: dict) -> bool:
+    """Returns when the program ends, the caller hangs up or dies, or time is up, and says if it was the last."""
+    ended = kernel.call("pidfd_open", child, 0)
     events = select.poll()
-    for descriptor in (kernel.call("pidfd_open", child, 0), line, listener):
+    for descriptor in {ended, line, listener, request["clock"]} - {None}:
         events.register(descriptor, select.POLLIN)
     left = {"threads": _THREADS, "files": _NEW_FILES}
-    next_look = time.monotonic() + _TICK
-    ticks = 0
-    asleep = 0.0
+    clock = _Clock([child], is_running=request["clock"] is None)
+    next_tick = time.monotonic() + _TICK
     while os.getppid() == request["caller"]:
-        ready = dict(events.poll(max(0.0, next_look - time.monotonic()) * 1000))
-        if ready.keys() - {listener}:
+        ready = dict(events.poll(max(0.0, next_tick - time.monotonic()) * 1000))
+        if ended in ready or line in ready:
             break
-        if ready:
+        if listener in ready:
             _ration(listener, left)
-        if time.monotonic() >= next_look:
-            next_look = time.monotonic() + _TICK
-            ticks += 1
-            asleep += _TICK * _is_asleep(child)
-            if max(_cpu_seconds(child) + asleep, ticks * _TICK / _SLOWEST) >= request["timeout"]:
+        if request["clock"] in ready:
+            clock = _Clock([child, int.from_bytes(os.read(request["clock"], 4096)[-4:])])
+        if time.monotonic() >= next_tick:
+            next_tick = time.monotonic() + _TICK
+            if clock.tick() >= request["timeout"]:
                 return True
     return False
 
@@ -106,7 +120,10 @@ def _status(path: str) -> list[bytes]:
 
 
 def _cpu_seconds(pid: int) -> float:
-    return sum(map(int, _status(str(pid))[11:13])) / os.sysconf("SC_CLK_TCK")
+    try:
+        return sum(map(int, _status(str(pid))[11:13])) / os.sysconf("SC_CLK_TCK")
+    except (FileNotFoundError, ProcessLookupError):  # a partner that has finished
+        return 0.0
 
 
 def _is_asleep(pid: int) -> bool:
@@ -139,10 +156,10 @@ def _confine(request: dict, guard: int) -> None:
     kernel.add_filter(seccomp.allowing_filter(), _NUMBERS["seccomp"])
 
 
-def _close_descriptors(channel: int | None) -> None:
-    if channel is not None:
-        os.dup2(channel, _CHANNEL)
-    kernel.call("close_range", _CHANNEL if channel is None else _CHANNEL + 1, 2**31 - 1, 0)
+def _close_descriptors(kept: list[int]) -> None:
+    for below, above in zip([2, *kept], [*kept, 2**31], strict=True):
+        if above - below > 1:
+            kernel.call("close_range", below + 1, above - 1, 0)
 
 
 def _limit(kind: int, value: int) -> None:
@@ -174,7 +191,3 @@ def _run(code: bytes, packages: list[str], memory_mb: int) -> None:
         frames = error.__traceback__ and error.__traceback__.tb_next  # without this one
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)
-
-
-if __name__ == "__main__":
-    main()

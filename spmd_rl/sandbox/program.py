@@ -2,20 +2,25 @@
 
 import asyncio
 import contextlib
+import functools
 import marshal
 import os
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from spmd_rl.errors import RunError
+from spmd_rl.errors import RunError, UsageError
+from spmd_rl.sandbox.seccomp import MACHINES
 
-_GUARD = Path(__file__).with_name("guard.py")
+_MEANS = ("namespaces", "landlock")
+_PROBE = "import threading; threading.Thread(target=print, args=['confined']).start()"
+# Imported, since a script would be compiled anew each time; and not as part of this package, whose imports are slow.
+_GUARD = f"import sys; sys.path[0] = {str(Path(__file__).parent)!a}; import guard; guard.main()"
 _SYSTEM = "/lib /lib64 /usr/lib /usr/lib64 /usr/local/lib /usr/share/zoneinfo /etc/ld.so.cache /dev/null /dev/urandom"
 # Each thread of a maths library, and each arena of malloc, would take from the program's address space.
 _ENVIRONMENT = {"LANG": "C.UTF-8", "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
@@ -39,6 +44,9 @@ class Program:
     stdout: BinaryIO
     stderr: BinaryIO
 
+    def end(self) -> None:
+        self.line.shutdown(socket.SHUT_WR)
+
     def wait(self) -> Result:
         return self._result(self.line.recv(4096))
 
@@ -54,16 +62,47 @@ class Program:
         return Result(_text(self.stdout), _text(self.stderr), *report)
 
 
+@functools.cache
+def find_means() -> str:
+    """The first means that works here. Only a trial can tell: a container or a security module may forbid any step."""
+    if (machine := os.uname().machine) not in MACHINES:
+        raise UsageError(f"code cannot be confined on {machine}: the sandbox knows {' and '.join(MACHINES)}")
+    reasons = []
+    for means in _MEANS:
+        try:
+            with start(_PROBE, b"", timeout=10, memory_mb=1024, means=means) as program:
+                result = program.wait()
+            if result.stdout == "confined\n":
+                return means
+            reasons.append(f"With {means}, a trial ended with status {result.exit_code}: {result.stderr[-300:]}")
+        except (RunError, OSError) as error:
+            reasons.append(f"With {means}, {error}")
+    raise UsageError(
+        f"code cannot be confined on this machine, so none is run. {'. '.join(reasons)}. "
+        "The sandbox needs Linux 5.12 or later, seccomp, and either unprivileged user namespaces or Landlock"
+    )
+
+
 @contextlib.contextmanager
 def start(
-    means: str, code: str, stdin: str, timeout: float, memory_mb: int, channel: socket.socket | None = None
+    code: str,
+    stdin: bytes,
+    timeout: float,
+    memory_mb: int,
+    channels: Sequence[int] = (),
+    clock: int | None = None,
+    means: str | None = None,
 ) -> Iterator[Program]:
-    """Nothing of the program is left after the block. It gets `channel` as descriptor 3."""
+    """Nothing of the program is left after the block.
+
+    It keeps the descriptors in `channels`. A partner that it works with may write its process id to the pipe
+    `clock`: `timeout` then starts anew, and counts the time of both.
+    """
     packages = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
     libraries = _library_folders()
     with contextlib.ExitStack() as stack:
         request = {
-            "means": means,
+            "means": means or find_means(),
             "code": code.encode(errors="replace"),
             "timeout": float(timeout),
             "memory_mb": int(memory_mb),
@@ -71,24 +110,26 @@ def start(
             "readable": _readable([*packages, *libraries]),
             "folder": stack.enter_context(tempfile.TemporaryDirectory(prefix="spmd_rl-sandbox-")),
             "caller": os.getpid(),
-            "channel": channel.fileno() if channel else None,
+            "channels": sorted(channels),
+            "clock": clock,
         }
-        contents = (marshal.dumps(request), stdin.encode(errors="replace"), b"", b"")
+        contents = (marshal.dumps(request), stdin, b"", b"")
         orders, given, stdout, stderr = (stack.enter_context(_memory_file(each)) for each in contents)
         ours, theirs = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
         guard = subprocess.Popen(
-            [sys.executable, "-S", "-Xutf8", _GUARD, str(theirs.fileno()), str(orders.fileno())],
+            [sys.executable, "-S", "-Xutf8", "-c", _GUARD, str(theirs.fileno()), str(orders.fileno())],
             stdin=given,
             stdout=stdout,
             stderr=stderr,
-            pass_fds=[each.fileno() for each in (theirs, orders, channel) if each],
+            pass_fds=[theirs.fileno(), orders.fileno(), *channels, *([] if clock is None else [clock])],
             env=_ENVIRONMENT | ({"LD_LIBRARY_PATH": ":".join(libraries)} if libraries else {}),
             start_new_session=True,
         )
         theirs.close()
+        program = Program(ours, stdout, stderr)
         stack.callback(guard.wait)
-        stack.callback(ours.shutdown, socket.SHUT_WR)
-        yield Program(ours, stdout, stderr)
+        stack.callback(program.end)
+        yield program
 
 
 def _library_folders() -> list[str]:

@@ -54,6 +54,7 @@ RENAMED = {
     "actor.fsdp_config.ulysses_sequence_parallel_size": "actor.ulysses_sequence_parallel_size",
     "custom_reward_function": "reward.custom_reward_function",
     "reward_model.enable": "reward.reward_model.enable",
+    **dict.fromkeys(("sandbox_fusion", "reward_model.sandbox_fusion"), "reward.sandbox_fusion"),
     "reward_model.model.path": "reward.reward_model.model_path",
     "reward_model.reward_manager": "reward.reward_manager.name",
     "rollout.max_new_tokens": "data.max_response_length",
@@ -124,7 +125,6 @@ ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     ("data.reward_model_key", ("reward_model",), "set data.answer_key=COLUMN.ground_truth"),
     ("reward.reward_manager.name", ("naive", "dapo", "prime"), "for several samples use reward.custom_group_function"),
     ("reward.reward_manager.module.path reward_model.reward_loop_module_path", (), "use reward.custom_reward_function"),
-    ("*sandbox_fusion.url", (), "call the sandbox from reward.custom_reward_function"),
     ("algorithm.use_pf_ppo", (False,), "samples are not reweighted by reward"),
     ("algorithm.rollout_correction.rollout_rs", (), "there is no rejection sampling; rollout_is weights tokens"),
     ("algorithm.rollout_correction.bypass_mode", (False,), "the ratio is always against the trainer's log-probs"),
@@ -178,7 +178,7 @@ IGNORED = (
     reward.reward_model.rollout reward.reward_model.enable_resource_pool rollout.multi_turn.use_inference_chat_template
     critic.model.tokenizer_path critic.model.trust_remote_code critic.model.custom_chat_template
     critic.model.enable_gradient_checkpointing""",
-    # Details of what ONLY keeps turned off
+    # Details of what ONLY keeps turned off, and of verl's sandbox server
     """*.qat *.mtp *.router_replay *model.lora critic.model.lora_alpha critic.model.*_modules *sandbox_fusion skip
     distillation.distillation_loss distillation.teacher_model* distillation.teacher_key algorithm.pf_ppo
     algorithm.rollout_correction.loss_type algorithm.rollout_correction.rollout_rs_threshold actor.policy_loss.*_cov_*

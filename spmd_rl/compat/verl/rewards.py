@@ -30,6 +30,11 @@ def verl_rule(data_source: str) -> Rule | None:
     return None
 
 
+def is_maths(data_source: str) -> bool:
+    """Whether verl grades the source as maths. Such rows often share a file with its code sources."""
+    return bool(verl_rule(data_source)) or data_source.startswith("numina_")
+
+
 def needs_own_reward(data_source: str) -> bool:
     return data_source in _CODE or data_source.startswith("searchR1_")
 

@@ -103,12 +103,23 @@ def translate(given: list[Setting], command: str) -> Translation:
         if native_name(setting.name) not in (*verl.CHECKED_LAST, *verl.STAND_INS, *implied):
             _place(setting, turned_off, result)
     stand_ins = [Setting(key, values[name]) for name, keys in verl.STAND_INS.items() if name in values for key in keys]
+    if values.get("reward.sandbox_fusion.url"):
+        stand_ins += _own_sandbox(values, result)
     result.settings = [*stand_ins, *result.settings, *implied.values()]
     if result.is_verl_line:
         named = {setting.name for setting in result.settings}
         sections = verl.DEFAULTS_BY_COMMAND.get(command, "*")
         result.defaults = {n: v for n, v in verl.VERL_DEFAULTS.items() if matches(n, sections) and n not in named}
     return result
+
+
+def _own_sandbox(values: dict[str, Any], result: Translation) -> list[Setting]:
+    """A line that names verl's sandbox server asks for code to be run, which the code grader does here."""
+    result.remarks.append("sandbox_fusion.url is not called: it stands for reward.grader=code, in our own sandbox")
+    memory = "reward.sandbox_fusion.memory_limit_mb"
+    result.ignored = [each for each in result.ignored if not native_name(each.name).endswith((memory, "fusion.url"))]
+    limits = [Setting("reward.code.memory_mb", values[memory])] if memory in values else []
+    return [Setting("reward.grader", "code"), *limits]
 
 
 def _check_old_kl(values: dict[str, Any]) -> None:
