@@ -6,6 +6,7 @@ import inspect
 import json
 import traceback
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -13,7 +14,7 @@ from spmd_rl.compat.verl.tools import ToolResponse
 from spmd_rl.config.schema import MultiTurnConfig
 from spmd_rl.rollout.agent.parsers import ToolCall
 from spmd_rl.rollout.agent.plugins import Plugin
-from spmd_rl.rollout.agent.user_calls import ToolFailure
+from spmd_rl.rollout.agent.user_calls import ToolFailure, UserCalls
 from spmd_rl.rollout.episode import Episode
 from spmd_rl.types import Message
 
@@ -103,7 +104,9 @@ class ToolSession:
         arguments = self._row_arguments(name, "create_kwargs")
         if inspect.getfullargspec(tool.target.create).varkw:
             arguments = arguments | {"create_kwargs": arguments}
-        created = await tool.call(tool.target.create, **arguments)
+        assert isinstance(tool.call, UserCalls)
+        # It may wait for a sandbox that a paused episode holds, so an update does not count towards its time.
+        created = await tool.call.within(self._episode.time_limit, partial(tool.target.create, **arguments))
         return created[0] if isinstance(created, tuple) else created
 
     def _row_arguments(self, tool: str, kind: str) -> dict[str, Any]:

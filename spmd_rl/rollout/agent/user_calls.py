@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from threading import Thread
 from typing import Any
@@ -41,9 +42,12 @@ class UserCalls:
 
     async def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Raises what the function raises, or TimeoutError. A thread that never ends is left behind."""
-        call = partial(function, *args, **kwargs)
-        is_shared = inspect.iscoroutinefunction(function) and not self._uses_threads
-        async with asyncio.timeout(self._timeout):
+        return await self.within(asyncio.timeout, partial(function, *args, **kwargs))
+
+    async def within(self, limit: Callable[[float], AbstractAsyncContextManager[Any]], call: partial[Any]) -> Any:
+        """The same, with the time kept by `limit`."""
+        is_shared = inspect.iscoroutinefunction(call.func) and not self._uses_threads
+        async with limit(self._timeout):
             return await (self._on_shared_loop(call) if is_shared else _on_own_thread(call))
 
     def close(self) -> None:
