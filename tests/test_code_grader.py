@@ -317,3 +317,14 @@ def test_training_rewards_the_program_that_passes(here, tmp_path):
     samples = read_jsonl(tmp_path / "all/1.jsonl")
     assert {(sample["score"], "print(1)" in sample["output"]) for sample in samples} == {(1, True), (0, False)}
     assert read_jsonl(tmp_path / "run/metrics.jsonl")[0]["actor/grad_norm"] > 0
+
+
+def test_an_episode_that_writes_its_own_prompt_is_graded_on_its_last_answer(here, tmp_path):
+    agent = tmp_path / "agent.py"
+    agent.write_text("async def run_episode(episode):\n    await episode.chat([{'role': 'user', 'content': 'a'}])")
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"answer": {"inputs": [""], "outputs": ["1"]}}])
+    line = [f"model.path={coin_model(tmp_path / 'model')}", f"data.path={data}", "reward.grader=code", "rollout.n=8"]
+    line += [f"rollout.custom_episode.path={agent}", "data.max_prompt_length=8", "data.max_response_length=2"]
+    here("eval", *line, f"data.output_path={tmp_path}/out.jsonl")
+    (row,) = read_jsonl(tmp_path / "out.jsonl")
+    assert set(zip(row["scores"], row["extracted_answers"], strict=True)) == {(1, "print(1)\n"), (0, "print(2)\n")}

@@ -58,7 +58,9 @@ def task_reader(
     interactions = episodes.interactions if episodes else ()
     needs_tests = needs_truth and config.reward.grader == "code"
     reader = _CodeTaskReader if needs_tests else TaskReader
-    return reader(config.data, episodes is not None, needs_truth and not needs_tests, interactions, is_graded)
+    needs_answer = needs_truth and not needs_tests
+    may_write_prompt = bool(config.rollout.custom_episode.path)
+    return reader(config.data, episodes is not None, needs_answer, interactions, is_graded, may_write_prompt)
 
 
 def start_rewards(config: Config, topology: Topology, loop: BackgroundLoop) -> Rewards | None:
