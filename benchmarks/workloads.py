@@ -14,10 +14,12 @@ LETTERS = string.ascii_letters  # the first ids
 VOCAB_SIZE = 151_936
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _ROWS = {"0.5b": (24, 896, 4864, 14, 2), "1.5b": (28, 1536, 8960, 12, 2), "7b": (28, 3584, 18944, 28, 4)}
+_ROWS["tiny"] = (2, 64, 128, 2, 1)  # for a CPU
 SHAPES: dict[str, dict[str, Any]] = {
     name: {"vocab_size": VOCAB_SIZE, "tie_word_embeddings": name != "7b", **dict(zip(_SIZES, sizes, strict=True))}
     for name, sizes in _ROWS.items()
 }
+SHAPES["tiny"]["vocab_size"] = 256
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def write_model(parent: Path, shape: str) -> None:
     from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
 
     folder = parent / shape
-    words = [*LETTERS, *(f"t{token}" for token in range(len(LETTERS), VOCAB_SIZE - 1)), "<|endoftext|>"]
+    words = [*LETTERS, *(f"t{token}" for token in range(len(LETTERS), SHAPES[shape]["vocab_size"] - 1)), "<|endoftext|>"]
     Qwen2Tokenizer(vocab={word: token for token, word in enumerate(words)}, merges=[]).save_pretrained(folder)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):

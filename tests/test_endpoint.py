@@ -235,3 +235,28 @@ def test_a_blocking_client_on_the_loop_ends_the_job_with_the_cure(scripted, monk
     monkeypatch.setattr(server, "_BLOCKED_SECONDS", 0.2)
     with pytest.raises(UsageError, match=r"asyncio\.to_thread"):
         scripted().play(agent)
+
+
+def test_smolagents_runs_unmodified(scripted):
+    smolagents = pytest.importorskip("smolagents")  # it sends no telemetry unless it is instrumented
+
+    @smolagents.tool
+    def weather(city: str, days: float) -> str:
+        """Forecasts.
+
+        Args:
+            city: Where.
+            days: How far ahead.
+        """
+        return f"rain in {city}"
+
+    async def agent(episode):
+        model = smolagents.OpenAIServerModel("policy", api_base=episode.base_url, api_key=episode.api_key)
+        forecaster = smolagents.ToolCallingAgent([weather], model, verbosity_level=0)
+        assert await asyncio.to_thread(forecaster.run, "What is the weather?") == "rain"
+
+    stage = scripted("qwen2_5")
+    turns = CALL, '<tool_call>{"name": "final_answer", "arguments": {"answer": "rain"}}</tool_call>'
+    first, second = stage.check(agent, *turns, context=9000).sequences  # it rewrites the call in its own words
+    assert [trained_ids(first), trained_ids(second)] == list(map(stage.letters, turns))
+    assert "rain in Köln" in stage.source.decode(second.token_ids)
