@@ -9,7 +9,7 @@ from tests.support.jobs import ROOT, Job
 from tests.support.models import GPU_SHAPE, make_model
 
 SCRIPT = """
-import asyncio, multiprocessing, os, signal, sys, threading, time, zlib
+import asyncio, faulthandler, multiprocessing, os, signal, sys, threading, time, zlib
 
 import pytest, torch
 
@@ -19,6 +19,7 @@ from tests.support.leftovers import nothing_left
 from tests.support.models import plain_log_probs, plain_model
 
 print("the script began", flush=True)
+faulthandler.dump_traceback_later(240, repeat=True)  # so that a hang shows its place
 model, folder, *engine = sys.argv[1:]
 sampling = [*engine, "data.max_prompt_length=16", "data.max_response_length=8"]
 settings = {

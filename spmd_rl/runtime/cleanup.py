@@ -8,13 +8,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from multiprocessing import resource_sharer, resource_tracker
 
 import psutil
 
 _CLOSING_SECONDS = 60
-_OWN_THREADS = ("rollout", "lifeline", "user-")
+_POLITE_SECONDS = 10
+_OWN_THREADS = ("rollout", "lifeline", "user-", "endpoint")
 
 
 def kill_children(spared: Collection[psutil.Process] = ()) -> list[psutil.Process]:
@@ -63,7 +64,7 @@ def _clear_frames(error: BaseException | None) -> None:
 def _end_children_and_threads(children: list[psutil.Process], threads: list[threading.Thread]) -> None:
     """Ends all but those given. An engine that is still starting holds its thread until its processes are killed."""
     if compiler := sys.modules.get("torch._inductor.async_compile"):
-        compiler.shutdown_compile_workers()
+        _try_for_a_while(compiler.shutdown_compile_workers)
     deadline = time.monotonic() + _CLOSING_SECONDS
     for thread in set(threading.enumerate()) - set(threads):
         while thread.name.startswith(_OWN_THREADS) and thread.is_alive() and time.monotonic() < deadline:
@@ -75,9 +76,16 @@ def _end_children_and_threads(children: list[psutil.Process], threads: list[thre
             child.join(_CLOSING_SECONDS)  # multiprocessing would list for ever one that another has waited for
     psutil.wait_procs(set(killed.values()) & set(psutil.Process().children()), _CLOSING_SECONDS)
     if set(psutil.Process().children()) - set(children):
-        resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
+        _try_for_a_while(resource_tracker._resource_tracker._stop)  # type: ignore[attr-defined]
     if not children:
-        resource_sharer.stop()  # the thread that hands tensors to other processes
+        _try_for_a_while(resource_sharer.stop)  # the thread that hands tensors to other processes
+
+
+def _try_for_a_while(stop: Callable[[], None]) -> None:
+    """These libraries wait for minutes, or for ever, on a process that does not end when asked."""
+    thread = threading.Thread(target=stop, daemon=True)
+    thread.start()
+    thread.join(_POLITE_SECONDS)
 
 
 def _free_gpu_memory() -> None:
