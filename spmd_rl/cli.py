@@ -92,7 +92,7 @@ def export(
     dtype: Annotated[str, typer.Option(help="auto (as sampled), bfloat16, float16 or float32.")] = "auto",
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's code.")] = False,
     base_model: Annotated[
-        str | None, typer.Option(help="LoRA: where the run's model.path is, if it has moved.")
+        str | None, typer.Option(help="LoRA, vision towers: where the run's model.path is, if it has moved.")
     ] = None,
 ) -> None:
     """Turn a checkpoint into a Hugging Face model folder. Needs no GPU."""
