@@ -3,7 +3,7 @@
     python -m benchmarks.agents [--small] [CONFIG.yaml key=value ...]
 
 It trains with and without shared prefixes, and counts what SGLang prefills. Then it samples 1,024 episodes at once,
-through `episode.chat` and through the `openai` client. --small is for a CPU: a tiny model, and a sixteenth of each size.
+through `episode.chat` and through the `openai` client. --small is for a CPU: a tiny model, and 1/16 of each size.
 """
 
 import json
@@ -134,7 +134,9 @@ def main(arguments: list[str]) -> None:
             processes.submit(_rollout_seconds, episode, agent.open_episodes // SAMPLES, folder, settings).result()
             for episode in (agent.by_chat, agent.by_http)
         )
-        print(f"rollout of {agent.open_episodes} episodes, HTTP / chat = {http:.1f} s / {chat:.1f} s = {http / chat:.2f}")
+        print(
+            f"rollout of {agent.open_episodes} episodes, HTTP / chat = {http:.1f} s / {chat:.1f} s = {http / chat:.2f}"
+        )
 
 
 if __name__ == "__main__":

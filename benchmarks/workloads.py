@@ -106,7 +106,11 @@ def write_model(parent: Path, shape: str) -> None:
     from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
 
     folder = parent / shape
-    words = [*LETTERS, *(f"t{token}" for token in range(len(LETTERS), SHAPES[shape]["vocab_size"] - 1)), "<|endoftext|>"]
+    words = [
+        *LETTERS,
+        *(f"t{token}" for token in range(len(LETTERS), SHAPES[shape]["vocab_size"] - 1)),
+        "<|endoftext|>",
+    ]
     Qwen2Tokenizer(vocab={word: token for token, word in enumerate(words)}, merges=[]).save_pretrained(folder)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):

@@ -1,7 +1,7 @@
 """Turns one stored row into a Task, and a task into token ids."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,7 @@ class TaskReader:
     interactions: Sequence[str] = ()
     is_graded: bool = False
     may_write_prompt: bool = False  # a custom episode does
+    find_problem: Callable[[Task], str | None] | None = None  # a grader's own check
 
     def __post_init__(self) -> None:
         transform = self.config.transform
@@ -58,6 +59,8 @@ class TaskReader:
         source = "default" if source is MISSING or source in (None, "") else str(source).strip()
         task = Task(self._messages(row), self._truth(row), task_id, source, _extra_info(row), row)
         self._check_interaction(task.extra_info)
+        if self.find_problem and (problem := self.find_problem(task)):
+            raise RowError(problem)
         return task
 
     def lacks_template(self, task: Task) -> bool:
@@ -91,7 +94,8 @@ class TaskReader:
         if truth is MISSING and (self.needs_truth or is_named):
             raise _no_column(row, self.config.answer_key, "data.answer_key, or give a reward function")
         if self.needs_truth and isinstance(truth, dict):
-            raise RowError(f"field {key} is a struct, which only a reward.custom_reward_function can grade")
+            graders = "a reward.custom_reward_function can grade, or reward.grader=code if it holds tests"
+            raise RowError(f"field {key} is a struct, which only {graders}")
         return None if truth is MISSING else truth
 
 
@@ -127,6 +131,9 @@ class Tokeniser:
             notes.append("whose prompt ends with an assistant's message, which the model will see")
         columns = [name for name in _SFT_COLUMNS if not is_blank(lookup(task.row, name))]
         return notes + [f"with a column {name!r} that only sft reads" for name in columns]
+
+    def accepts(self, task: Task) -> bool:
+        return not task.messages or bool(self.fit(self.whole(task)))
 
     def whole(self, task: Task) -> list[int]:
         return self.encode([self.render(task)])[0]

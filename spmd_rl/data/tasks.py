@@ -184,7 +184,7 @@ class TableSource(TaskSource):
         if others := list(filter(needs_own_reward, self.data_sources)):
             raise UsageError(
                 f"{table.key}: the built-in grader checks maths, and cannot judge the data_source {', '.join(others)}. "
-                "Set reward.custom_reward_function.path"
+                "Set reward.custom_reward_function.path, or reward.grader=code to run the model's code against tests"
             )
         if empty := [row for survey in surveys for row in survey.empty_truths]:
             if len(empty) == self.size:

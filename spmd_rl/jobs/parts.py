@@ -1,13 +1,11 @@
 """Builds the parts that several commands need, each from its sections of the config."""
 
-from typing import Any
+import math
 
 from spmd_rl.algorithms.choice import policy_loss
 from spmd_rl.algorithms.estimator import AdvantageEstimator
-from spmd_rl.compat.verl.rewards import is_maths
-from spmd_rl.config.derived import loads_reference, needs_reference, reward_weights
+from spmd_rl.config.derived import loads_reference, needs_reference, reward_weights, wanted_length
 from spmd_rl.config.schema import Config
-from spmd_rl.data.limits import RowError
 from spmd_rl.data.rows import TaskReader
 from spmd_rl.engine.actor import Actor
 from spmd_rl.engine.critic import Critic
@@ -17,36 +15,22 @@ from spmd_rl.engine.updater import Updater
 from spmd_rl.models.source import ModelSource, ModelSources
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology, Trainers
-from spmd_rl.reward.code_tests import UnreadableTests, read_tests
+from spmd_rl.reward.code_tests import problem_with_tests
 from spmd_rl.reward.rewards import Rewards, describe_rewards
 from spmd_rl.rollout.agent.setup import EpisodeSetup
 from spmd_rl.runtime.event_loop import BackgroundLoop
-from spmd_rl.types import Task
 from spmd_rl.user_modules import fingerprint_sources
 
 
 def open_models(config: Config) -> ModelSources:
     policy = ModelSource(config.model)
-    wanted = config.data.max_prompt_length + config.data.max_response_length
-    length = policy.max_length(wanted, config.rollout.max_model_len)
+    budget = (config.actor.ppo_max_token_len_per_gpu or math.inf) * config.actor.ulysses_sequence_parallel_size
+    length = policy.max_length(wanted_length(config.rollout, config.data, budget), config.rollout.max_model_len)
     check_budget(config.actor, length)
     critic = policy if config.algorithm.adv_estimator == "gae" else None
     critic = policy.companion(config.critic.model.path, "critic.model.path", length) or critic
     teacher = policy.companion(config.distillation.teacher_path, "distillation.teacher_path", length)
     return ModelSources(policy, critic, teacher, length)
-
-
-class _CodeTaskReader(TaskReader):
-    """Reads each row's tests too, so that a bad one is refused at the start, with its place in the file."""
-
-    def read(self, task_id: int | str, stored: dict[str, Any]) -> Task | None:
-        task = super().read(task_id, stored)
-        if task and not (is_maths(task.data_source) and task.ground_truth is not None):
-            try:
-                read_tests(task)
-            except UnreadableTests as error:
-                raise RowError(f"{error}. See docs/sandbox.md for the layouts; data.transform can drop rows") from None
-        return task
 
 
 def task_reader(
@@ -57,10 +41,15 @@ def task_reader(
     needs_truth = has_grader and not (is_distilled or config.rollout.custom_episode.path)
     interactions = episodes.interactions if episodes else ()
     needs_tests = needs_truth and config.reward.grader == "code"
-    reader = _CodeTaskReader if needs_tests else TaskReader
-    needs_answer = needs_truth and not needs_tests
-    may_write_prompt = bool(config.rollout.custom_episode.path)
-    return reader(config.data, episodes is not None, needs_answer, interactions, is_graded, may_write_prompt)
+    return TaskReader(
+        config.data,
+        needs_prompt=episodes is not None,
+        needs_truth=needs_truth and not needs_tests,
+        interactions=interactions,
+        is_graded=is_graded,
+        may_write_prompt=episodes is not None and bool(config.rollout.custom_episode.path),
+        find_problem=problem_with_tests if needs_tests else None,
+    )
 
 
 def start_rewards(config: Config, topology: Topology, loop: BackgroundLoop) -> Rewards | None:

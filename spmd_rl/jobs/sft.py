@@ -32,7 +32,8 @@ class SftTrainer(TrainingJob):
     def __init__(self, config: Config, ranks: Ranks) -> None:
         super().__init__(config, ranks, replace(ParallelDims.of(config.rollout, config.actor, ranks.size), tp_size=1))
         chat = EpisodeSetup(config.rollout, self.sources.policy, config.data.apply_chat_template_kwargs, ranks).chat
-        self.tokeniser = ConversationTokeniser(chat, config.data, self.sources.max_length)
+        longest = min(self.sources.max_length, config.data.max_prompt_length + config.data.max_response_length)
+        self.tokeniser = ConversationTokeniser(chat, config.data, longest)
         reader = ConversationReader(config.data, needs_prompt=True, needs_truth=False)
         self.open_tasks(reader, reader, self.tokeniser)
         self.position = Draws()

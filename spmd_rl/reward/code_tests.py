@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+from spmd_rl.compat.verl.rewards import is_maths
 from spmd_rl.types import Task
 
 _SCRIPTS = ("test_list", "assert_case", "test", "tests")
@@ -31,6 +32,17 @@ class Tests:
     script: str = ""
     function: str = ""
     preamble: str = ""  # code from the prompt, which both the program and the script build on
+
+
+def problem_with_tests(task: Task) -> str | None:
+    """Why the code grader could not judge the task, so that its row is refused at the start."""
+    if is_maths(task.data_source) and task.ground_truth is not None:
+        return None
+    try:
+        read_tests(task)
+    except UnreadableTests as error:
+        return f"{error}. See docs/sandbox.md for the layouts; data.transform can drop rows"
+    return None
 
 
 def read_tests(task: Task) -> Tests:

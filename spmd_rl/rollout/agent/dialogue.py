@@ -8,6 +8,7 @@ import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 from spmd_rl.config.schema import RolloutConfig
@@ -19,6 +20,7 @@ from spmd_rl.rollout.agent.custom import CustomEpisode
 from spmd_rl.rollout.agent.parsers import Parser
 from spmd_rl.rollout.agent.plugins import load_interactions, load_tools
 from spmd_rl.rollout.agent.tools import ToolSession, present
+from spmd_rl.rollout.agent.user_calls import UserCalls
 from spmd_rl.rollout.episode import Episode, Turn
 from spmd_rl.runtime.children import give_children_default_signals
 from spmd_rl.types import Message
@@ -114,8 +116,12 @@ class Dialogue:
         user = self.interactions[name].target
 
         async def call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+            calls = self.interactions[name].call
+            assert isinstance(calls, UserCalls)
             try:
-                return await self.interactions[name].call(method, *args, **kwargs)
+                if method == user.start_interaction:  # it may wait for what a paused episode holds
+                    return await calls.within(episode.time_limit, partial(method, *args, **kwargs))
+                return await calls(method, *args, **kwargs)
             except Exception as error:
                 raise self._failure(f"the interaction {name}") from error
 
