@@ -5,7 +5,8 @@ import itertools
 import re
 from typing import NamedTuple
 
-from spmd_rl.reward.notation import QUANTITY, TERM, UNIT, canonical, normalize
+from spmd_rl.reward.notation import ASIDE, OR, QUANTITY, TERM, UNIT, canonical, normalize
+from spmd_rl.reward.number_words import NUMBER_IN_WORDS, in_digits
 from spmd_rl.thoughts import THOUGHT_END, THOUGHT_START
 
 _LAST_CHARACTERS = 20_000
@@ -27,14 +28,21 @@ _QUANTITY = re.compile(rf"(?<![A-Za-z\d_.^])(?<![_^]\{{)(?<!\^\{{-){QUANTITY}")
 _ITEM = re.compile(rf"(?:[-*•] )?\$?((?:\w\s?=\s?)?{QUANTITY})\$?[,.;]?")
 _UNIT_AFTER = re.compile(rf"(?:\$|\\\)|\*\*)?([^\S\n]?{UNIT})")
 _SENTENCE_GOES_ON = re.compile(r"$|[.!;:](?:\s|$)|,?\s?\(?[^\W\d]{2}|\s[(a]|\s?[-—]\s?[^\W\d]{3}")
-_OR = r"(?:\b(?:or|maybe|perhaps|possibly|oder|ou|o|или)\b|或者?是?|または)"
-_FILLER = r"(?:\s?\b(?:maybe|perhaps|possibly|probably|even|it|is|could|might|also|be)\b){0,5}\s?(?:\\\(|\$(?=\D))?"
-_SEPARATOR = re.compile(rf"(?:[\s,;$*]|{_OR}{_FILLER}|\band\b|和|\\[][()])*+")
+_AND = r"(?:\b(?:and|o)\b|和)"  # the Spanish "or" is Portuguese for "the", so no aside may follow it
+_OPENING = r"\s?(?:\\\(|\$(?=\D))?"
+_GAP = r"(?:[\s,;$*]|\\[][()])*+"
+_SEPARATOR = re.compile(rf"{_GAP}(?:{_AND}{_GAP})?|[\s,;$*.(\\)]{{0,8}}?(?:but (?:it )?)?{OR}{ASIDE}{_GAP}|[-:]")
 # "2 hours 30 minutes", "12 to 13" and "5 or more" are not their first number.
 _ADJOINING = re.compile(rf"^(?:\s(?:to )?|;\s(?={QUANTITY}(?:;|\.?$)))({QUANTITY}|or (?:more|less|fewer))")
-_ALTERNATIVE = re.compile(rf"(?i:{_OR}|\band\b|和|\b(?:could|might)(?: also)? be){_FILLER}({QUANTITY})")
+_ALTERNATIVE = re.compile(rf"(?:{OR}{ASIDE}|{_AND}(?! one\b)){_OPENING}({QUANTITY}|{NUMBER_IN_WORDS})")
+# A sentence that does nothing but offer another answer.
+_AFTERTHOUGHT = re.compile(rf"[^\n.]{{0,40}}[.\n]\s{{0,3}}{OR}{ASIDE}{_OPENING}({QUANTITY})[$\\)*]{{0,3}}(?:[.?!\n]|$)")
 _CALCULATION = re.compile(rf"{TERM}\s(?:times|plus|minus|(?:divided|multiplied) by)\b[^=,]{{0,80}}=\s?({QUANTITY})\D*")
-_DENIAL = re.compile(r"(?:\b(?:not|than|least|most|nicht|pas|не)|n't|不是)(?: be| equal to)?\s?\$?$")
+# After these words a number is not the answer itself.
+_DENIAL = re.compile(
+    r"(?:\b(?:not|than|least|most|over|under|above|below|(?:anything|all) but|except|twice|double|triple"
+    r"|(?:half|third|quarter|root|square|cube) of|nicht|pas|не)|n't|不是)(?: be| equal to)?\s?\$?$"
+)
 _WORDS = re.compile(r"(?<![\\A-Za-z{])[^\W\d_]{3,}")
 
 
@@ -61,6 +69,7 @@ def final_answer(response: str, starts_in_thought: bool = False) -> str | None:
 def as_vote(answers: list[str]) -> str | None:
     """One text for the answers, without the words after a number, which vary between equal answers."""
     terms = [re.sub(rf"^({TERM})(?:\s(?![a-ft-z]\b)|(?=°|[^\0-\u03ff])){UNIT}$", r"\1", answer) for answer in answers]
+    terms = [in_digits(term) if re.fullmatch(NUMBER_IN_WORDS, term) else term for term in terms]
     return ", ".join(dict.fromkeys(map(canonical, terms))) or None
 
 
@@ -98,7 +107,8 @@ def _markers(text: str) -> list[re.Match[str]]:
 def _last_run(text: str, found: list[_Found]) -> list[str]:
     run = found[-1:]
     for earlier in reversed(found[:-1]):
-        if not _SEPARATOR.fullmatch(text, earlier.end, max(earlier.end, run[-1].start)):
+        is_range = text[earlier.end : run[-1].start] == " to " and not text.endswith("from ", 0, earlier.start)
+        if not (is_range or _SEPARATOR.fullmatch(text, earlier.end, max(earlier.end, run[-1].start))):
             break
         run.append(earlier)
     return list(dict.fromkeys(part.strip() for answer in reversed(run) for part in answer.parts))
@@ -118,7 +128,7 @@ def _unmarked(text: str) -> list[_Found]:
 
 def _quantities(text: str, start: int, end: int) -> list[_Found]:
     matches = _QUANTITY.finditer(text, start, end)
-    return [_Found(*m.span(), [m[0]]) for m in matches if not text.endswith(("not ", "不是"), 0, m.start())]
+    return [_Found(*m.span(), [m[0]]) for m in matches if not text.endswith(("not ", "n't ", "不是"), 0, m.start())]
 
 
 def _formulas(text: str) -> list[_Found]:
@@ -136,20 +146,28 @@ def _with_unit(text: str, found: _Found) -> _Found:
 
 def _marked(text: str) -> list[_Found]:
     boxes = [_with_unit(text, box) for box in _boxes(text)]
-    if boxes and (hedge := re.compile(rf"(?:[\s,($*]|\\\)){{0,6}}(?={_OR})").match(text, boxes[-1].end)):
-        boxes[-1].parts.extend(_rivals(boxes[-1].parts[0], text[hedge.end() :]))
+    if boxes and (hedge := re.compile(rf"(?:[\s,($*]|\\\)){{0,6}}(?={OR}|but |o )").match(text, boxes[-1].end)):
+        boxes[-1].parts.extend(_rivals(boxes[-1].parts[0], text[hedge.start() :]))
+    if boxes:
+        boxes[-1].parts.extend(_afterthought(text, boxes[-1].end))
     announced = []
     markers = _markers(text)
     for marker, following in itertools.zip_longest(markers, markers[1:]):
         rest = text[marker.end() : following.start() if following else None]
         parts, length = _after_marker(rest)
         if parts:
+            parts += _afterthought(rest, len(rest) - len(rest.lstrip()))
             announced.append(_Found(marker.start(), marker.end() + length, parts))
     # Words after a marker are often a heading or the start of a remark, and must not hide a real answer.
     return sorted(boxes + [found for found in announced if _is_definite(found.parts)]) or announced
 
 
+def _afterthought(text: str, start: int) -> list[str]:
+    return [match[1]] if (match := _AFTERTHOUGHT.match(text, start)) else []
+
+
 def _is_definite(parts: list[str]) -> bool:
+    parts = [part for part in parts[1:] if not re.fullmatch(NUMBER_IN_WORDS, part)] + parts[:1]
     return bool(parts) and not any(_WORDS.search(_QUANTITY.sub("", part)) or part in ("\\[", "$$") for part in parts)
 
 
@@ -219,7 +237,8 @@ def _rivals(quantity: str, rest: str) -> list[str]:
     sentence = re.split(r"\n|\. (?!Or\b)|\b(?:because|since)\b", rest, maxsplit=1)[0]
     unit = _unit_of(quantity)
     listed = [other for other in re.findall(rf"[,;]\s({QUANTITY})(?=[,;.]|$)", sentence) if _unit_of(other) == unit]
-    return _ADJOINING.findall(sentence) + (listed if unit else []) + _ALTERNATIVE.findall(sentence)
+    doubted = re.findall(rf"[(,]\s?({QUANTITY})\?", sentence)
+    return _ADJOINING.findall(sentence) + (listed if unit else []) + doubted + _ALTERNATIVE.findall(sentence)
 
 
 def _boxes(text: str) -> list[_Found]:

@@ -3,6 +3,7 @@
 import re
 
 from spmd_rl.reward.answers import marker_ends
+from spmd_rl.reward.notation import ASIDE, OR
 
 # What announces a letter, besides the markers of any answer.
 _CUE = re.compile(
@@ -22,9 +23,8 @@ _LETTER = re.compile(
     r"(?! is (?!the|correct|right|best)))",
     re.MULTILINE,
 )
-_OR = r"(?i:\b(?:or|maybe|perhaps|possibly|oder|ou|o|или|(?:could|might)(?: also)? be)\b|或者?是?)"
 # Further letters: after "or", right beside the first, or as the label of another option.
-_OFFERED = re.compile(rf"{_OR}(?: (?:maybe|perhaps|option|choice))*+\s?\(?([A-J]|[b-h])(?![\w'])")
+_OFFERED = re.compile(rf"(?:{OR}{ASIDE}|\bo\b)\s?\(?(?<![A-Za-z'])(?!I [a-z])([A-J]|[b-h])(?![\w'])")
 _LISTED = re.compile(r"(?:[ ,;/&和]|\band\b)*+\(?([A-J])(?![\w']| [a-z]++(?<! and)(?<! or))\)?")
 _LABELLED = re.compile(r"(?:(?<![\w°])(?<!\w\()([A-J])\)|^([A-J])(?:[.:] |$))(?! ?is\b)", re.MULTILINE)
 # A letter that nothing announces must open or close the response.
@@ -33,13 +33,26 @@ _CLOSING = re.compile(r"(?:\bis|'s) (?=\(?[A-J]\)?[.!]?$)|\n(?=\(?[A-J](?:[).:]|
 _SIDE_BY_SIDE = 20  # characters
 _REMARK = re.compile(r"\n\n|\b(?:because|since|not|while|whereas|rather|unlike)\b|\nExpla")
 
+# "B. Paris", but neither "E. coli" nor "B. F. Skinner".
+_OPTION = re.compile(r"([A-J])(?::|\.(?! [a-z]| [A-Z]\.)) (.+)")
+
 
 def expected_choice(truth: str) -> str | None:
-    """The letters of a ground truth such as `B`, `(B)`, `B) 12 apples` or `A, C`."""
+    """The letters of a ground truth such as `B`, `(B)`, `B) 12 apples`, `B. Paris` or `A, C`."""
+    if option := _OPTION.fullmatch(truth):
+        return option[1]
     if match := re.fullmatch(r"(?:Option )?\(?([A-Ja-j])[).]?|\(?([A-J])\)\s.*", truth):
         return (match[1] or match[2]).upper()
     letters = re.sub(r",\s?| and ", "", truth)
     return letters if re.fullmatch(r"A?B?C?D?E?F?G?H?", letters) and letters else None
+
+
+def names_another(truth: str, text: str) -> bool:
+    """Whether the response ends in the truth's letter with other words after it. `J. Doe` is not `J. Smith`."""
+    if not (option := _OPTION.fullmatch(truth)):
+        return False
+    named = re.search(rf"\b{option[1]}[.:] ((?:\S+ ){{0,2}}\S+)$", text.strip())
+    return bool(named and re.sub(r"\W", "", option[2]).casefold() not in re.sub(r"\W", "", named[1]).casefold())
 
 
 def stated_choice(text: str) -> str | None:

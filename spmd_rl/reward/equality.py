@@ -11,7 +11,8 @@ from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
 
 from spmd_rl.reward.notation import QUANTITY, as_number, canonical, decimal_point
-from spmd_rl.reward.units import convert, is_opposed, is_same_unit, split_unit
+from spmd_rl.reward.number_words import NUMBER_IN_WORDS, in_digits
+from spmd_rl.reward.units import convert, is_opposed, is_same_unit, may_be_variables, split_unit
 
 _LONGEST = 1000  # characters; the LaTeX parser needs seconds for more
 _ROUNDED_DIGITS = 5  # fewest significant digits that may stand for a value such as 1/3
@@ -26,6 +27,10 @@ def is_equal(truth: str, answer: str) -> bool:
     if max(len(truth), len(answer)) > _LONGEST:
         return _bare(truth) == _bare(answer)
     truth, answer = map(_undelimited, (truth, answer))
+    if re.fullmatch(NUMBER_IN_WORDS, truth):
+        truth = in_digits(truth)
+    if re.fullmatch(QUANTITY, truth):  # not against a title such as "One Piece"
+        answer = in_digits(answer)
     if "\\approx" in answer and "\\approx" not in truth:
         return any(is_equal(truth, side) for side in _approximations(answer))
     truths, answers = map(_items, (truth, answer))
@@ -33,6 +38,22 @@ def is_equal(truth: str, answer: str) -> bool:
         is_covered = all(any(_is_same_quantity(t, a) for a in answers) for t in truths)
         return is_covered and all(any(_is_same_quantity(t, a) for t in truths) for a in answers)
     return _is_same_quantity(truth, answer)
+
+
+def is_rounding(exact: str, rounded: str) -> bool:
+    """Whether the second is the first, to as many places as it has: 0.33 or 33% for 1/3."""
+    if max(len(exact), len(rounded)) > _LONGEST:
+        return False
+    (value, unit), (short, short_unit) = split_unit(exact), split_unit(rounded)
+    size = _size(value)
+    number = as_number(short)
+    if size and unit and short_unit and not is_same_unit(unit, short_unit):
+        size = convert(size, unit, short_unit)
+    elif size and short_unit == "%" and not unit:
+        size = size.scaleb(2, _ARITHMETIC)
+    if not (size and number) or len(number.as_tuple().digits) < 2:  # 2 is too far from 1.5
+        return False
+    return _ARITHMETIC.quantize(size, number) == number
 
 
 def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
@@ -93,6 +114,8 @@ def _is_same_quantity(truth: str, answer: str) -> bool:
     if true_unit and unit and not is_same_unit(true_unit, unit):
         size = _size(value)
         return size is not None and _is_close(_size(true_value), convert(size, unit, true_unit))
+    if not unit and may_be_variables(truth):
+        return is_same_value(truth, answer)
     if is_same_value(true_value, value):
         return True
     if bool(true_unit) == bool(unit):

@@ -7,9 +7,10 @@ from typing import Any
 
 from spmd_rl.compat.verl.rewards import verl_rule
 from spmd_rl.reward.answers import as_vote, expected_answer, literal_answer, stated_answers, visible_text
-from spmd_rl.reward.choices import expected_choice, stated_choice
-from spmd_rl.reward.equality import is_equal, is_same_value
+from spmd_rl.reward.choices import expected_choice, names_another, stated_choice
+from spmd_rl.reward.equality import is_equal, is_rounding, is_same_value
 from spmd_rl.reward.notation import canonical
+from spmd_rl.reward.number_words import in_digits
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
@@ -23,7 +24,7 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     said = [message["content"] for message in extra_info.get("messages", ()) if message["role"] == "assistant"]
     text = visible_text(said[-1] if said else solution_str, extra_info.get("starts_in_thought", False))
     truths = [truth for truth in map(expected_answer, _accepted(ground_truth)) if truth]
-    choices = {expected_choice(truth) for truth in truths}
+    choices = {expected_choice(truth) for truth in truths if not names_another(truth, text)}
     if any(choices) and (choice := stated_choice(text)):
         truths = [truth for truth in truths if not expected_choice(truth)]
         if choice in choices or not truths:
@@ -35,7 +36,7 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     # Case does not matter in words, but it does in units: 5 mW is not 5 MW.
     if literal.casefold() in (truth.casefold().rstrip(".") for truth in truths if not truth[0].isdigit()) and literal:
         return {"score": 1.0, "pred": literal}
-    return {"score": float(literal in truths), "pred": as_vote(answers)}
+    return {"score": float(literal in truths or in_digits(literal) in truths), "pred": as_vote(answers)}
 
 
 def score_as_verl(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> dict[str, Any]:
@@ -70,7 +71,9 @@ def _listed(truth: Any) -> list[Any]:
 
 
 def _is_right(answers: list[str], truth: str) -> bool:
-    """Several answers are right as one list, or if the others repeat the first: 90 minutes or 1.5 hours."""
-    if 1 < len(answers) <= 3 and all(is_equal(answers[0], other) for other in answers[1:]):
+    """Several answers are right as one list, or if the others repeat or round the first: 90 minutes or 1.5 hours."""
+    if 1 < len(answers) <= 3 and all(
+        is_equal(answers[0], each) or is_rounding(answers[0], each) for each in answers[1:]
+    ):
         answers = answers[:1] if is_equal(truth, answers[0]) else answers
     return bool(answers) and is_equal(truth, ", ".join(answers))

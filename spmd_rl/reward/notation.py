@@ -27,6 +27,12 @@ _UNIT_WORD = rf"(?!{PROSE})(?:\\?%|[°€]|[^\W\d_或和ぁ-ん]{{1,20}}+)(?:\s?
 # What may be a unit. Whether it is one, or is variables, is decided in `units`.
 UNIT = rf"(?>{_UNIT_WORD}(?:{_GAP}(?:(?:[/*-]|\\cdot){_GAP}\(?)?{_UNIT_WORD}){{0,5}})"
 QUANTITY = rf"{TERM}(?:{_GAP}{UNIT})?+"
+# What offers another answer, and the few words that may stand before that: "or, if they round up, 13".
+OR = (
+    r"(?i:\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|if not|(?:could|might|may)(?: also| well)? be"
+    r"|oder|ou|или)\b|(?<=[,(])\s?probably\b|或者?是?|または)"
+)
+ASIDE = r"(?:[ ,(*]|\\approx\b|[^\W\d]++){0,14}?"
 
 _SYMBOLS = str.maketrans(
     dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{NON-BREAKING HYPHEN}", "-")
@@ -40,6 +46,8 @@ _SYMBOLS = str.maketrans(
 )
 _MAGNITUDES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8}
 _MAGNITUDES |= {"millions": 6, "millionen": 6, "millones": 6, "млн": 6, "萬": 4, "億": 8}
+_MAGNITUDES |= {"billions": 9, "milliarden": 9, "milliards": 9, "млрд": 9, "millón": 6, "百万": 6, "千万": 7}
+_MAGNITUDES |= {"lakh": 5, "lakhs": 5, "crore": 7, "crores": 7}
 _TIMES_TEN = r"\s?(?:\\times|\\cdot|[x*])\s?10\s?\^\s?(?:[{(]\s?([-+]?\d{1,3})\s?[})]|([-+]?\d{1,3})(?!\d))"
 _ALONE = r"(?<![A-Za-z\d.,/^_])"
 
@@ -51,6 +59,11 @@ def _compatible(text: str) -> str:
 def _scaled(match: re.Match[str]) -> str:
     number = Decimal(re.sub(r"[, ]", "", decimal_point(match[1])))
     return f"{number.scaleb(_MAGNITUDES[match[2].casefold()]):f}"
+
+
+def _repeating(match: re.Match[str]) -> str:
+    whole, fixed, period = match.groups()
+    return rf"\frac{{{int(whole + fixed + period) - int(whole + fixed)}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
 
 
 # NFKC would turn x² into x2 and 1½ into 11/2, so these come before it.
@@ -67,6 +80,8 @@ _AFTER_NFKC: list[Any] = [
     (r"(?<=\d)(?:\{,\}|,\\!\s?|\\,)(?=\d{3}(?!\d))", ","),
     (r"(?<=\d)\{,\}(?=\d)", "."),
     (r"(?<![\d.,])(\d{1,3}(?:\.\d{3}){1,5}),(\d\d?)(?!\d)", lambda m: f"{m[1].replace('.', '')}.{m[2]}"),
+    (r"(?<![\d.,])[1-9]\d{0,2}(?:\.\d{3}){2,5}(?!\.?\d)", lambda m: m[0].replace(".", "")),
+    (r"(?<![\d.])(\d{1,20})\.(\d{0,20})\\overline\{(\d{1,20})\}", _repeating),
     # LaTeX's spaces, fonts and layout, and the symbols of units.
     (r"\\\\|\\(?:[,;: !]|q?quad\b|displaystyle\b|rm\b)|~", lambda m: m[0] if m[0] == "\\\\" else " "),
     (r"\^\s?(?:\\circ|\{\\circ\})|\\(?:text)?degree\b", "°"),
@@ -90,7 +105,9 @@ _AFTER_NFKC: list[Any] = [
     (rf"(?i){_ALONE}(\d++,\d\d?(?!\d)|{_DIGITS})\s?(?a:({'|'.join(_MAGNITUDES)})(?![a-z]))", _scaled),
     (r"(?<=\d)\s?(?:per ?cent|Prozent|por ciento|pour cent)\b", "%"),
     (r"百分之(\d++(?:\.\d++)?)", r"\1%"),
-    (r"(?:\b(?:negative|minus(?<=is minus)) |负)(?=\d)", "-"),
+    (r"(?:\b(?:negative|minus(?:(?<=is minus)|(?<=[:#] minus))) |负)(?=\d)", "-"),
+    (rf"{_ALONE}(\d++(?:\.\d++)?(?: degrees|°[CF]?)?) below zero\b", r"-\1"),
+    (r"(?<=\d) and a half\b", " 1/2"),
 ]
 
 

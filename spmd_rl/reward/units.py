@@ -17,6 +17,7 @@ _SYMBOL = (
 _DIRECTION = r"north|south|east|west|\bup|down|increase|decrease|gain|profit|loss"
 # These words change the number before them, so it cannot stand without them.
 _OPERATORS = r"squared|cubed|factorial|dozen|hal(?:f|ves)|(?:third|quarter|fourth|fifth|tenth)s?|k|bn"
+_OPERATORS += r"|mil|mille|tausend|[Mm]io|тыс\w*|[千百]"
 _DEFINITIONS = """
 dollar = [dollars] = USD = 美元
 cent = dollar / 100
@@ -59,12 +60,17 @@ def split_unit(answer: str) -> tuple[str, str]:
     return text[: match.start()].strip(), match[2].removeprefix("\\").replace(UPRIGHT, " ")
 
 
+def may_be_variables(answer: str) -> bool:
+    """Whether its unit reads as well as algebra: 3m and 2mg do, and 3 m and 3cm do not."""
+    return bool(re.search(r"\d(?:[A-Za-z]|mg)$", answer))
+
+
 def _is_unit(value: str, gap: str, letters: str) -> bool:
     """Tells a unit from variables: 2 m is a length, but x + 2m and 2 m v are not."""
     words = re.findall(r"[^\W\d]+|[%°€]", letters.replace("\\cdot", " "))
     if "Ω" in letters or re.match(r"μ.", letters):
         return True
-    if re.fullmatch(rf"{_OPERATORS}|[\u03b1-\u03c9].?", words[0]):
+    if re.fullmatch(rf"{_OPERATORS}|[\u03b1-\u03c9].?", words[0]) or (words == ["M"] and not gap):
         return False
     if words[0] == "%" or not words[0].isascii():
         return True
