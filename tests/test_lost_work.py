@@ -158,6 +158,23 @@ def test_weights_are_saved_before_the_last_validation_which_is_made_up_for(comma
     assert "has finished already" in here(*command).err
 
 
+def test_a_best_model_that_cannot_be_compared_is_set_aside(command, digits, here, tmp_path, monkeypatch):
+    note = tmp_path / "run/best/spmd_rl.json"
+    damage = ['{"step": 0, "mer', "[]", '{"merit": null}', '{"merit": 9.0, "validation_rows": "others"}']
+    step = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda trainer, n: note.write_text(damage[n - 1]) and step(trainer, n))
+    own = [
+        f"data.val_files={digits}",
+        "trainer.save_best=true",
+        "trainer.test_freq=1",
+        "trainer.total_training_steps=4",
+    ]
+    said = here(*command, *own).err
+    assert said.count(f"{note} is damaged") == 3 and said.count("the validation rows have changed") == 1
+    assert [(tmp_path / f"run/set_aside_{n}/best/spmd_rl.json").read_text() for n in (1, 2, 3, 4)] == damage
+    assert weights(tmp_path / "run/set_aside_1/best") and json.loads(note.read_text())["step"] == 4
+
+
 def test_a_new_start_sets_aside_samples_outside_the_run_folder(command, digits, here, tmp_path):
     command += [f"data.val_files={digits}", "trainer.resume_mode=disable"]
     command += [f"trainer.{kind}_data_dir={tmp_path}/{kind}/out" for kind in ("rollout", "validation")]

@@ -16,8 +16,9 @@ from typer.testing import CliRunner
 
 from spmd_rl.cli import app
 from spmd_rl.config.schema import ALIASES
+from spmd_rl.errors import RunError, UsageError
 from tests.released import surface
-from tests.released.jobs import BATCH, FILES, GROUP, RESUMED, SAVED_STEP, STEPS, run_job
+from tests.released.jobs import BATCH, FILES, GROUP, JOBS, RESUMED, SAVED_STEP, STEPS, run_job
 from tests.support.jobs import largest_difference, read_jsonl, steps_logged
 
 PROMISED = json.loads(FILES.with_name("promises.json").read_text())
@@ -187,6 +188,53 @@ def test_a_run_is_not_resumed_with_other_settings(here, change):
     Path("fewer.jsonl").write_text("".join(Path("rows.jsonl").read_text().splitlines(keepends=True)[1:]))
     with pytest.raises(Exception, match=rf"{change.partition('=')[0]}: was"):
         here("train", *RESUMED["grpo"], change)
+
+
+def test_a_run_over_a_folder_of_splits_is_told_how_to_go_on(here):
+    """The release read both files, which gave it the rows of rows.jsonl."""
+    lines = Path("rows.jsonl").read_text().splitlines(keepends=True)
+    Path("data").mkdir()
+    Path("data/test.jsonl").write_text("".join(lines[:3]))
+    Path("data/train.jsonl").write_text("".join(lines[3:]))
+    with pytest.raises(UsageError, match="it read every split") as refusal:
+        here("train", *RESUMED["lora"], "data.train_files=data")
+    here("train", *RESUMED["lora"], re.search(r"data\.train_files=\S+\]", str(refusal.value))[0])
+    assert_same_weights(Path("lora/model"), UNBROKEN / "lora/model", WEIGHT_ROUNDING)
+
+
+def test_sft_says_what_it_trains_differently_until_it_has_saved_again(here):
+    def sft(steps):
+        return here("sft", *JOBS["sft"][1], f"trainer.total_training_steps={steps}").err
+
+    sft(1)
+    file = Path("sft/checkpoints/step_1/checkpoint.json")
+    manifest = json.loads(file.read_text())
+    file.write_text(json.dumps({"format_version": 1, "state": manifest["state"], "files": manifest["files"]}))
+    assert re.search("an earlier release .* loss, .* system, .* other tokens", sft(2))
+    assert "earlier release" not in sft(3)
+    assert steps_logged("sft") == [0, 1, 2, 3]
+
+
+def test_a_change_of_the_grader_is_told_only_to_runs_that_use_it(here):
+    branch = [*RESUMED["lora"], "trainer.resume_mode=force"]
+    assert "earlier release" not in here("check", *branch).err
+    assert "grader has changed" in here("check", *branch, "reward.custom_reward_function.path=null").err
+
+
+def test_a_damaged_index_of_a_checkpoint_is_named(here):
+    index = Path("lora/checkpoints/step_2/.metadata")
+    index.write_bytes(bytes(index.stat().st_size))
+    with pytest.raises(RunError, match=r"cannot load lora/checkpoints/step_2"):
+        here("train", *RESUMED["lora"])
+
+
+@pytest.mark.parametrize("file", ["lora/run.json", "lora/model/spmd_rl.json", "generate/.out.jsonl.spmd_rl/job.json"])
+def test_a_damaged_record_is_named(here, file):
+    command, arguments = JOBS[file.partition("/")[0]]
+    for content in (b"", b"\xff{", b"[]", b'{"step": "2", "identity": 3}'):
+        Path(file).write_bytes(content)
+        with pytest.raises(UsageError, match=f"{file} is damaged"):
+            here(command, *arguments)
 
 
 @pytest.mark.parametrize("job", SAVED_STEP)

@@ -24,13 +24,14 @@ class Checkpoint:
 
     folder: Path
     state: dict[str, Any]
+    format_version: int
 
     @classmethod
     def open(cls, folder: Path, verify: Verify = verify_alone) -> "Checkpoint":
         """Raises DamagedCheckpoint, with the file's name, unless all files are as they were written."""
         manifest = read_manifest(folder)
         verify(folder, manifest.get("checksums", {}))
-        return cls(folder, manifest["state"])
+        return cls(folder, manifest["state"], manifest["format_version"])
 
     @classmethod
     def named_by_user(cls, path: str, key: str, verify: Verify = verify_alone) -> "Checkpoint":
@@ -67,7 +68,10 @@ class Checkpoint:
 
     def check_fits(self, models: dict[str, dict[str, torch.Tensor]]) -> None:
         """Refuses a model whose stored tensors have other names or shapes. `models` is keyed by the names' prefix."""
-        entries: Any = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
+        try:
+            entries: Any = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
+        except Exception as error:  # a damaged pickle may raise anything
+            raise self._unloadable(error) from error
         for prefix, tensors in models.items():
             stored = {(name, entry.size) for name, entry in entries.items() if name.startswith(prefix)}
             wanted = {(prefix + name, tensor.shape) for name, tensor in tensors.items()}
@@ -84,8 +88,11 @@ class Checkpoint:
                 dcp.load(tensors, checkpoint_id=self.folder, process_group=group, no_dist=group is None)
             except dcp.CheckpointException as error:  # such as damage in format 1, which has no checksums
                 cause, _ = error.failures[min(error.failures)]
-                advice = "If it is damaged, move it away, and the checkpoint before it is used"
-                raise RunError(f"cannot load {self.folder}: {type(cause).__name__}: {cause}\n{advice}") from error
+                raise self._unloadable(cause) from error
+
+    def _unloadable(self, cause: BaseException) -> RunError:
+        advice = "If it is damaged, move it away, and the checkpoint before it is used"
+        return RunError(f"cannot load {self.folder}: {type(cause).__name__}: {cause}\n{advice}")
 
 
 def list_checkpoints(parent: Path) -> list[Path]:

@@ -1,11 +1,13 @@
 """The layout of a run folder."""
 
 import itertools
+import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.errors import RunError, UsageError
@@ -88,6 +90,17 @@ class RunFolder:
             names = (Path(f"{parent.name}_{n}" if n > 1 else parent.name) for n in itertools.count(1))
             places[parent] = next(n for n in names if n not in places.values() and not (self.path / n).exists())
         return places
+
+
+def read_record(path: Path, advice: str, **kinds: Any) -> dict[str, Any]:
+    """The JSON object in a job's file, which is empty if the file is missing. `kinds` are the types of its fields."""
+    if not path.exists():
+        return {}
+    with suppress(OSError, ValueError, RecursionError):
+        record = json.loads(path.read_bytes())
+        if isinstance(record, dict) and all(isinstance(record.get(name), kind) for name, kind in kinds.items()):
+            return record
+    raise UsageError(f"{path} is damaged, or was not written by a run. {advice}")
 
 
 def sample_files(trainer: TrainerConfig, after_step: int) -> list[Path]:

@@ -1,17 +1,19 @@
 """Copies metrics to TensorBoard and Weights & Biases, each from a thread of its own, so that neither can end a run."""
 
+import json
 import os
 import queue
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
 from spmd_rl.console import warn
 from spmd_rl.run.folder import RunFolder
-from spmd_rl.storage import read_json, write_json
+from spmd_rl.storage import write_json
 
 Row = tuple[int, dict[str, float]]
 Logger = Callable[[Iterable[Row], dict[str, Any], RunFolder, int], None]
@@ -32,10 +34,8 @@ def _to_tensorboard(rows: Iterable[Row], config: dict[str, Any], folder: RunFold
 def _to_wandb(rows: Iterable[Row], config: dict[str, Any], folder: RunFolder, first_step: int) -> None:
     import wandb
 
-    if not (run_id := read_json(folder.wandb_id)):
-        write_json(folder.wandb_id, run_id := os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
     run = wandb.init(
-        id=run_id,
+        id=_wandb_id(folder),
         resume="allow",
         dir=folder.path,
         project=config["trainer"]["project_name"],
@@ -48,6 +48,17 @@ def _to_wandb(rows: Iterable[Row], config: dict[str, Any], folder: RunFolder, fi
         run.log({_STEP: step, **metrics})
     run.finish()
     wandb.teardown()
+
+
+def _wandb_id(folder: RunFolder) -> str:
+    if folder.wandb_id.exists():
+        with suppress(ValueError, RecursionError):
+            if isinstance(stored := json.loads(folder.wandb_id.read_bytes()), str) and stored:
+                return stored
+        warn(f"{folder.wandb_id} is damaged, so Weights & Biases gets a new run")
+    run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+    write_json(folder.wandb_id, run_id)
+    return run_id
 
 
 _LOGGERS: dict[str, Logger] = {"tensorboard": _to_tensorboard, "wandb": _to_wandb}

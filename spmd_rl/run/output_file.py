@@ -10,11 +10,12 @@ import fsspec
 import pyarrow as pa
 
 from spmd_rl.errors import UsageError
+from spmd_rl.run.folder import read_record
 from spmd_rl.run.identity import Identity, differences
 from spmd_rl.run.journal import Journal
 from spmd_rl.run.output_rows import write_rows
 from spmd_rl.runtime.status import Progress
-from spmd_rl.storage import cache_dir, is_url, local_path, publish, read_json, write_json
+from spmd_rl.storage import cache_dir, is_url, local_path, publish, write_json
 
 FORMAT_VERSION = 1
 OTHER_OUTPUT = "Choose another data.output_path"
@@ -58,12 +59,12 @@ class OutputFile:
 
     def open(self, identity: Identity, overwrite: bool) -> dict[str, Any] | None:
         """Takes the output for this job. Returns the stored summary if the same job has finished before."""
-        record = read_json(self.folder / "job.json") or {}
+        record = read_record(self.folder / "job.json", f"Remove {self.folder} to start again", identity=dict)
         changes = differences(record["identity"], identity) if record else []
         if "size" in record and not changes and self._draft.exists():
             self._deliver()  # a kill came just before this
         exists = self._system.exists(self._path)
-        if exists and not changes and record.get("size") == self._system.size(self._path):
+        if exists and not changes and "summary" in record and record.get("size") == self._system.size(self._path):
             self.journal.clear()
             if not overwrite:
                 return record["summary"]

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +12,14 @@ import torch
 
 from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.console import say, warn
-from spmd_rl.errors import NothingToLearn, Stopped
+from spmd_rl.errors import NothingToLearn, Stopped, UsageError
 from spmd_rl.run.checkpoint import Checkpoint
 from spmd_rl.run.export import NOTE
-from spmd_rl.run.folder import RunFolder
+from spmd_rl.run.folder import RunFolder, read_record
 from spmd_rl.run.loggers import Loggers
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.run.progress import headline, progress
 from spmd_rl.run.state import RunState
-from spmd_rl.storage import read_json
 
 _DEFAULT_SAVE_SECONDS = 1800
 
@@ -174,14 +173,28 @@ class Recorder:
         if merit is None or not math.isfinite(merit):
             warn(f"trainer.save_best passes over step {self.step}, since its validation did not score every sample")
             return
-        best = self._ranks.on_first(lambda: read_json(self._folder.best / NOTE))
-        if not best or best["validation_rows"] != rows or merit > best["merit"]:
+        if merit > self._ranks.on_first(lambda: _merit_to_beat(self._folder, rows)):
             self.state.export(self._folder.best, step=self.step, merit=merit, validation_rows=rows)
 
     def _stage_checkpoint(self) -> None:
         self.state.stage(self.step)
         self._saved_step = self.step
         self._saved_at = time.monotonic()
+
+
+def _merit_to_beat(folder: RunFolder, rows: str) -> float:
+    """That of the best model so far. One that cannot be compared may still be the better, so it is set aside."""
+    if not folder.best.exists():
+        return -math.inf
+    reason = f"{folder.best / NOTE} is damaged"
+    with suppress(UsageError):
+        note = read_record(folder.best / NOTE, "", merit=float | int, validation_rows=str)
+        if note and note["validation_rows"] != rows:
+            reason = "the validation rows have changed"
+        elif note and math.isfinite(note["merit"]):
+            return note["merit"]
+    warn(f"trainer.save_best starts anew, since {reason}: moved best to {folder.set_aside([folder.best])}")
+    return -math.inf
 
 
 @contextmanager

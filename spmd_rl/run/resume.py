@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,12 @@ from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import some_of
 from spmd_rl.run.checkpoint import Checkpoint, list_checkpoints, step_of
 from spmd_rl.run.export import NOTE
-from spmd_rl.run.folder import NEW_FOLDER, RunFolder, sample_files
+from spmd_rl.run.folder import NEW_FOLDER, RunFolder, read_record, sample_files
 from spmd_rl.run.identity import Identity, differences
 from spmd_rl.run.manifest import FORMAT_VERSION, Checksums, Verify
 from spmd_rl.run.metrics import MetricsLog
-from spmd_rl.storage import atomic_file, read_json, write_json
+from spmd_rl.run.upgrade import warn_of_upgrade, why_rows_differ
+from spmd_rl.storage import atomic_file, write_json
 
 _VERL_MARK = "latest_checkpointed_iteration.txt"
 _OWN_LEFTOVER = re.compile(r"\.(model|best|step_\d+)\.(tmp|old)")
@@ -44,6 +44,8 @@ def find_start(
 ) -> Start:
     """Where the run starts. It changes nothing on disk."""
     start = _choose_start(folder, trainer, identity, total_steps, verify)
+    if start.checkpoint and not start.is_finished:
+        warn_of_upgrade(start.checkpoint, identity)
     if identity["command"] == "train" and not (start.is_own or start.is_finished):
         moved = [path.resolve() for path in start.obsolete]
         earlier = sample_files(trainer, after_step=start.step if start.checkpoint else -1)
@@ -54,7 +56,7 @@ def find_start(
 def _choose_start(
     folder: RunFolder, trainer: TrainerConfig, identity: Identity, total_steps: int, verify: Verify
 ) -> Start:
-    record = _read_object(folder.record)
+    record = read_record(folder.record, f"Move it away to go on. {NEW_FOLDER}", identity=dict, origin=str | None)
     origin = trainer.resume_from_path
     _refuse_foreign_files(folder, record)
     if not _has_progress(folder):
@@ -77,7 +79,8 @@ def _choose_start(
     checkpoint, damaged = Checkpoint.newest_whole(list_checkpoints(folder.checkpoints), _unread if is_done else verify)
     start = Start(checkpoint, record.get("origin"), is_own=checkpoint is not None, obsolete=damaged)
     stored = record.get("identity") or (start.checkpoint.state["identity"] if start.checkpoint else identity)
-    _check_unchanged(folder, differences(stored, identity), is_forced=trainer.resume_mode == "force")
+    changes = differences(stored, identity) + why_rows_differ(record, identity)
+    _check_unchanged(folder, changes, is_forced=trainer.resume_mode == "force")
     # A last validation that was cut short is made up for, if there is a checkpoint to make it from.
     start.is_finished = is_done or exported >= total_steps > start.step
     if start.checkpoint is None and not start.is_finished:
@@ -114,8 +117,6 @@ def prepare_folder(folder: RunFolder, start: Start, identity: Identity, config_t
 def _refuse_foreign_files(folder: RunFolder, record: dict[str, Any]) -> None:
     """Refuses files that no run wrote, and that this run would replace."""
     foreign = [path for path in (folder.model, folder.best) if path.exists() and not (path / NOTE).exists()]
-    if record and not isinstance(record.get("identity"), dict):
-        foreign.append(folder.record)
     if not record and not list_checkpoints(folder.checkpoints):
         foreign += [path for path in (folder.metrics, folder.samples, folder.snapshots) if path.exists()]
     if foreign:
@@ -158,15 +159,7 @@ def _branch_from(origin: str, folder: RunFolder, identity: Identity, total_steps
 
 
 def _exported_step(model: Path) -> int:
-    return _read_object(model / NOTE).get("step", 0)
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    """The JSON object in a file of the run, which is empty if the file is missing."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(content := read_json(path), dict | None):
-            return content or {}
-    raise UsageError(f"{path} is damaged, or was not written by a run: it holds no JSON object. {NEW_FOLDER}")
+    return read_record(model / NOTE, f"Move {model} away to go on. {NEW_FOLDER}", step=int).get("step", 0)
 
 
 def _unread(folder: Path, checksums: Checksums) -> None:
