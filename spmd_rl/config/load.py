@@ -1,9 +1,10 @@
 """Turns YAML files, key=value arguments and mappings into a checked Config, and a Config back into YAML."""
 
+import pickle
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
-from functools import reduce
+from functools import cache, reduce
 from operator import getitem
 from typing import Any, get_args, get_origin
 
@@ -67,8 +68,14 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_data(data)
 
 
+@cache
+def _pickled_defaults() -> bytes:
+    """OmegaConf takes much longer to read the schema than to unpickle it, and verl's keys need several merges."""
+    return pickle.dumps(OmegaConf.structured(Config()))
+
+
 def _merge(translation: Translation, command: str, given: Mapping[str, Any]) -> Config:
-    merged = OmegaConf.structured(Config())
+    merged = pickle.loads(_pickled_defaults())
     if command in ("generate", "eval"):
         merged.rollout.n = 1
     try:
