@@ -33,13 +33,14 @@ def shared_data(name):
 class Job:
     """`fault` is (name in tests.support.faults, its arguments...), injected in each rank before the command.
 
-    In the default suite it is forked (see preloaded.py), unless it is cold or has a program or environment of its own.
+    In the default suite it is forked (see preloaded.py), unless it is cold or has a program of its own. One with an
+    environment of its own is cold by default, since libraries read some variables when they are imported.
     """
 
     may_fork = False  # conftest.py sets this
 
     def __init__(
-        self, *arguments, ranks=0, fault=None, module="spmd_rl", torchrun=(), env=None, program=None, is_cold=False
+        self, *arguments, ranks=0, fault=None, module="spmd_rl", torchrun=(), env=None, program=None, is_cold=None
     ):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", *torchrun]
         launcher = [*launcher, f"--nproc_per_node={ranks}"] if ranks else []
@@ -47,7 +48,8 @@ class Job:
         command = [*(program or [sys.executable, *launcher, "-m", *target]), *map(str, arguments)]
         self._tag = uuid.uuid4().hex
         self._files = [tempfile.TemporaryFile("a+", errors="replace") for _ in range(2)]  # noqa: SIM115
-        self._is_forked = self.may_fork and not (is_cold or program or env)
+        is_cold = bool(env) if is_cold is None else is_cold
+        self._is_forked = self.may_fork and not (is_cold or program)
         env = os.environ | {"TEST_JOB": self._tag, "OMP_NUM_THREADS": "1"} | (env or {})
         if self._is_forked:
             self.process = preloaded.start(command[2:], self._files, ROOT, env)
@@ -118,11 +120,15 @@ def run(*arguments, code=0, **options):
     return Job(*arguments, **options).wait(code)
 
 
-def on_ranks(count, function, *arguments, is_cold=False):
-    """Calls `function(ranks, *arguments)` on real ranks, and returns each one's result."""
+def on_ranks(count, function, *arguments, is_cold=False, package=None):
+    """Calls `function(ranks, *arguments)` on real ranks, and returns each one's result.
+
+    `package` is a folder with a copy of spmd_rl, which the ranks then import.
+    """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function, arguments)))
-        run(folder, ranks=count, module="tests.support.rank_main", is_cold=is_cold)
+        module = "tests.support.other_package" if package else "tests.support.rank_main"
+        run(folder, *filter(None, [package]), ranks=count, module=module, is_cold=is_cold)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
 
 
