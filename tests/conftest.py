@@ -18,12 +18,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Workers take whole files. These go first, so that none is left to run alone at the end.
+SLOW_FILES = "gradients layouts checkpoints train algorithm_jobs api offline launch multi_turn_jobs partial_rollouts"
 
 
 def pytest_configure(config):
     from tests.support.jobs import Job
 
     Job.may_fork = config.option.markexpr.startswith("not ")  # the default suite
+    config.option.loadscopereorder = False  # xdist would put the files with few tests last, however slow
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(SLOW_FILES.split())}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.fixture(scope="session")

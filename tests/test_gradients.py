@@ -71,6 +71,12 @@ def with_greedy(name, groups):
     return groups
 
 
+@functools.cache
+def expected_gradient(folder, make, *settings, **options):
+    """The same for every number of ranks."""
+    return plain_gradient(folder, make(), *settings, **options)
+
+
 def trained_tokens_seen(rig):
     """Numbers every token in `log_probs`. Returns the numbers that reach the loss on any rank, and the metrics."""
     seen, objective = [], rig.updater.actor._policy_objective
@@ -97,15 +103,11 @@ def measure(ranks, folders):
         results[name, "obstacle"] = rig.policy.packing_obstacle
         results[name] = [rig.gradient(groups, budget) for budget in BUDGETS]
         results[name].append(rig.gradient(groups, 150, share_prefix=False))
+    recomputing = Rig(ranks, folders["llama"], ["actor.entropy_coeff=0.1", "model.enable_gradient_checkpointing=true"])
+    rig = Rig(ranks, folders["llama"])
     for mode in MODES:
-        settings = [
-            f"actor.loss_agg_mode={mode}",
-            "actor.entropy_coeff=0.1",
-            "model.enable_gradient_checkpointing=true",
-        ]
-        rig = Rig(ranks, folders["llama"], settings)
-        results[mode] = [rig.gradient(groups, budget) for budget in BUDGETS]
-        rig = Rig(ranks, folders["llama"], settings[:1])
+        recomputing.config.actor.loss_agg_mode = rig.config.actor.loss_agg_mode = mode
+        results[mode] = [recomputing.gradient(groups, budget) for budget in BUDGETS]
         results[mode, "uneven"] = rig.gradient(make_uneven_groups(), 4096, share_prefix=False), rig.metrics
     rig = Rig(ranks, folders["llama"])
     results["few"] = [rig.gradient(make_groups(shapes), 104) for shapes in (LOPSIDED, TWO_ROWS)]
@@ -134,12 +136,12 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[1, 2, 3], ids="{} ranks".format)
 def measured(request, folders):
-    return on_ranks(request.param, measure, folders, is_cold=request.param == 2)[0]
+    return on_ranks(request.param, measure, folders)[0]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_gradient_equals_plain_transformers(measured, folders, name):
-    expected = plain_gradient(folders[name], make_groups())
+    expected = expected_gradient(folders[name], make_groups)
     assert max(relative_error(actual, expected) for actual in measured[name]) < 1e-4
 
 
@@ -150,14 +152,14 @@ def test_only_the_recurrent_model_is_unpacked(measured):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_each_aggregation_with_entropy_and_recomputation(measured, folders, mode):
-    expected = plain_gradient(folders["llama"], make_groups(), mode, entropy_coeff=0.1)
+    expected = expected_gradient(folders["llama"], make_groups, mode, entropy_coeff=0.1)
     assert max(relative_error(actual, expected) for actual in measured[mode]) < 1e-4
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_skipping_is_exact_and_stale_tokens_are_reweighted(measured, folders, mode):
     actual, metrics = measured[mode, "uneven"]
-    assert relative_error(actual, plain_gradient(folders["llama"], make_uneven_groups(), mode)) < 1e-4
+    assert relative_error(actual, expected_gradient(folders["llama"], make_uneven_groups, mode)) < 1e-4
     assert metrics["perf/computed_tokens"] == sum(prompt - 1 + n for prompt, lengths in SHAPES[1:] for n in lengths)
 
 
@@ -224,7 +226,7 @@ def test_trajectories_of_several_sequences_give_the_gradients_of_a_plain_loop(me
 
 
 def test_several_sequences_on_a_model_that_cannot_be_packed(measured, folders):
-    assert relative_error(measured["unpacked agents"], plain_gradient(folders["qwen3.5"], make_agent_groups())) < 1e-4
+    assert relative_error(measured["unpacked agents"], expected_gradient(folders["qwen3.5"], make_agent_groups)) < 1e-4
 
 
 def test_each_sampled_token_is_trained_once_and_shared_history_is_computed_once(measured):

@@ -37,10 +37,10 @@ def in_wandb(file):
 def test_a_resumed_run_is_one_run_in_both(model, digits, tmp_path):
     folder = tmp_path / "run"
     command = ["train", *small_run(model, digits, folder), "trainer.logger=[tensorboard,wandb]", "trainer.save_freq=2"]
-    env = {"HOME": str(tmp_path)}
-    run(*command, "trainer.total_training_steps=3", env=env).assert_nothing_survives()
+    at_home = {"env": {"HOME": str(tmp_path)}, "is_cold": False}
+    run(*command, "trainer.total_training_steps=3", **at_home).assert_nothing_survives()
     back = f"trainer.resume_from_path={folder}/checkpoints/step_2"  # as after a kill, step 3 is taken again
-    assert "step 3/4" not in run(*command, "trainer.total_training_steps=4", back, env=env, ranks=2).stderr
+    assert "step 3/4" not in run(*command, "trainer.total_training_steps=4", back, **at_home, ranks=2).stderr
     expected = [(row["step"], pytest.approx(row[REWARD])) for row in read_jsonl(folder / "metrics.jsonl")]
     assert len(expected) == 4 and in_tensorboard(folder / "tensorboard") == expected
     first, second = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
@@ -53,6 +53,14 @@ def test_a_logger_that_fails_or_is_missing_does_not_end_the_run(model, digits, t
     said = here("train", *small_run(model, digits, tmp_path), "trainer.logger=[console,tensorboard,wandb]").err
     assert "logging to tensorboard failed" in said and "pip install wandb" in said and "step 3/3" in said
     assert steps_logged(tmp_path) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("damage", ['"ab', "[]"])
+def test_a_damaged_id_is_named_and_replaced(tmp_path, capfd, damage):
+    folder = RunFolder(tmp_path)
+    folder.wandb_id.write_text(damage)
+    assert loggers._wandb_id(folder) == loggers._wandb_id(folder) == json.loads(folder.wandb_id.read_text())
+    assert capfd.readouterr().err.count("wandb_id.json is damaged") == 1
 
 
 def test_a_logger_that_hangs_holds_up_nothing_but_a_bounded_close(tmp_path, monkeypatch, capfd):

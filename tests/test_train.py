@@ -10,6 +10,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -232,16 +233,30 @@ def test_a_terminal_gets_a_bar(model, digits, tmp_path):
     assert re.search(r"step 3/3 .*━.* reward 0\.\d+ .* tokens/s .* left", os.read(ours, 1 << 16).decode())
 
 
-@pytest.mark.parametrize("file", ["verl_gsm8k_test.parquet", "gsm8k_train.jsonl"])
-def test_smollm2_takes_real_steps_on_gsm8k(here, tmp_path, file):
-    """The built-in grader gives so small a model 0 throughout, so the entropy bonus supplies the gradient."""
-    own = [f"model.path={SMOL}", f"data.train_files={shared_data(file)}", f"trainer.default_local_dir={tmp_path}"]
-    small = ["data.train_batch_size=1", "rollout.n=2", "data.max_response_length=16", "trainer.total_training_steps=2"]
-    others = ["data.val_files=[]", "trainer.save_freq=-1", "actor.entropy_coeff=0.01"]
-    here("train", ROOT / "examples/gsm8k.yaml", *own, *small, *others)
-    rows, sample = read_jsonl(tmp_path / "metrics.jsonl"), read_jsonl(tmp_path / "samples/2.jsonl")[0]
+def test_smollm2_takes_real_steps_on_gsm8k(here, tmp_path):
+    """The built-in grader gives so small a model 0 throughout, so the entropy bonus supplies the gradient.
+
+    Both files are checked whole. Then the first step takes a row of verl's copy, and the second one of the original.
+    """
+    whole = shared_data("verl_gsm8k_test.parquet"), shared_data("gsm8k_train.jsonl")
+    pq.write_table(pq.read_table(whole[0]).slice(0, 1), tmp_path / "a.parquet")
+    write_jsonl(tmp_path / "b.jsonl", read_jsonl(whole[1])[:1])
+    own = [
+        ROOT / "examples/gsm8k.yaml",
+        f"model.path={SMOL}",
+        f"trainer.default_local_dir={tmp_path}",
+        "data.val_files=[]",
+    ]
+    own += ["data.train_batch_size=1", "rollout.n=2", "data.max_response_length=16", "trainer.total_training_steps=2"]
+    own += ["trainer.save_freq=-1", "actor.entropy_coeff=0.01", "data.shuffle=false"]
+    assert f"{1319 + 7473} rows" in here("check", *own, f"data.train_files=[{','.join(whole)}]").out
+    here("train", *own, f"data.train_files=[{tmp_path}/a.parquet,{tmp_path}/b.jsonl]")
+    rows = read_jsonl(tmp_path / "metrics.jsonl")
     assert len(rows) == 2 and all(row["actor/grad_norm"] > 0 and row["rollout/logprob_gap"] < 1e-3 for row in rows)
-    assert sample["input"].endswith("<|im_start|>assistant\n") and re.search(r"\d$", sample["gts"])
+    for step, source in enumerate(("openai/gsm8k", "default"), 1):
+        sample = read_jsonl(tmp_path / f"samples/{step}.jsonl")[0]
+        assert sample["input"].endswith("<|im_start|>assistant\n") and re.search(r"\d$", sample["gts"])
+        assert sample["data_source"] == source
 
 
 def test_a_step_that_teaches_nothing_says_so_once(model, digits, here, tmp_path):

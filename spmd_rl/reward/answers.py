@@ -10,6 +10,7 @@ from spmd_rl.reward.number_words import NUMBER_IN_WORDS, in_digits
 from spmd_rl.thoughts import THOUGHT_END, THOUGHT_START
 
 _LAST_CHARACTERS = 20_000
+# Every reward worker imports this, so the long patterns are compiled only when an answer needs them.
 _MARKER = re.compile(
     r"####|^(?-i:A):|<answer>|^[#* ]{0,8}(?:final )?answer\**$"
     r"|\b(?:answer|antwort|réponse|respuesta|resposta|risposta|ответ|jawaban|उत्तर|الإجابة|الجواب)"
@@ -25,19 +26,19 @@ _FORMULA = re.compile(r"(?<!\\)\$\$?((?:\\.|[^$\\\n])++)\$\$?(?!\d)|\\[([]((?:(?
 # Digits in a name, an index or an exponent are no answer.
 _QUANTITY = re.compile(rf"(?<![A-Za-z\d_.^])(?<![_^]\{{)(?<!\^\{{-){QUANTITY}")
 # A line that holds one value and nothing else.
-_ITEM = re.compile(rf"(?:[-*•] )?\$?((?:\w\s?=\s?)?{QUANTITY})\$?[,.;]?")
-_UNIT_AFTER = re.compile(rf"(?:\$|\\\)|\*\*)?([^\S\n]?{UNIT})")
+_ITEM = rf"(?:[-*•] )?\$?((?:\w\s?=\s?)?{QUANTITY})\$?[,.;]?"
+_UNIT_AFTER = rf"(?:\$|\\\)|\*\*)?([^\S\n]?{UNIT})"
 _SENTENCE_GOES_ON = re.compile(r"$|[.!;:](?:\s|$)|,?\s?\(?[^\W\d]{2}|\s[(a]|\s?[-—]\s?[^\W\d]{3}")
 _AND = r"(?:\b(?:and|o)\b|和)"  # the Spanish "or" is Portuguese for "the", so no aside may follow it
 _OPENING = r"\s?(?:\\\(|\$(?=\D))?"
 _GAP = r"(?:[\s,;$*]|\\[][()])*+"
 _SEPARATOR = re.compile(rf"{_GAP}(?:{_AND}{_GAP})?|[\s,;$*.(\\)]{{0,8}}?(?:but (?:it )?)?{OR}{ASIDE}{_GAP}|[-:]")
 # "2 hours 30 minutes", "12 to 13" and "5 or more" are not their first number.
-_ADJOINING = re.compile(rf"^(?:\s(?:to )?|;\s(?={QUANTITY}(?:;|\.?$)))({QUANTITY}|or (?:more|less|fewer))")
-_ALTERNATIVE = re.compile(rf"(?:{OR}{ASIDE}|{_AND}(?! one\b)){_OPENING}({QUANTITY}|{NUMBER_IN_WORDS})")
+_ADJOINING = rf"^(?:\s(?:to )?|;\s(?={QUANTITY}(?:;|\.?$)))({QUANTITY}|or (?:more|less|fewer))"
+_ALTERNATIVE = rf"(?:{OR}{ASIDE}|{_AND}(?! one\b)){_OPENING}({QUANTITY}|{NUMBER_IN_WORDS})"
 # A sentence that does nothing but offer another answer.
-_AFTERTHOUGHT = re.compile(rf"[^\n.]{{0,40}}[.\n]\s{{0,3}}{OR}{ASIDE}{_OPENING}({QUANTITY})[$\\)*]{{0,3}}(?:[.?!\n]|$)")
-_CALCULATION = re.compile(rf"{TERM}\s(?:times|plus|minus|(?:divided|multiplied) by)\b[^=,]{{0,80}}=\s?({QUANTITY})\D*")
+_AFTERTHOUGHT = rf"[^\n.]{{0,40}}[.\n]\s{{0,3}}{OR}{ASIDE}{_OPENING}({QUANTITY})[$\\)*]{{0,3}}(?:[.?!\n]|$)"
+_CALCULATION = rf"{TERM}\s(?:times|plus|minus|(?:divided|multiplied) by)\b[^=,]{{0,80}}=\s?({QUANTITY})\D*"
 # After these words a number is not the answer itself.
 _DENIAL = re.compile(
     r"(?:\b(?:not|than|least|most|over|under|above|below|(?:anything|all) but|except|twice|double|triple"
@@ -138,7 +139,7 @@ def _formulas(text: str) -> list[_Found]:
 
 def _with_unit(text: str, found: _Found) -> _Found:
     """A box or a formula, and the unit that stands outside it."""
-    unit = _UNIT_AFTER.match(text, found.end)
+    unit = re.compile(_UNIT_AFTER).match(text, found.end)
     if not unit or not re.fullmatch(rf"\s?(?:\w\s?=\s?)?{TERM}\s?", found.parts[0]):
         return found
     return _Found(found.start, unit.end(), [found.parts[0].strip() + unit[1]])
@@ -163,7 +164,7 @@ def _marked(text: str) -> list[_Found]:
 
 
 def _afterthought(text: str, start: int) -> list[str]:
-    return [match[1]] if (match := _AFTERTHOUGHT.match(text, start)) else []
+    return [match[1]] if (match := re.compile(_AFTERTHOUGHT).match(text, start)) else []
 
 
 def _is_definite(parts: list[str]) -> bool:
@@ -182,7 +183,7 @@ def _after_marker(rest: str) -> tuple[list[str], int]:
         return [], length
     if closing_tag:
         lines = list(filter(None, lines)) or [""]
-    items = [item[1] for item in itertools.takewhile(bool, map(_ITEM.fullmatch, lines)) if item]
+    items = [item[1] for item in itertools.takewhile(bool, map(re.compile(_ITEM).fullmatch, lines)) if item]
     if len(items) > 1:
         return items, length
     first = _answer_in(lines[0])
@@ -193,7 +194,7 @@ def _after_marker(rest: str) -> tuple[list[str], int]:
     if items or len(lines) == 1 or not is_working or _BOX.search(block):
         return first, length
     last = _answer_in(re.sub(r"^=|^\d+\. (?=[A-Z])", "", lines[-1]))
-    if not _ITEM.fullmatch(lines[-1]) and _is_definite(last):
+    if not re.fullmatch(_ITEM, lines[-1]) and _is_definite(last):
         return last, length
     return _last_run(block, _unmarked(block)) or last, length
 
@@ -207,7 +208,7 @@ def _answer_in(line: str) -> list[str]:
     found = _formulas(line)
     opens_formula = found and found[0].start == 0  # then a dollar sign is no currency
     if not opens_formula and (leading := _QUANTITY.match(line)) and _stands_alone(leading):
-        if result := _CALCULATION.fullmatch(line.split(". ")[0]):
+        if result := re.fullmatch(_CALCULATION, line.split(". ")[0]):
             return [result[1]]
         return [leading[0], *_rivals(leading[0], line[leading.end() :])]
     if not found and (_WORDS.search(line) or re.match(r"\(?[A-J][).:] ", line)):
@@ -238,7 +239,8 @@ def _rivals(quantity: str, rest: str) -> list[str]:
     unit = _unit_of(quantity)
     listed = [other for other in re.findall(rf"[,;]\s({QUANTITY})(?=[,;.]|$)", sentence) if _unit_of(other) == unit]
     doubted = re.findall(rf"[(,]\s?({QUANTITY})\?", sentence)
-    return _ADJOINING.findall(sentence) + (listed if unit else []) + doubted + _ALTERNATIVE.findall(sentence)
+    offered = re.findall(_ALTERNATIVE, sentence)
+    return re.findall(_ADJOINING, sentence) + (listed if unit else []) + doubted + offered
 
 
 def _boxes(text: str) -> list[_Found]:

@@ -4,6 +4,7 @@ import copy
 import random
 from functools import partial
 
+import numpy as np
 import torch
 
 from spmd_rl.algorithms.choice import skips_zero_advantages
@@ -168,7 +169,7 @@ class Rig:
 
         def read(learner, lr, max_norm):
             parameters = learner.model.parameters
-            found[learner.name].append({n: p.grad.full_tensor().to("cpu", copy=True) for n, p in parameters.items()})
+            found[learner.name].append(whole_gradients(learner.model))
             norm = type(learner.optimizer).step(learner.optimizer, 0.0, max_norm)
             if move:
                 move(p.to_local() for p in parameters.values())
@@ -183,6 +184,12 @@ class Rig:
                     move(shards)
         self.update(*arguments, **options)
         return found
+
+
+def whole_gradients(model):
+    """In one gather: one for each parameter would be most of a tiny model's collectives."""
+    shards = model.trainers.shards.gather({n: p.grad.to_local().cpu().numpy() for n, p in model.parameters.items()})
+    return {name: torch.from_numpy(np.concatenate([shard[name] for shard in shards])) for name in model.parameters}
 
 
 def relative_error(actual, expected):

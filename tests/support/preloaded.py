@@ -19,7 +19,7 @@ import traceback
 import psutil
 
 MODULES = ["torch.distributed.run", "spmd_rl.cli", *(f"spmd_rl.jobs.{name}" for name in ("check", "offline", "sft"))]
-MODULES += ["transformers.models.llama.modeling_llama", "torch.distributed.checkpoint", "pytest"]
+MODULES += ["transformers.models.llama.modeling_llama", "torch.distributed.checkpoint", "pytest", "peft"]
 
 
 class Forked:
@@ -117,6 +117,7 @@ def _serve():
     gc.disable()
     for name in MODULES:
         importlib.import_module(name)
+    sys.modules["spmd_rl.config.load"]._pickled_defaults()
     gc.freeze()
     gc.enable()
     del sys.modules["torch.distributed.run"]  # it is run as a program
