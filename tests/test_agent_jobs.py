@@ -10,7 +10,7 @@ from spmd_rl.errors import Stopped, UsageError
 from spmd_rl.jobs.train import Trainer
 from tests.support.chat_models import make_chat_model
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
-from tests.support.jobs import ROOT, largest_difference, read_jsonl, run, small_run, write_jsonl
+from tests.support.jobs import ROOT, read_jsonl, run, small_run, weights, write_jsonl
 from tests.support.models import GPU_SHAPE, make_model, plain_model
 from tests.test_multi_turn_jobs import TURNS, masked_gradient_norm
 
@@ -50,7 +50,10 @@ def test_a_step_on_trees_equals_plain_transformers_on_their_sequences(chatty, tm
     assert metrics["actor/grad_norm"] == pytest.approx(masked_gradient_norm(plain, rows), rel=1e-4)
     torch.optim.AdamW(plain.parameters(), 1e-3).step()
     plain.save_pretrained(tmp_path / "plain")
-    assert largest_difference(tmp_path / "model", tmp_path / "plain") < 1e-5
+    # By the norm, since AdamW's first step magnifies the rounding of a gradient that is nearly 0.
+    start, ours, expected = (weights(folder) for folder in (chatty, tmp_path / "model", tmp_path / "plain"))
+    error, step = (torch.cat([(each[n] - expected[n]).flatten() for n in start]).norm() for each in (ours, start))
+    assert error < 0.01 * step
     assert metrics["rollout/logprob_gap"] < 1e-4 and metrics["chat/calls"] == 5
     assert metrics["response_length/mean"] == pytest.approx(sum(sum(row[2]) for row in rows) / len(samples))
     assert metrics["perf/computed_tokens"] < 0.7 * sum(len(row[1]) for row in rows)

@@ -15,7 +15,8 @@ from spmd_rl.data.rows import TaskReader, Tokeniser
 from spmd_rl.errors import UsageError
 from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.source import ModelSource
-from spmd_rl.models.turns import written_call
+from spmd_rl.models.turns import write_turn, written_call
+from spmd_rl.rollout.agent.codec import Codec
 from spmd_rl.rollout.agent.parsers import PROBE_ARGUMENTS, Parser, choose_format
 from tests.support.chat_models import make_chat_model
 
@@ -244,3 +245,35 @@ def test_an_arguments_type_follows_from_its_schema(schema, text, expected):
     }
     for kind, call in calls.items():
         assert Parser(kind, schemas)(call) == [("f", {"a": expected}, "")]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_chat_call_goes_on_as_the_template_would_or_is_written_anew(chat_of, name):
+    chat = chat_of(name)
+    codec = Codec(chat, "hermes")
+    history = [user("Query?"), assistant("Reply.")]
+    prompt = codec.prompt(history[:1], [], 10**5, codec.new_encoder())
+    assert prompt == chat.source.tokenizer.encode(chat.render(history[:1]), add_special_tokens=False)
+    turn = write_turn(chat, history, [user("Again?")]).token_ids
+    for later in ([user("Again?")], [{"role": "system", "content": "Remind."}, user("Again?")]):
+        between = codec.continuation(turn[-1], history[1], later, [], 10**5)
+        assert between or len(later) == 2
+        try:
+            text = chat.source.decode(
+                turn + between if between else codec.prompt(history + later, [], 10**5, chat.encode_after)
+            )
+        except ValueError as refusal:
+            assert len(later) == 2 and "cannot write this call" in str(refusal)
+            continue
+        assert all(message["content"] in text for message in later)
+        expected = own_render(chat, history + later, add_generation_prompt=True).partition("Reply.")[2]
+        # OLMo and gpt-oss end their last turn with another token than earlier ones, and a sampled token stays.
+        found = text.partition("Reply.")[2].replace("<|return|>", "<|end|>")
+        assert (found.replace("</s>", "<|im_end|>") if name.startswith("olmo") else found) == expected
+
+
+def test_a_turn_that_named_the_next_speaker_is_continued_only_by_that_one(chat_of):
+    chat = chat_of("glm4moe")
+    observation = chat.source.tokenizer.convert_tokens_to_ids("<|observation|>")
+    assert chat.can_follow(observation, [{"role": "tool", "content": "3"}])
+    assert not chat.can_follow(observation, [user("Again?")])

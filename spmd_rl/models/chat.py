@@ -14,8 +14,10 @@ from spmd_rl.models.source import ModelSource
 from spmd_rl.types import Message
 
 # Letters and digits only, so that they pass through a template's trim and tojson; and new in each process.
-_SAMPLED, _REPLY, _BREAK = (f"{name}{uuid.uuid4().hex}" for name in ("sampled", "reply", "break"))
+_SAMPLED, PROBE, _BREAK = (f"{name}{uuid.uuid4().hex}" for name in ("sampled", "reply", "break"))
 QUESTION: Message = {"role": "user", "content": "?"}
+_ANSWER: Message = {"role": "assistant", "content": _SAMPLED}
+_LATE_SYSTEM = [QUESTION, _ANSWER, {"role": "system", "content": PROBE}, QUESTION]
 
 
 def _as_parts(messages: list[Message]) -> list[Message]:
@@ -79,21 +81,47 @@ class ChatFormat:
 
         They are cut from the render of a stand-in conversation, since templates may rewrite earlier turns.
         """
-        text = self._after({"role": "assistant", "content": _SAMPLED}, messages)
+        text = self._after(_ANSWER, messages)
         ids = self.encode(text.removesuffix(unused_prompt))
-        is_ended = last_token in self.source.eos_token_ids
-        return ids[1:] if is_ended and ids and ids[0] in self.source.eos_token_ids else ids
+        if last_token not in self.source.eos_token_ids or not ids:
+            return ids
+        if ids[0] in self.source.eos_token_ids:
+            return ids[1:]
+        if len(self._closing) == 1 and ids[0] in self._tokenizer.added_tokens_decoder:
+            return ids[1:]  # gpt-oss ends its earlier turns with another token than its last
+        return ids[len(self._closing) :] if ids[: len(self._closing)] == self._closing else ids
+
+    def can_follow(self, last_token: int, messages: list[Message]) -> bool:
+        """Whether `between_turns` gives what the template would write for these messages."""
+        if any(message["role"] == "system" for message in messages) and not self.shows(_LATE_SYSTEM, in_place=True):
+            return False
+        if len(stops := self.source.eos_token_ids) == 1 or last_token not in stops:
+            return True
+        # GLM stops on the token that opens the next turn, so there the model has said who comes next.
+        is_expected = bool(messages) and self._opening(messages[0]["role"]) == last_token
+        return is_expected or len({self._opening("user"), self._opening("tool")} - {None}) < 2
+
+    def shows(self, messages: list[Message], in_place: bool = False) -> bool:
+        """Whether the render of a stand-in conversation has its PROBE; with `in_place`, after the assistant's turn."""
+        try:
+            text = self.render(messages)
+        except Exception:  # a template may raise anything
+            return False
+        return PROBE in (text.rpartition(_SAMPLED)[2] if in_place else text)
+
+    def shows_late_system(self) -> bool:
+        return self.shows(_LATE_SYSTEM)
 
     def after_calls(self, last_token: int, calls: list[Any], replies: list[Message], unused_prompt: str) -> list[int]:
         """As `between_turns`, also for templates that show a tool's reply only after its call."""
-        probes = [reply | {"content": _REPLY} for reply in replies]
+        probes = [reply | {"content": PROBE} for reply in replies]
         with suppress(Exception):  # then the stand-in needs the calls
-            if self._after({"role": "assistant", "content": _SAMPLED}, probes).count(_REPLY) >= len(replies):
+            if self._after(_ANSWER, probes).count(PROBE) >= len(replies):
                 return self.between_turns(last_token, replies, unused_prompt)
         marked = [call | {"function": call["function"] | {"arguments": {"mark": _SAMPLED}}} for call in calls]
         stand_in = {"role": "assistant", "content": "", "tool_calls": marked}
         stop = self.source.decode([last_token])
-        if self._after(stand_in, probes).partition(stop)[2].count(_REPLY) < len(replies):
+        if self._after(stand_in, probes).partition(stop)[2].count(PROBE) < len(replies):
             raise ValueError("it ignores some of the messages between the assistant's turns")
         return self.encode(self._after(stand_in, replies).partition(stop)[2].removesuffix(unused_prompt))
 
@@ -119,6 +147,10 @@ class ChatFormat:
             else _with_breaks(message, self._special_spellings)
             for place, message in enumerate(messages)
         ]
+
+    def with_plain_tools(self, tools: list[Any]) -> "ChatFormat":
+        """This format with tools on offer whose descriptions cannot forge a turn."""
+        return self.with_options({"tools": _with_breaks(tools, self._special_spellings) or None})
 
     def without_early_stops(self, text: str) -> str:
         """The text, marked so that a stop token's spelling before its end stays ordinary text."""
@@ -150,6 +182,19 @@ class ChatFormat:
             offer = reply = ""
         if "12345" not in reply or not all(tool["function"]["name"] in offer for tool in self.tools):
             raise UsageError("the model's chat template ignores tools or their replies: set model.custom_chat_template")
+
+    @cached_property
+    def _closing(self) -> list[int]:
+        """What ends an assistant's turn, up to its stop token. Some templates write more than that token."""
+        ids = self.encode(self.render([QUESTION, _ANSWER], is_open=False).rpartition(_SAMPLED)[2])
+        return next((ids[: place + 1] for place, token in enumerate(ids) if token in self.source.eos_token_ids), [])
+
+    def _opening(self, role: str) -> int | None:
+        """The stop token that the template writes between the assistant's turn and one of that role."""
+        with suppress(Exception):
+            first = self.encode(self._after(_ANSWER, [{"role": role, "content": "?"}]))[0]
+            return first if first in self.source.eos_token_ids else None
+        return None
 
     def _after(self, stand_in: Message, messages: list[Message]) -> str:
         """The render of `messages`, from the mark in the assistant's turn before them."""

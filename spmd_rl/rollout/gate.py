@@ -27,6 +27,9 @@ class Gate:
         self._in_engine: set[asyncio.Future[Any]] = set()
         self._prefills: WeakValueDictionary[tuple[int, ...], asyncio.Future[None]] = WeakValueDictionary()
 
+    def is_open(self) -> bool:
+        return self._is_open.is_set()
+
     async def open(self, version: int | None) -> None:
         """`version` is the step whose weights the engine must hold; None if it read them from disk."""
         self.version = version

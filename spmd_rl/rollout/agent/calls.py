@@ -51,6 +51,7 @@ class Call:
     parent: "Call | None"  # the call that it continues
     sequence: Sequence  # its own until it is accepted, and then perhaps its parent's
     start: int  # of its answer, in `sequence`
+    known_refusal: OutOfRoom | None  # the one that the agent could have got over by making this call
     end: int = 0
     finish_reason: str = ""
     text: str = ""  # as sampled
@@ -62,7 +63,7 @@ class Calls:
 
     def __init__(self, sampler: Sampler, codec: Codec, trajectory: Trajectory) -> None:
         self.last: Call | None = None  # that was accepted
-        self.refusal: OutOfRoom | None = None  # of a call since then
+        self.refusal: OutOfRoom | None = None  # unless a call that began after it was accepted
         self.sampled = 0
         self._sampler = sampler
         self._codec = codec
@@ -118,7 +119,8 @@ class Calls:
             self.last.request = replace(self.last.request, messages=[], tools=[])
             self.last.digests = []
         self.last = call
-        self.refusal = None
+        if self.refusal is call.known_refusal:
+            self.refusal = None
         self._publish()
         return call.answer
 
@@ -158,17 +160,18 @@ class Calls:
             self._refuse(str(error))
         if len(ids) >= limit:
             self._refuse(too_long(f"{len(ids)} tokens", limit))
-        return Call(request, seen, parent, self._sampler.context(ids), len(ids))
+        return Call(request, seen, parent, self._sampler.context(ids), len(ids), self.refusal)
 
     def _context(self, request: ChatRequest, seen: list[bytes], limit: int) -> tuple[Call | None, list[int]]:
         """The latest call that the request continues, if any, and the ids to sample after."""
         place = next((place for place in reversed(range(len(seen))) if seen[place] in self._answered), None)
-        if place is None:
-            return None, self._codec.prompt(request.messages, request.tools, limit, self._encode)
-        parent = max(self._answered[seen[place]], key=lambda call: len(call.sequence) == call.end)
-        ids = parent.sequence.token_ids[: parent.end]
-        answer, *later = request.messages[place:]
-        return parent, ids + self._codec.continuation(ids[-1], answer, later, request.tools, limit)
+        if place is not None:
+            parent = max(self._answered[seen[place]], key=lambda call: len(call.sequence) == call.end)
+            ids = parent.sequence.token_ids[: parent.end]
+            answer, *later = request.messages[place:]
+            if between := self._codec.continuation(ids[-1], answer, later, request.tools, limit):
+                return parent, ids + between
+        return None, self._codec.prompt(request.messages, request.tools, limit, self._encode)
 
     def _room(self) -> int:
         """The tokens that the episode may still sample, which are at least 1."""

@@ -1,13 +1,12 @@
 """Turns a call's conversation into tokens, and the sampled text into an assistant's message."""
 
-import json
 import re
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
 from spmd_rl.errors import OutOfRoom, UsageError
-from spmd_rl.models.chat import ChatFormat
+from spmd_rl.models.chat import PROBE, QUESTION, ChatFormat
 from spmd_rl.models.turns import written_call
 from spmd_rl.rollout.agent.parsers import PROBE_ARGUMENTS, Parser, ToolCall, choose_format
 from spmd_rl.thoughts import REASONING_FIELDS
@@ -24,7 +23,7 @@ class Codec:
         self.source = chat.source
         self._chat = chat
         self._call_format = cache(lambda: choose_format(call_format, written_call(chat, "probe", PROBE_ARGUMENTS)))
-        self._check_tool = lru_cache(lambda tool: chat.with_options({"tools": [json.loads(tool)]}).check_turns())
+        self._shows_tools = cache(lambda: _shows_tools(chat))
         self._shared_encode = lru_cache(maxsize=256)(chat.encode_after)  # for system prompts
         stops = filter(None, map(self.source.decode, ([token] for token in sorted(self.source.eos_token_ids))))
         added = self.source.tokenizer.get_added_vocab()
@@ -40,9 +39,10 @@ class Codec:
             raise OutOfRoom(too_long(f"{len(messages)} messages", limit))
         try:
             self._check(messages, tools)
-            text = self._chat.with_options({"tools": tools or None}).render(self._chat.as_plain_text(messages))
+            text = self._chat.with_plain_tools(tools).render(self._chat.as_plain_text(messages))
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template cannot write this call: {error}") from error
+        text = text.encode(errors="replace").decode()  # a tokenizer refuses half of a character
         self._check_length(text, limit)
         parts = ["", *self._turn_ends.split(text), ""]  # turns and their ends alternate
         turns = zip(parts[::2], parts[1::2], parts[2::2], strict=False)
@@ -50,17 +50,22 @@ class Codec:
 
     def continuation(
         self, last_token: int, answer: Message, messages: list[Message], tools: list[Any], limit: int
-    ) -> list[int]:
-        """The tokens that follow a sampled answer: they end its turn, say `messages`, and open the next."""
-        self._check_length(json.dumps(messages, ensure_ascii=False), limit)
-        chat = self._chat.with_options({"tools": tools or None})
+    ) -> list[int] | None:
+        """The tokens that end a sampled answer's turn, say `messages`, and open the next.
+
+        It is None where the template can write these messages only as part of a whole conversation, if at all.
+        """
+        self._check_length(" ".join(message["content"] for message in messages), limit)
+        chat = self._chat.with_plain_tools(tools)
         try:
             self._check(messages, [])
+            if not chat.can_follow(last_token, messages):
+                return None
             if answer.get("tool_calls"):
                 return chat.after_calls(last_token, answer["tool_calls"], messages, "")
             return chat.between_turns(last_token, messages)
-        except Exception as error:
-            raise ValueError(f"the chat template cannot write this call: {error}") from error
+        except Exception:  # `prompt` will say why, if it fails too
+            return None
 
     def tool_calls(self, text: str, tools: list[Any]) -> tuple[str, list[ToolCall]]:
         """The text before the first call, and the calls."""
@@ -78,10 +83,14 @@ class Codec:
         """Refuses what the template would leave out without a word."""
         if not self.source.tokenizer.chat_template:
             raise UsageError("the model has none. Set model.custom_chat_template")
-        if roles := self._chat.ignored_roles.intersection(message["role"] for message in messages):
-            raise UsageError(f"it ignores {min(roles)} messages")
+        if ignored := self._chat.ignored_roles.intersection(message["role"] for message in messages):
+            raise UsageError(f"it ignores {min(ignored)} messages")
+        roles = [message["role"] for message in messages]
+        if "system" in roles[1:] and not self._chat.shows_late_system():
+            raise UsageError("it takes a system message only as the first")
+        if (tools or "tool" in roles) and not self._shows_tools():
+            raise UsageError("it ignores tools or their replies. Set model.custom_chat_template")
         if tools:
-            self._check_tool(json.dumps(tools[0]))
             self._call_format()
 
     def _check_length(self, text: str, limit: int) -> None:
@@ -90,6 +99,18 @@ class Codec:
             if len(self._chat.encode(text[:size])) > 2 * limit:
                 raise OutOfRoom(too_long(f"{len(text)} characters", limit))
             size *= 2
+
+
+def _shows_tools(chat: ChatFormat) -> bool:
+    def offering(name: str) -> ChatFormat:
+        parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}, "required": []}
+        function = {"name": name, "description": "?", "parameters": parameters}
+        return chat.with_plain_tools([{"type": "function", "function": function}])
+
+    call = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": PROBE_ARGUMENTS}}
+    reply = {"role": "tool", "name": "probe", "tool_call_id": call["id"], "content": PROBE}
+    exchange = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, reply]
+    return offering(PROBE).shows([QUESTION]) and offering("probe").shows(exchange)
 
 
 def too_long(size: str, limit: int) -> str:

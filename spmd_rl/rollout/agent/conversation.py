@@ -47,7 +47,7 @@ def read_tools(given: Any) -> list[dict[str, Any]]:
 def read_text(content: Any, name: str) -> str:
     """The text of a content, which may be a list of parts."""
     if isinstance(content, list):
-        return "".join(_part(part, f"{name}[{number}]") for number, part in enumerate(content))
+        return "\n".join(_part(part, f"{name}[{number}]") for number, part in enumerate(content))
     text = "" if content is None else expect(content, str, name)
     return text.encode(errors="replace").decode()  # a tokenizer refuses half of a character
 

@@ -1,6 +1,7 @@
 """Runs a user's episode function, with its chat calls, its key to the endpoint and its time limit."""
 
 import inspect
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -33,21 +34,27 @@ class CustomEpisode:
         self._warn_once = warn_once
         self._codec: Codec | None = None
         self._endpoint: Endpoint | None = None  # started when an episode first asks for it
+        self._starting = threading.Lock()
 
     async def __call__(self, episode: Episode) -> Any:
         self._codec = self._codec or Codec(episode.chat_format, self._call_format)
         episode.calls = calls = Calls(episode.sampler, self._codec, episode.trajectory)
-        session = Session(calls, episode.sampler.settings.params)
+        session = Session(calls, episode.sampler)
         episode.connect = partial(self._connect, session)
         try:
-            return await self._in_time(episode)
+            reward = await self._in_time(episode)
+            if calls.refusal and not calls.last and not episode.trajectory.trained_tokens:
+                raise calls.refusal
+            return reward
         except Exception as error:
             if not calls.refusal or isinstance(error, EnvironmentFailure):
                 raise
             # The agent's client raised on a refusal. Leaving such samples out would hide that they ran too long.
-            if not calls.last:
+            if not calls.last and not episode.trajectory.trained_tokens:
                 raise ValueError(f"its first call was refused: {calls.refusal}. {_LIMITS}") from error
-            self._warn_once("room", f"an episode ended early (chat/refused): {calls.refusal}. {_LIMITS}")
+            self._warn_once(
+                "room", f"an episode ended on {type(error).__name__} (chat/refused): {calls.refusal}. {_LIMITS}"
+            )
             raise OutOfRoom from error
         finally:
             calls.end()
@@ -79,5 +86,6 @@ class CustomEpisode:
     def _connect(self, session: Session) -> tuple[str, str]:
         from spmd_rl.rollout.endpoint.server import Endpoint  # aiohttp takes a while to import
 
-        self._endpoint = self._endpoint or Endpoint(self._warn_once)
+        with self._starting:  # agents may ask from their own threads
+            self._endpoint = self._endpoint or Endpoint(self._warn_once)
         return self._endpoint.add(session), session.key

@@ -114,9 +114,12 @@ class Endpoint:
         result = asyncio.wrap_future(answering)
         try:
             await asyncio.wait([result], timeout=_BLOCKED_SECONDS)
-            if not has_turned.is_set() and asyncio.current_task(session.loop) is session.episode_task:
+            holder = None if has_turned.is_set() else asyncio.current_task(session.loop)
+            if holder is session.episode_task:
                 self.error = UsageError(_BLOCKED)
                 raise self.error
+            if holder and session.is_sampling():  # perhaps a task that the episode started
+                self._warn_once("blocked", f"no call has moved for {_BLOCKED_SECONDS} s. It may be that {_BLOCKED}")
             return await result
         finally:
             result.cancel()

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 
 from spmd_rl.rollout.agent.calls import Answer, Call, Calls, ChatRequest
-from spmd_rl.rollout.backends.protocol import SamplingParams
+from spmd_rl.rollout.sampler import Sampler
 
 
 class EpisodeOver(Exception):
@@ -21,10 +21,11 @@ class _Attempt:
 class Session:
     """Make it in the episode's task, and use it on that task's loop."""
 
-    def __init__(self, calls: Calls, params: SamplingParams) -> None:
+    def __init__(self, calls: Calls, sampler: Sampler) -> None:
         self.key = f"sk-{secrets.token_urlsafe(24)}"
         self.is_closed = False
-        self.params = params
+        self.params = sampler.settings.params
+        self.is_sampling = sampler.gate.is_open  # and not in an update
         self.loop = asyncio.get_running_loop()
         self.episode_task = asyncio.current_task()
         self._calls = calls
