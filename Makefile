@@ -52,6 +52,9 @@ test-oldest test-newest:
 test-verl: .venv-verl/installed ## Formulas, keys and rewards against verl's
 	.venv-verl/bin/pytest -m verl tests/test_verl.py tests/test_verl_config.py $(ARGS)
 
+test-environments: install .venv-verifiers/installed .venv-openenv/installed ## Training on verifiers and on OpenEnv
+	$(BIN)/pytest -m environments $(ARGS)
+
 test-gpu: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Learning, syncs, preemption and kills, on a Hopper GPU
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 
@@ -97,6 +100,11 @@ released-fixtures: install ## Write tests/released/ again from the release that 
 	$(BASE_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -r requirements/torch.txt
 	$(@D)/bin/pip install --quiet --no-deps -r $(filter-out requirements/torch.txt pyproject.toml,$^) -e .
+	touch $@
+
+.venv-verifiers/installed .venv-openenv/installed: .venv-%/installed: requirements/%.txt
+	$(BASE_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps -r $<
 	touch $@
 
 $(GPU_BIN)/python: pyproject.toml

@@ -202,6 +202,7 @@ def test_training_calls_the_server_and_a_resume_notices_a_new_file(chatty, digit
     command = ["train", *small_run(chatty, digits, folder), *with_tools(tmp_path, adds_its_length), *engine]
     run(*command, "trainer.total_training_steps=2", f"trainer.rollout_data_dir={folder}/all", ranks=1)
     assert_all_ended(tmp_path, seconds=10)
+    assert events(tmp_path, "end") == events(tmp_path, "start")
     assert_sums([sample["messages"] for sample in read_jsonl(folder / "all/2.jsonl")])
     for metrics in read_jsonl(folder / "metrics.jsonl"):
         assert (metrics["tools/calls"], metrics["tools/errors"]) == (1, 0) and metrics["actor/grad_norm"] > 0
