@@ -74,6 +74,13 @@ def check(
 
 
 @_takes_settings()
+def doctor(settings: Settings = None) -> None:
+    """Test the nodes, the network, the run folder and the engine. Launch it as you would `train`."""
+    # It brings its own model. A first start of the engine compiles kernels for minutes.
+    _launch("doctor", ["model.path=unused", "trainer.stall_timeout=600", *(settings or [])])
+
+
+@_takes_settings()
 def generate(settings: Settings = None) -> None:
     """Sample responses to data.path into data.output_path."""
     _launch("generate", settings)

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any, NoReturn
@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 from spmd_rl.config.arguments import Argument
 from spmd_rl.config.load import dump_config, load_translated
 from spmd_rl.config.schema import Config
-from spmd_rl.console import say, show
-from spmd_rl.errors import UsageError
+from spmd_rl.console import say, say_here, show
+from spmd_rl.errors import RunError, UsageError
 from spmd_rl.in_memory import noting_changes
 from spmd_rl.runtime.cleanup import leaving_nothing_behind
 from spmd_rl.runtime.environment import prepare_environment
@@ -21,7 +21,7 @@ from spmd_rl.runtime.status import Status
 
 Job = Callable[..., Any]  # takes the config, the ranks and the event loop
 _JOBS = {"train": "train:train", "sft": "sft:sft", "check": "check:check"}
-_JOBS |= {"generate": "offline:generate", "eval": "offline:evaluate"}
+_JOBS |= {"generate": "offline:generate", "eval": "offline:evaluate", "doctor": "doctor:doctor"}
 
 
 def launch(
@@ -39,7 +39,7 @@ def launch(
     if threading.current_thread() is not threading.main_thread():
         raise UsageError("a job needs the process's signals, so it must be started from the main thread")
     try:
-        config, translation = load_translated(settings, command, given)
+        config, translation = load_translated(settings, "check" if command == "doctor" else command, given)
     except UsageError as error:
         if not (exit and "RANK" in os.environ):
             raise
@@ -50,20 +50,46 @@ def launch(
             show(f"# The same, as a config of our own:\n{dump_config(config, only_changes=True)}")
     with leaving_nothing_behind(), noting_changes(given or {}):
         prepare_environment()  # before torch is imported
-        return _supervised(config, partial(job or resolve_name(f"spmd_rl.jobs.{_JOBS[command]}"), **options), exit)
+        job = partial(job or resolve_name(f"spmd_rl.jobs.{_JOBS[command]}"), **options)
+        if command == "doctor":
+            from spmd_rl.doctor.report import patience
+
+            return _supervised(config, job, exit, seconds=patience(config.trainer))
+        if command != "check" and (config.model.path or config.reward.reward_model.model_path):
+            job = partial(_unless_gpus_idle, job)
+        return _supervised(config, job, exit)
 
 
-def _supervised(config: Config, job: Job, exit: Callable[[int], NoReturn] | None) -> Any:
+def _supervised(config: Config, job: Job, exit: Callable[[int], NoReturn] | None, **joining: Any) -> Any:
     from spmd_rl.parallel.rendezvous import join
     from spmd_rl.runtime.event_loop import BackgroundLoop
     from spmd_rl.runtime.supervisor import Supervisor
 
+    def give_up(error: RunError) -> None:
+        """Ends a command whose ranks have not joined, and so have no supervisor yet."""
+        if exit:
+            say_here(f"error: {error}")
+            exit(1)
+
     stall_timeout = config.trainer.stall_timeout
-    # Collectives wait longer than the stall timeout, whose report says much more than NCCL's.
-    with join(Status(), collective_timeout=2 * stall_timeout + 10) as ranks:
+    with ExitStack() as stack:
+        try:
+            # Collectives wait longer than the stall timeout, whose report says much more than NCCL's.
+            ranks = stack.enter_context(join(Status(), 2 * stall_timeout + 10, give_up=give_up, **joining))
+        except RunError as error:
+            give_up(error)
+            raise
         supervisor = Supervisor(ranks, ranks.status, stall_timeout, exit)
         with caught_signals(supervisor.interrupt_if_failed) as signals, closing(BackgroundLoop(ranks.device)) as loop:
             return supervisor.run(partial(job, config, ranks, loop), signals)
+
+
+def _unless_gpus_idle(job: Job, config: Config, ranks: Any, loop: Any) -> Any:
+    from spmd_rl.parallel.devices import first_gpu_problem
+
+    if problem := first_gpu_problem(ranks):
+        raise UsageError(problem)
+    return job(config, ranks, loop)
 
 
 def _raise(error: Exception, *arguments: Any) -> None:
