@@ -129,7 +129,7 @@ if [[ ${nnodes:-1} -gt 1 ]]; then
   rendezvous=(--nnodes="$nnodes" --node-rank="$node_rank" --master-addr="$master_addr" --master-port="${master_port:-29500}")
   # torchrun waits for the nodes before any rank starts: 15 minutes, and it names none.
   if [[ $1 == doctor ]]; then
-    rendezvous+=(--rdzv-conf=timeout=60)
+    rendezvous+=(--rdzv-conf=timeout=120)
     echo "launch.sh: node $node_rank of $nnodes ($HOSTNAME) joins at $master_addr:${master_port:-29500}." \
       "If torchrun times out, start the node that lacks this line, or open that port to the node that cannot connect." >&2
   fi

@@ -71,7 +71,7 @@ def test_every_fault_of_a_node_is_named_in_one_launch(tmp_path):
     (tmp_path / "site/triton-0.1.dist-info/METADATA").write_text("Name: triton\nVersion: 0.1\n")
     sick = {"environment": {"PATH": with_gpus(tmp_path), "CXX": "", "CUDA_VISIBLE_DEVICES": "0"}, "open_files": 256}
     sick |= {"folder": str(tmp_path / "second"), "packages": str(tmp_path / "site")}
-    settings = ["rollout.name=sglang", "trainer.stall_timeout=16"]
+    settings = ["rollout.name=sglang", "trainer.stall_timeout=160"]
     job = on_nodes([{"folder": str(tmp_path / "first")}, sick], "doctor", *settings).wait(None)
     failed = lines(job.stdout, "FAIL")
     expected = {
@@ -100,7 +100,7 @@ def test_every_fault_of_a_node_is_named_in_one_launch(tmp_path):
     ids=["absent", "first-absent", "firewall", "interface", "stuck"],
 )
 def test_nothing_hangs(faults, message):
-    job = on_nodes(faults, "doctor", "rollout.name=sglang", "trainer.stall_timeout=4").wait(None, seconds=120)
+    job = on_nodes(faults, "doctor", "rollout.name=sglang", "trainer.stall_timeout=40").wait(None, seconds=120)
     assert message in job.stderr, job.stderr
     job.assert_nothing_survives()
 
@@ -189,8 +189,8 @@ ip link set cable up; ip route add 127.0.1.{other} dev cable src 127.0.1.{own}
 
 
 @pytest.fixture
-def on_both():
-    """Runs launch.sh on two nodes, whose networks, names and mounts are their own, and linked to nothing else."""
+def start_node():
+    """Runs launch.sh on one of two nodes, whose networks, names and mounts are their own, and linked to nothing else."""
     holders = [Job("echo up; exec sleep 900", program=["unshare", "-n", "-u", "sh", "-c"]) for _ in range(2)]
     first, second = (str(job.wait_until(lambda job=job: job.stdout).process.pid) for job in holders)
     entries = [["nsenter", "-n", "-u", "-t", pid] for pid in (first, second)]
@@ -211,27 +211,27 @@ def on_both():
 
 
 @pytest.mark.slurm
-def test_nodes_whose_names_resolve_to_loopback(on_both, tmp_path):
-    jobs = [on_both(number, f"trainer.default_local_dir={tmp_path}") for number in (0, 1)]
+def test_nodes_whose_names_resolve_to_loopback(start_node, tmp_path):
+    jobs = [start_node(number, f"trainer.default_local_dir={tmp_path}") for number in (0, 1)]
     first, _ = (job.wait(seconds=300) for job in jobs)
     assert "gloo on lo:net," in assert_healthy(first.stdout)["network"]
-    jobs = [on_both(number, interface="lo") for number in (0, 1)]  # what gloo would have chosen
+    jobs = [start_node(number, interface="lo") for number in (0, 1)]  # what gloo would have chosen
     assert "cannot connect to the other ranks" in "".join(job.wait(None, seconds=300).stderr for job in jobs)
 
 
 @pytest.mark.slurm
-def test_a_node_with_little_shared_memory_and_a_disk_of_its_own(on_both, tmp_path):
+def test_a_node_with_little_shared_memory_and_a_disk_of_its_own(start_node, tmp_path):
     settings = f"trainer.default_local_dir={tmp_path}", "rollout.name=sglang"
     mounts = f"mount -t tmpfs -o size=64m tmpfs /dev/shm && mount -t tmpfs tmpfs {tmp_path}"
-    jobs = [on_both(0, *settings), on_both(1, *settings, before=mounts)]
+    jobs = [start_node(0, *settings), start_node(1, *settings, before=mounts)]
     first, _ = (job.wait(None, seconds=300) for job in jobs)
     failed = lines(first.stdout, "FAIL")
     assert list(failed) == ["/dev/shm", "folder"] and failed["/dev/shm"].startswith("node 1 (localhost): 0.06 GiB")
 
 
 @pytest.mark.slurm
-def test_a_node_that_never_starts(on_both):
-    said = on_both(0).wait(None, seconds=180).stderr
+def test_a_node_that_never_starts(start_node):
+    said = start_node(0).wait(None, seconds=240).stderr
     assert "node 0 of 2 (localhost) joins" in said and "1/2 clients joined" in said
 
 

@@ -19,7 +19,7 @@ class Fault(Exception):
 
 def patience(trainer: TrainerConfig) -> float:
     """The seconds that ranks get to join, and for each check but the tiny run."""
-    return min(60.0, trainer.stall_timeout)
+    return trainer.stall_timeout / 10
 
 
 class Report:
