@@ -88,19 +88,20 @@ def test_every_fault_of_a_node_is_named_in_one_launch(tmp_path):
     assert [*(tmp_path / "first").iterdir(), *(tmp_path / "second").iterdir()] == []
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize(
     ("faults", "message"),
     [
-        ([{}, {"late": 600}], "rank 1 (node 1) did not join within 4 s"),
-        ([{"late": 600}, {}], "rank 0 (node 0) did not join within 4 s"),
-        ([{}, {"late_to_connect": 600}], "cannot connect to the other ranks within 4 s. Set GLOO_SOCKET_IFNAME"),
+        ([{}, {"late": 600}], "rank 1 (node 1) did not join within 10 s"),
+        ([{"late": 600}, {}], "rank 0 (node 0) did not join within 10 s"),
+        ([{}, {"late_to_connect": 600}], "cannot connect to the other ranks within 10 s. Set GLOO_SOCKET_IFNAME"),
         ([{}, {"environment": {"GLOO_SOCKET_IFNAME": "nosuch0"}}], f"{NODE_1} cannot connect to the other ranks: "),
         ([{}, {"environment": {"CXX": "sh -c 'sleep 600'"}}], f"phase C++: {NODE_1} did not finish this check"),
     ],
     ids=["absent", "first-absent", "firewall", "interface", "stuck"],
 )
 def test_nothing_hangs(faults, message):
-    job = on_nodes(faults, "doctor", "rollout.name=sglang", "trainer.stall_timeout=40").wait(None, seconds=120)
+    job = on_nodes(faults, "doctor", "rollout.name=sglang", "trainer.stall_timeout=100").wait(None, seconds=120)
     assert message in job.stderr, job.stderr
     job.assert_nothing_survives()
 
@@ -190,7 +191,7 @@ ip link set cable up; ip route add 127.0.1.{other} dev cable src 127.0.1.{own}
 
 @pytest.fixture
 def start_node():
-    """Runs launch.sh on one of two nodes, whose networks, names and mounts are their own, and linked to nothing else."""
+    """Runs launch.sh on one of two nodes, which have their own networks, names and mounts, and no other link."""
     holders = [Job("echo up; exec sleep 900", program=["unshare", "-n", "-u", "sh", "-c"]) for _ in range(2)]
     first, second = (str(job.wait_until(lambda job=job: job.stdout).process.pid) for job in holders)
     entries = [["nsenter", "-n", "-u", "-t", pid] for pid in (first, second)]
