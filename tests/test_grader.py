@@ -156,6 +156,7 @@ def random_text(rng, most):
 def test_any_response_gives_an_answer_or_none():
     rng = random.Random(0)
     texts = [random_text(rng, 30) for _ in range(2000 * SCALE)]
+    texts += ["\\boxed .", "\\boxed ...$"]
     texts += [f"Answer: {fragment * 300}" for fragment in (*FRAGMENTS, "111 ", "1 or ", "\\boxed{1}")]
     for text in texts:
         for answer in (final_answer(text), last_box(text), stated_choice(visible_text(text))):

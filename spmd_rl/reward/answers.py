@@ -19,7 +19,7 @@ _MARKER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _CHECKING = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:our|the|my|this) $", re.IGNORECASE)
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+([^\s$]+)")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+(\.*+[^\s$]+)")
 _DISPLAY = re.compile(r"\\\[(?:(?!\\\[).)*?\\\]|\$\$[^$]*+\$\$", re.DOTALL)
 # Two prices are no formula, so a closing dollar has no digit after it.
 _FORMULA = re.compile(r"(?<!\\)\$\$?((?:\\.|[^$\\\n])++)\$\$?(?!\d)|\\[([]((?:(?!\\[([]).)+?)\\[])]")
