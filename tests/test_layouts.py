@@ -9,6 +9,7 @@ from spmd_rl.engine.updater import Updater
 from spmd_rl.errors import UsageError
 from spmd_rl.parallel import relay
 from spmd_rl.parallel.dims import ParallelDims
+from spmd_rl.parallel.ranks import Ranks
 from tests.support.gradients import Rig, make_groups, plain_gradient, plain_terms, relative_error, rig_config
 from tests.support.jobs import job_on, largest_difference, on_ranks, read_jsonl, read_samples, small_run, write_jsonl
 from tests.support.models import TEMPLATE, make_model, plain_log_probs, plain_model
@@ -120,7 +121,21 @@ def overlap(ranks, model, digits, folder, more):
     job_on(ranks, "train", [*arguments, f"{SAMPLERS}1", halfway], episode=episode)
 
 
+def share_process_groups():
+    """Each gloo group has a thread that wakes all the time, and so many layouts would leave each rank a hundred."""
+    split = Ranks.split
+    made = {}
+
+    def split_once(ranks, rows):
+        if str(rows) not in made:
+            made[str(rows)] = split(ranks, rows)
+        return made[str(rows)]
+
+    Ranks.split = split_once
+
+
 def everything(ranks, folders, digits, root):
+    share_process_groups()
     return measure_gradients(ranks, folders), run_jobs(ranks, folders["llama"], digits, root)
 
 
