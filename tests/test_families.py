@@ -1,29 +1,131 @@
 """Each family of models from a step to a reload, and the models that are refused."""
 
 import json
+import re
 import shutil
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText
 
 from spmd_rl.config.schema import ModelConfig, RolloutConfig
+from spmd_rl.engine import attention
+from spmd_rl.engine.packing import pack
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.parts import open_models
-from spmd_rl.models.instantiate import as_on_disk, load_model, saved_tensors
+from spmd_rl.models.instantiate import as_on_disk, load_model, saved_tensors, skeleton, trained_tensors
+from spmd_rl.models.lora import add_adapters
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.buckets import in_buckets
-from spmd_rl.rollout.backends.protocol import EngineLimits
+from spmd_rl.parallel.dims import ParallelDims
+from spmd_rl.parallel.topology import Topology
+from spmd_rl.rollout.backends.choice import check_model, start_engine
+from spmd_rl.rollout.backends.protocol import EngineLimits, Request, SamplingParams
 from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
+from spmd_rl.rollout.weight_sync import WeightSync
+from spmd_rl.run.export import export_model
 from spmd_rl.run.export_checkpoint import export
-from tests.support.gradients import rig_config
-from tests.support.jobs import largest_difference, small_run, weights
-from tests.support.models import make_model, make_model_with_tower
+from spmd_rl.runtime.event_loop import BackgroundLoop
+from tests.support.gradients import TEMPERATURE, Rig, make_groups, plain_gradient, rig_config
+from tests.support.jobs import ROOT, largest_difference, small_run, weights
+from tests.support.models import FAMILIES, TOWERS, make_model, make_model_with_tower, plain_log_probs, plain_model
 
 CPU = torch.device("cpu")
+IN_TABLE = [name for name in FAMILIES if not re.search("-(window|tied|untied)$|hyperclovax|granite|gpt2", name)]
+
+
+def documented_paths():
+    """The table of docs/models.md: the path of each model_type."""
+    rows = [line.split("|") for line in (ROOT / "docs/models.md").read_text().splitlines() if line.startswith("|")]
+    return {kind: [cell.strip() for cell in row[3:6]] for row in rows for kind in re.findall(r"`(\w+)`", row[2])}
+
+
+def engine_verdict(name, source):
+    try:
+        check_model(name, source, is_trained=True)
+    except UsageError:
+        return "Refused"
+    return "Accepted"
+
+
+def watch_attention(monkeypatch):
+    """Returns a list that gets, for each call of packed attention, whether a GPU would use the fused kernel."""
+    fused = []
+    by_segment = attention._by_segment
+
+    def watched(query, key, value, arguments):
+        on_gpu = SimpleNamespace(shape=query.shape, dtype=torch.bfloat16, is_cuda=True)
+        fused.append(attention._fits_flash(on_gpu, value) and not attention._needs_scores(arguments))
+        return by_segment(query, key, value, arguments)
+
+    monkeypatch.setattr(attention, "_by_segment", watched)
+    return fused
+
+
+def synced_sample(rig, source, prompt):
+    with closing(BackgroundLoop(CPU)) as loop:
+        engine = loop.run(start_engine("hf", rig.config.rollout, source, rig.ranks, EngineLimits(1, 32), 0, False))
+        loop.closers.append(engine.close)
+        topology = Topology(rig.ranks, ParallelDims(1))
+        WeightSync(engine, loop, rig.config.rollout, topology).sync(rig.policy.named_weights(), 1)
+        return loop.run(engine.generate(Request(prompt, 3, SamplingParams(TEMPERATURE), 0))).tokens
+
+
+def test_the_table_lists_just_the_models_that_are_tested():
+    tested = {FAMILIES[name][0] for name in IN_TABLE} | {model_type for model_type, _ in TOWERS.values()}
+    assert documented_paths().keys() == tested
+
+
+@pytest.mark.parametrize("name", [*IN_TABLE, *(f"{name} with its tower" for name in TOWERS)])
+def test_a_step_a_sync_an_export_and_a_reload(ranks, tmp_path, monkeypatch, name):
+    family, _, tower = name.partition(" ")
+    start = (make_model_with_tower if tower else make_model)(tmp_path / "start", family)
+    monkeypatch.setattr(attention, "_MOST_SCORES", 200)  # so that attention goes in blocks, as for a long sequence
+    rig = Rig(ranks, start, ["actor.optim.lr=1e-2", "model.enable_gradient_checkpointing=true"])
+    policy = rig.policy
+    source = ModelSource(rig.config.model)
+    fused = watch_attention(monkeypatch)
+    groups = make_groups(((5, (4, 9)),))
+    gradients = [gradient for gradient in plain_gradient(start, groups).values() if gradient is not None]
+    norm = float(torch.nn.utils.get_total_norm(gradients))
+    assert rig.update(groups, 4096)["actor/grad_norm"] == pytest.approx(norm, rel=1e-4)
+    path = "Slow" if policy.packing_obstacle else "Fast" if all(fused) else "Packed"
+    verdicts = [engine_verdict(engine, source) for engine in ("sglang", "hf")]
+    assert [path, *verdicts] == documented_paths()[source.config.model_type]
+
+    export_model(tmp_path / "out", policy.named_weights(), {}, source, policy.model, policy.dtype, {})
+    assert largest_difference(tmp_path / "out", start) > 5e-3  # which also compares their names
+    if tower:
+        assert_is_whole(tmp_path / "out", start)
+    prompt = groups[0].prompt_ids * 2
+    sample = synced_sample(rig, source, prompt) if verdicts[1] == "Accepted" else None
+    response = sample.token_ids if sample else [7, 8, 9]
+    with torch.no_grad():
+        reloaded = plain_log_probs(plain_model(tmp_path / "out"), prompt, response, TEMPERATURE)[range(3), response]
+        row = pack([np.array(prompt + response)], [np.arange(13) >= 10], CPU)
+        torch.testing.assert_close(policy.predict(row)[0], reloaded, atol=1e-3, rtol=0)
+    assert not sample or sample.log_probs == pytest.approx(reloaded.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "qwen3-next", "mixtral", "glm4-moe", "deepseek-v3", "gpt-oss"])
+def test_the_default_adapters_leave_fused_experts_alone(tmp_path, name):
+    settings = ModelConfig(make_model(tmp_path, name), lora_rank=2)
+    adapted = " ".join(trained_tensors(add_adapters(skeleton(ModelSource(settings)), settings)))
+    assert "o_proj.lora_A" in adapted and ".experts." not in adapted
+
+
+def test_broken_weights_are_refused_at_start(ranks, tmp_path):
+    folder = make_model(tmp_path)
+    broken = weights(folder) | {"model.norm.weight": torch.full([32], torch.nan)}
+    save_file(broken, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UsageError, match="not finite: its weights are broken"):
+        Rig(ranks, folder)
 
 
 def edit_config(folder, **changes):
@@ -44,7 +146,7 @@ def assert_is_whole(folder, start):
     after = weights(folder)
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert after.keys() == before.keys() and changed
-    assert all("language_model" in name or name == "lm_head.weight" for name in changed)
+    assert all("language_model" in name or name == "lm_head.weight" for name in changed), changed
     for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
         assert Path(folder, name).read_text() == Path(start, name).read_text()
 

@@ -23,7 +23,7 @@ def assert_peft_agrees(start, folder):
     assert weights(folder).keys() == weights(start).keys() and largest_difference(folder, start) > 1e-3
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "gpt2", "qwen3-moe"])
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt2", "qwen3-moe", "qwen3.5"])
 def test_the_engine_and_the_export_have_the_adapted_weights(digits, here, tmp_path, architecture):
     start = make_model(tmp_path / "start", architecture)
     here("train", *small_run(start, digits, tmp_path), *LORA)

@@ -16,7 +16,8 @@ class Workload:
     def of_model(cls, spec: ModelSpec) -> "Workload":
         projections = 2 * spec.head_size * (spec.heads + spec.kv_heads)
         head = spec.config.vocab_size / spec.config.num_hidden_layers
-        return cls(2 * spec.heads * spec.head_size / (spec.hidden_size * (projections + 3 * spec.mlp_width + head)))
+        pair = 2 * spec.heads * spec.head_size * spec.attention_share
+        return cls(pair / (spec.hidden_size * (projections + 3 * spec.mlp_width + head)))
 
     def cost(self, tokens: Any, context: Any = 0) -> Any:
         """The cost of `tokens` that follow `context` others. Takes numbers or arrays."""

@@ -17,7 +17,8 @@ from spmd_rl.engine.ulysses import Whole
 
 PACKED_ATTENTION = "spmd_rl_packed"
 _HANDLED = {"varlen_metadata", "token_split", "scaling", "sliding_window", "softcap", "s_aux"}
-_IRRELEVANT = {"position_ids", "cache_position", "position_embeddings", "use_cache", "return_dict"}
+_IRRELEVANT = {"position_ids", "cache_position", "position_embeddings", "use_cache", "return_dict", "pieces"}
+_MOST_SCORES = 1 << 26  # at once, where no fused kernel applies; a long segment's queries go in blocks
 # Grouped KV heads need this flag from torch 2.13 on; 2.11 takes them as they are, and rejects it.
 _HAS_GQA_FLAG = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if _HAS_GQA_FLAG else {}
@@ -76,13 +77,23 @@ def _by_segment(query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, 
     parts = query.split(varlen.query_lengths), key.split(varlen.key_lengths), value.split(varlen.key_lengths)
     for segment in zip(*parts, strict=True):
         q, k, v = (states.transpose(0, 1)[None] for states in segment)
-        visible = _visible(q.shape[2], k.shape[2], arguments.get("sliding_window"), q.device)
-        if _needs_scores(arguments):  # recomputed in backward, or every layer would keep a square of scores
-            output = checkpoint(_eager, q, k, v, visible, arguments, use_reentrant=False)
-        else:
-            output = scaled_dot_product_attention(q, k, v, visible, scale=arguments.get("scaling"), enable_gqa=True)
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
+        blocks = q.split(max(1, _MOST_SCORES // (q.shape[1] * k.shape[2])), dim=2)
+        end = k.shape[2] - q.shape[2]
+        for block in blocks:
+            end += block.shape[2]
+            inputs = block, k[:, :, :end], v[:, :, :end], arguments
+            if _needs_scores(arguments) or len(blocks) > 1:  # or every layer would keep a square for backward
+                outputs.append(checkpoint(_attend, *inputs, use_reentrant=False))
+            else:
+                outputs.append(_attend(*inputs))
+    return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any]) -> Tensor:
+    visible = _visible(q.shape[2], k.shape[2], arguments.get("sliding_window"), q.device)
+    if _needs_scores(arguments):
+        return _eager(q, k, v, visible, arguments)
+    return scaled_dot_product_attention(q, k, v, visible, scale=arguments.get("scaling"), enable_gqa=True)
 
 
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:

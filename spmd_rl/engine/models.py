@@ -44,6 +44,7 @@ class ModelLoader:
         return self._shard(with_value_head(self._load(source, needs_head=False)), source, offload, value_head)
 
     def _load(self, source: ModelSource, needs_head: bool = True) -> Any:
+        self._refuse_split(source, source.spec.sequence_split_obstacle)
         # A narrow stored dtype also narrows some constant buffers, which only float32 compute would notice.
         is_exact = compute_dtype(self.trainers.everyone.device) == torch.float32
         return load_model(source, torch.float32 if is_exact else None, needs_head=needs_head)
@@ -56,9 +57,12 @@ class ModelLoader:
         head = head or LogProbHead(source.spec, self.temperature)
         sharded = ShardedModel(model, head, self.trainers, keeps, offload.param_offload)
         sharded.speed_up(self.compiles and sharded.device.type == "cuda", recompute=self.recomputes and any(trains))
-        if (obstacle := sharded.packing_obstacle) and self.trainers.sp_group.size > 1:
-            raise UsageError(f"{SP_KEY}: the sequences of {source.name} cannot be split, since {obstacle}")
+        self._refuse_split(source, obstacle := sharded.packing_obstacle)
         if obstacle and not self._has_warned:
             self._has_warned = True
             warn(f"{source.name} trains one sequence at a time, which is slow: {obstacle}")
         return sharded
+
+    def _refuse_split(self, source: ModelSource, obstacle: str | None) -> None:
+        if obstacle and self.trainers.sp_group.size > 1:
+            raise UsageError(f"{SP_KEY}: the sequences of {source.name} cannot be split, since {obstacle}")

@@ -13,6 +13,7 @@ class VarlenMetadata:
     """A segment's queries are the tokens that it adds to the tree, and its keys are its whole sequence."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self.tree = tree
         paths = [tree.paths[row] for row, _ in tree.segments]
         self.query_lengths = [added for _, added in tree.segments]
         self.key_lengths = [len(path) for path in paths]

@@ -11,10 +11,12 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from spmd_rl.engine.gated_delta import accept_pieces
 from spmd_rl.engine.head import Head, LogProbHead
 from spmd_rl.engine.memory.offload import OffloadedWeights
 from spmd_rl.engine.packing import PackedRow
-from spmd_rl.engine.probe import check_head, packing_obstacle
+from spmd_rl.engine.pieces import Pieces
+from spmd_rl.engine.probe import check_delta_kernel, check_head, packing_obstacle
 from spmd_rl.engine.ulysses import Whole, split_among
 from spmd_rl.models.instantiate import as_on_disk, compute_dtype, saved_tensors, trained_tensors
 from spmd_rl.models.lora import adapter_tensors
@@ -46,6 +48,8 @@ class ShardedModel:
         self.dtype = compute_dtype(trainers.everyone.device)
         self.spec = ModelSpec.of(model.config)
         self._layers = self.spec.layers(model)
+        for layer in self.spec.delta_layers(model):
+            accept_pieces(layer)
         self._root = _Root(model)
         self._shard()
         # Taken now: while a forward runs, the modules hold gathered copies under the same names.
@@ -141,6 +145,8 @@ class ShardedModel:
     def _decode(self, row: PackedRow, packed: bool) -> torch.Tensor:
         split = split_among(self.trainers.sp_group, len(row.token_ids)) if packed else Whole()
         packing = {"position_ids": split.own(row.positions)[None], "varlen_metadata": row.varlen, "token_split": split}
+        if packed and self.spec.delta:
+            packing["pieces"] = Pieces(row.varlen.tree, self.spec.delta.context, self.device)
         inputs = {"input_ids": split.own(row.token_ids)[None], **(packing if packed else {})}
         return split.joined(self.spec.decoder(self.model)(**inputs, use_cache=False)[0][0])
 
@@ -148,6 +154,8 @@ class ShardedModel:
     def _probe(self) -> str | None:
         device = self.device
         native = self.model.config._attn_implementation
+        if self.spec.delta:
+            check_delta_kernel(self.spec.delta, device, self.dtype)
         if isinstance(head := self._head, LogProbHead):
             self._root(lambda: check_head(self.model, self.spec, head, device))
         found = packing_obstacle(self.model, self.spec, lambda *args: self._root(lambda: self._decode(*args)), device)

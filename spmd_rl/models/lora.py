@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
 from spmd_rl.config.schema import ModelConfig
@@ -31,6 +32,8 @@ def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
     decoder = {name: module for name, module in model.named_modules() if module is not model.get_output_embeddings()}
     linear = {name: module for name, module in decoder.items() if isinstance(module, torch.nn.Linear | Conv1D)}
     targets = _targets(settings.target_modules, list(linear))
+    if settings.target_modules == ["all-linear"] and _reaches_experts(model, targets):
+        targets = [name for name in targets if name not in ("gate_proj", "up_proj", "down_proj")]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
@@ -66,6 +69,16 @@ def _targets(wanted: list[str], linear: list[str]) -> list[str] | str:
         if not any(f".{name}".endswith(f".{target}") for name in linear):
             raise UsageError(f"model.target_modules: {target} is none of the decoder's linear layers, {every_kind}")
     return wanted
+
+
+def _reaches_experts(model: Any, targets: list[str] | str) -> bool:
+    """Whether peft would take the names of a shared expert's layers, or a dense MLP's, for fused experts too."""
+    from peft import LoraConfig
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    trial = LoraConfig(target_modules=targets)
+    convert_peft_config_for_transformers(trial, model, get_model_conversion_mapping(model))
+    return bool(trial.target_parameters)
 
 
 @contextmanager

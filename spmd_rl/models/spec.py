@@ -1,11 +1,22 @@
 """ModelSpec: all that depends on a model's family. To add a family, subclass it here and name it in SPECS."""
 
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
+
+
+class DeltaShape(NamedTuple):
+    """The gated delta layers of a hybrid."""
+
+    layers: int
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    context: int  # the earlier tokens that the convolution sees
 
 
 class ModelSpec:
@@ -14,6 +25,7 @@ class ModelSpec:
     # Matches the parameters of towers for other modalities. They never run on text, so a weight sync leaves them out.
     tower_pattern = "visual|vision|audio|multi_modal"
     hf_engine_obstacle: str | None = None  # why the hf engine cannot sample from it
+    sequence_split_obstacle: str | None = None  # why its packed rows cannot be split among ranks
 
     def __init__(self, config: Any) -> None:
         self.config = config.get_text_config()
@@ -22,6 +34,7 @@ class ModelSpec:
         self.kv_heads: int = self._given("num_key_value_heads") or self.heads
         self.head_size: int = self._given("head_dim") or self.hidden_size // max(1, self.heads)
         self.active_experts: int = self._given("num_experts_per_tok") or 0  # that one token visits
+        self.delta: DeltaShape | None = None
         self.logit_softcap: float | None = self._given("final_logit_softcapping")
         # For unpacked rows. transformers' default silently drops an attention soft cap, and `eager` keeps it.
         self.attention_implementation = "eager" if self._given("attn_logit_softcapping") else None
@@ -44,6 +57,15 @@ class ModelSpec:
     def has_sliding_window(self) -> bool:
         kinds = self._given("layer_types")
         return "sliding_attention" in kinds if kinds else bool(self._given("sliding_window"))
+
+    @property
+    def attention_share(self) -> float:
+        """The share of its layers that attend, and so have a KV cache."""
+        return 1 - self.delta.layers / self.config.num_hidden_layers if self.delta else 1
+
+    def delta_layers(self, model: Any) -> list[nn.Module]:
+        """Its gated delta modules, for which packing has a forward of its own."""
+        return []
 
     def decoder(self, model: Any) -> Any:
         """The module that maps token ids to the last hidden states."""
@@ -114,6 +136,25 @@ class RecurrentGemma(ModelSpec):
 
 class GatedDelta(ModelSpec):
     """Hybrids: gated delta layers beside attention."""
+
+    sequence_split_obstacle = "it has linear_attention layers"
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.delta = DeltaShape(
+            layers=self.config.layer_types.count("linear_attention"),
+            key_heads=self.config.linear_num_key_heads,
+            value_heads=self.config.linear_num_value_heads,
+            key_size=self.config.linear_key_head_dim,
+            value_size=self.config.linear_value_head_dim,
+            context=self.config.linear_conv_kernel_dim - 1,
+        )
+
+    def delta_layers(self, model: Any) -> list[nn.Module]:
+        return [module for name, module in model.named_modules() if name.endswith(".linear_attn")]
+
+    def packing_obstacle(self, model: Any) -> str | None:
+        return None
 
     def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
         return None if self.sglang_settings() else "it needs the attention layers at equal intervals"

@@ -53,6 +53,7 @@ _GEMMA4 |= {"hidden_size_per_layer_input": 8, "pad_token_id": 0, "num_hidden_lay
 _GEMMA4["layer_types"] = _WINDOWED["layer_types"] * 2
 # Large enough for GPU kernels.
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
+GPU_HYBRID_SHAPE = GPU_SHAPE | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 ARCHITECTURES = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, **_WINDOWED}),
@@ -94,7 +95,7 @@ FAMILIES = ARCHITECTURES | {
     "phi3": ("phi3", {}),
     "glm4": ("glm4", {"head_dim": 16}),
     "glm4-moe": ("glm4_moe", {"head_dim": 16, **_ROUTED}),
-    "glm4-moe-lite": ("glm4_moe_lite", _ROUTED | _LATENT),
+    "glm4-moe-lite": ("glm4_moe_lite", _ROUTED | _LATENT | {"v_head_dim": 16}),
     "deepseek-v2": ("deepseek_v2", _ROUTED | _LATENT | {"q_lora_rank": None}),
     "deepseek-v3": ("deepseek_v3", _ROUTED | _LATENT),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
@@ -133,6 +134,9 @@ def make_model(folder, architecture="llama", seed=0, dtype=torch.float32, templa
         del settings["intermediate_size"], settings["num_key_value_heads"]
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # as transformers draws it, a recurrent state is forgotten within a token or two
+            parameter.data.uniform_(-5, -1)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return str(folder)
@@ -160,7 +164,22 @@ def make_classifier(folder, model_type="llama", template=TEMPLATE, **changes):
 
 
 def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    for module in model.modules():
+        if hasattr(module, "chunk_gated_delta_rule"):
+            _leave_fla(module)
+    return model.eval()
+
+
+def _leave_fla(layer):
+    """Beside a GPU and fla, transformers 5.12 gives a gated delta layer fla's kernels, which fail on the CPU."""
+    from transformers.models.qwen3_next import modeling_qwen3_next
+
+    layer.chunk_gated_delta_rule = modeling_qwen3_next.torch_chunk_gated_delta_rule
+    layer.recurrent_gated_delta_rule = modeling_qwen3_next.torch_recurrent_gated_delta_rule
+    norm = modeling_qwen3_next.Qwen3NextRMSNormGated(layer.head_v_dim, eps=layer.layer_norm_epsilon)
+    norm.weight = layer.norm.weight
+    layer.norm = norm
 
 
 def plain_log_probs(model, prompt, response, temperature=1.0):

@@ -16,6 +16,7 @@ from spmd_rl.parallel.dims import ParallelDims
 
 _GIB = 1 << 30
 _USABLE_SHARE = 0.9  # the rest goes to CUDA itself, to graphs, and to the allocator's gaps
+_STATES_PER_SEQUENCE = 5  # SGLang also keeps copies of a recurrent state for its prefix cache
 _FEWEST_SEQUENCES = 8  # in the cache; with fewer, sampling would crawl
 
 
@@ -76,6 +77,7 @@ class Memory:
         weights = self._plain.weights / dims.tp_size
         cache_shards = min(dims.tp_size, max(1, self.sources.policy.spec.kv_heads))
         sequence = self._plain.kv_cache * self.sources.max_length / cache_shards
+        sequence += _STATES_PER_SEQUENCE * self._plain.recurrent_state / dims.tp_size
         room = rollout.gpu_memory_utilization * (self._size - beside_engine) - weights
         groups = ceildiv(batches_under_way(rollout) * config.data.train_batch_size, dims.engines)
         wanted = min(groups * rollout.n, max_sequences(rollout, "sglang"))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from spmd_rl.models.spec import ModelSpec
+from spmd_rl.models.spec import DeltaShape, ModelSpec
 
 _HEAD_BYTES = 2 << 30  # a chunk of logits, and its gradient
 _USABLE_SHARE = 0.85  # the allocator's blocks never fit exactly
@@ -24,6 +24,7 @@ class Footprint:
     layer_activations: int
     layer_backward: int  # at most, while one layer's gradients are made
     kv_cache: int
+    recurrent_state: int  # per sequence
     shards: int = 1
     keeps_gathered: bool = False
 
@@ -34,15 +35,19 @@ class Footprint:
         total = sum(parameter.numel() for parameter in model.parameters())
         keys = spec.kv_heads * spec.head_size
         mlp = 3 * spec.mlp_width + 2 * spec.active_experts * spec.hidden_size
+        delta = spec.delta or DeltaShape(0, 0, 0, 0, 0, 0)
+        delta_width = delta.value_heads * (2 * delta.key_size + delta.value_size)  # of its queries, keys and values
+        attention = 2 * spec.heads * spec.head_size + 2 * keys
         return cls(
             parameters=total,
             trained=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
             gathered=total - sum(layers) + 2 * max(layers, default=0),
             layers=len(layers),
             layer_input=2 * spec.hidden_size,
-            layer_activations=2 * (4 * spec.hidden_size + 2 * spec.heads * spec.head_size + 2 * keys + mlp),
-            layer_backward=2 * (6 * spec.mlp_width + 12 * spec.hidden_size),
-            kv_cache=4 * keys * len(layers),
+            layer_activations=2 * (4 * spec.hidden_size + max(attention, 4 * delta_width) + mlp),
+            layer_backward=2 * (6 * spec.mlp_width + 12 * spec.hidden_size + 8 * delta_width),
+            kv_cache=4 * keys * (len(layers) - delta.layers),
+            recurrent_state=4 * delta.layers * delta.value_heads * delta.key_size * delta.value_size,
         )
 
     @property
