@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText
 
 from spmd_rl.config.schema import ModelConfig, RolloutConfig
-from spmd_rl.engine import attention
+from spmd_rl.engine import attention, flops
 from spmd_rl.engine.packing import pack
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.parts import open_models
@@ -118,6 +118,29 @@ def test_the_default_adapters_leave_fused_experts_alone(tmp_path, name):
     settings = ModelConfig(make_model(tmp_path, name), lora_rank=2)
     adapted = " ".join(trained_tensors(add_adapters(skeleton(ModelSource(settings)), settings)))
     assert "o_proj.lora_A" in adapted and ".experts." not in adapted
+
+
+def test_flops_count_neither_towers_nor_embeddings_nor_idle_experts(ranks, tmp_path):
+    row = pack([np.arange(11)], [np.arange(11) >= 10], CPU)  # 10 tokens, and one target
+    for folder, is_counted in {
+        make_model(tmp_path / "dense"): lambda name: 1,
+        make_model(tmp_path / "experts", "deepseek-v3"): lambda name: (
+            0.5 if ".experts." in name else "bias" not in name
+        ),
+        make_model_with_tower(tmp_path / "tower", "gemma3"): lambda name: "language_model" in name,
+    }.items():
+        body = {name: t.numel() for name, t in weights(folder).items() if not re.search("embed_tokens|lm_head", name)}
+        expected = 6 * (10 * sum(count * is_counted(name) for name, count in body.items()) + 64 * 32)
+        assert flops._training_flops(Rig(ranks, folder).policy, [row]) == expected
+
+
+def test_a_rotary_embedding_that_follows_the_longest_sequence_gets_a_warning(tmp_path, capfd):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "factor": 8.0}
+    folder = make_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    open_models(rig_config(folder, ["rollout.max_model_len=64"]))
+    assert "rotary" not in capfd.readouterr().err
+    open_models(rig_config(folder, []))
+    assert "Set rollout.max_model_len=64" in capfd.readouterr().err
 
 
 def test_broken_weights_are_refused_at_start(ranks, tmp_path):

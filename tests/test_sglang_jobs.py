@@ -14,9 +14,19 @@ from spmd_rl.models.source import ModelSource
 from spmd_rl.rollout.backends.protocol import EngineLimits
 from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU, TWO_SHARDS
-from tests.support.jobs import Job, read_jsonl, run, small_run, steps_logged
-from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
+from tests.support.jobs import ROOT, Job, read_jsonl, run, small_run, steps_logged
+from tests.support.models import (
+    GPU_HYBRID_SHAPE,
+    GPU_SHAPE,
+    make_model,
+    make_model_with_tower,
+    plain_greedy,
+    plain_log_probs,
+    plain_model,
+)
 from tests.support.next_digit import NextDigit, rewards
+
+HYBRID_KERNELS = {"PYTHONPATH": f"{ROOT}/tests/sglang_hybrid_kernels:{ROOT}", "SGLANG_MAMBA_CONV_DTYPE": "float32"}
 
 
 class Platform:
@@ -141,6 +151,41 @@ def test_a_mixture_of_experts_trains_and_syncs(platform, digits, tmp_path):
     assert_followed_the_weights(platform, tmp_path, 2)
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next"])
+def test_a_hybrid_trains_and_syncs(platform, digits, tmp_path, name):
+    """One has a vision tower, and its export samples; the other has partial rollouts."""
+    shape = {"tie_word_embeddings": False, "initializer_range": 0.04, "rope_parameters": {"rope_type": "default"}}
+    shape |= GPU_HYBRID_SHAPE | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    start = (make_model_with_tower if name == "qwen3.5" else make_model)(tmp_path / "start", name, **shape)
+    engine = [*platform.settings, "rollout.engine_kwargs.enable_multimodal=false"]  # the tokenizer has no image marks
+    env = {} if platform.is_gpu else HYBRID_KERNELS
+    own = [f"model.path={start}", f"data.val_files={digits}", f"trainer.validation_data_dir={tmp_path}/val"]
+    own += ["actor.optim.lr=1e-3", "trainer.total_training_steps=3", "reward.num_workers=1"]
+    own += ["rollout.max_staleness=1", "rollout.max_logprob_gap=1"] if name == "qwen3-next" else []
+    run(*platform.train(digits, tmp_path, *engine, *own), ranks=1, env=env)
+    assert_followed_the_weights(platform, tmp_path, 3)
+    if name == "qwen3.5":
+        output = tmp_path / "out.jsonl"
+        files = [f"model.path={tmp_path}/model", f"data.path={digits}", f"data.output_path={output}"]
+        run(
+            "generate",
+            *files,
+            "data.max_response_length=8",
+            "data.output_fields=[token_ids,log_probs]",
+            *engine,
+            env=env,
+        )
+        assert_log_probs_are_of(platform, plain_model(tmp_path / "model"), output)
+
+
+def assert_log_probs_are_of(platform, reference, output):
+    for row in read_jsonl(output):
+        prompt = [1, 3, 5 + int(row["question"]), 4]
+        for ids, log_probs in zip(row["token_ids"], row["log_probs"], strict=True):
+            expected = plain_log_probs(reference, prompt, ids)[range(len(ids)), ids].tolist()
+            assert log_probs == pytest.approx(expected, abs=2 * platform.healthy_gap)
+
+
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
@@ -210,8 +255,4 @@ def test_eval_samples_from_the_weights_on_disk_on_two_shards(platform, digits, t
     reference = plain_model(platform.model)
     for module in reference.modules():
         module.variance_epsilon = 0.5
-    for row in read_jsonl(output):
-        prompt = [1, 3, 5 + int(row["question"]), 4]
-        for ids, log_probs in zip(row["token_ids"], row["log_probs"], strict=True):
-            expected = plain_log_probs(reference, prompt, ids)[range(len(ids)), ids].tolist()
-            assert log_probs == pytest.approx(expected, abs=2 * platform.healthy_gap)
+    assert_log_probs_are_of(platform, reference, output)

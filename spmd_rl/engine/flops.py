@@ -28,9 +28,10 @@ def usage_metrics(model: ShardedModel, micro_batches: list[MicroBatch], epochs: 
 
 
 def _training_flops(sharded: ShardedModel, rows: list[PackedRow]) -> float:
-    parameters = sharded.spec.decoder(sharded.model).named_parameters()
-    decoder = sum(_per_token(parameter) * sharded.spec.active_share(name) for name, parameter in parameters)
-    body = decoder - _per_token(sharded.model.get_input_embeddings().weight)
+    decoder = sharded.spec.decoder(sharded.model)
+    tables = {f"{name}.weight" for name, module in decoder.named_modules() if isinstance(module, torch.nn.Embedding)}
+    multiplied = ((name, parameter) for name, parameter in decoder.named_parameters() if name not in tables)
+    body = sum(_per_token(parameter) * sharded.spec.active_share(name) for name, parameter in multiplied)
     head = _per_token(sharded.model.get_output_embeddings().weight)
     return sum(body * len(row.token_ids) + head * len(row.targets) for row in rows)
 

@@ -35,7 +35,7 @@ def check_head(model: Any, spec: ModelSpec, head: LogProbHead, device: torch.dev
         raise UsageError(f"the logits of {model.name_or_path} are not finite: its weights are broken")
     if _distance(head.logits(linear(states, layer.weight, getattr(layer, "bias", None))), expected) > 0.02:
         raise UsageError(
-            f"model.path: {type(model).__name__} makes its logits in a way that the log-prob head does not know "
+            f"{model.name_or_path}: {type(model).__name__} makes its logits in a way that the log-prob head does not know "
             "(it knows a linear layer, a scale and a soft cap, which models/spec.py gives it)"
         )
 

@@ -13,6 +13,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from spmd_rl.config.schema import ModelConfig
+from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
 from spmd_rl.models.fetch import model_folder, weight_files
 from spmd_rl.models.spec import ModelSpec
@@ -166,6 +167,11 @@ class ModelSources:
                 raise UsageError(
                     f"{source.key}: {source.name} is quantised ({source.quantisation}), and training needs plain "
                     "weights. Use the model's bfloat16 release, or save a dequantised copy (see docs/models.md)"
+                )
+            if (switch := source.spec.rotary_switch) and self.max_length > switch:
+                warn(
+                    f"{source.name} changes its rotary embedding for a whole micro-batch when one sequence passes "
+                    f"{switch} tokens, so log-probs will depend on the packing. Set rollout.max_model_len={switch}"
                 )
 
     def each(self) -> list[ModelSource]:

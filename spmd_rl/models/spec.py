@@ -1,5 +1,6 @@
 """ModelSpec: all that depends on a model's family. To add a family, subclass it here and name it in SPECS."""
 
+import re
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -47,6 +48,7 @@ class ModelSpec:
     def mlp_width(self) -> int:
         """Summed over the experts that one token visits."""
         width = self._given("intermediate_size") or 4 * self.hidden_size
+        width = max(width) if isinstance(width, list) else width  # Gemma 3n has one for each layer
         return self.active_experts * (self._given("moe_intermediate_size") or width) or width
 
     @property
@@ -57,6 +59,14 @@ class ModelSpec:
     def has_sliding_window(self) -> bool:
         kinds = self._given("layer_types")
         return "sliding_attention" in kinds if kinds else bool(self._given("sliding_window"))
+
+    @property
+    def rotary_switch(self) -> int | None:
+        """The length from which transformers rescales the rotary embedding of a whole batch, if there is one."""
+        rope = self._given("rope_parameters") or {}
+        key = {"longrope": "original_max_position_embeddings", "dynamic": "max_position_embeddings"}
+        name = key.get(rope.get("rope_type", ""))
+        return rope.get(name) or self._given(name) if name else None
 
     @property
     def attention_share(self) -> float:
@@ -93,7 +103,9 @@ class ModelSpec:
 
     def active_share(self, name: str) -> float:
         """The share of that parameter which one token uses."""
-        experts = self._given("num_experts", "num_local_experts")
+        if re.search(self.tower_pattern, name):
+            return 0
+        experts = self._given("num_experts", "num_local_experts", "n_routed_experts")
         return self.active_experts / experts if experts and ".experts." in name else 1
 
     def names_on_disk(self, model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

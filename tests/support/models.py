@@ -127,6 +127,14 @@ def make_tokenizer(template=TEMPLATE):
     return tokenizer
 
 
+def _with_slow_decay(model):
+    """As transformers draws a hybrid's weights, it forgets its recurrent state within a token or two."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.uniform_(-5, -1)
+    return model
+
+
 def make_model(folder, architecture="llama", seed=0, dtype=torch.float32, template=TEMPLATE, **changes):
     model_type, own = FAMILIES[architecture]
     settings = _SHAPE | own | changes
@@ -134,10 +142,7 @@ def make_model(folder, architecture="llama", seed=0, dtype=torch.float32, templa
         del settings["intermediate_size"], settings["num_key_value_heads"]
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
-    for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):  # as transformers draws it, a recurrent state is forgotten within a token or two
-            parameter.data.uniform_(-5, -1)
-    model.to(dtype).save_pretrained(folder)
+    _with_slow_decay(model).to(dtype).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return str(folder)
 
@@ -147,8 +152,9 @@ def make_model_with_tower(folder, architecture, **changes):
     model_type, tower = TOWERS[architecture]
     text = _SHAPE | FAMILIES[architecture][1] | changes
     torch.manual_seed(0)
+    tower = tower | {"out_hidden_size": text["hidden_size"]} if "out_hidden_size" in tower else tower
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=tower)
-    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    _with_slow_decay(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
         Path(folder, name).write_text(json.dumps({"patch_size": 16}))
