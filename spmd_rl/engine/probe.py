@@ -35,7 +35,7 @@ def check_head(model: Any, spec: ModelSpec, head: LogProbHead, device: torch.dev
         raise UsageError(f"the logits of {model.name_or_path} are not finite: its weights are broken")
     if _distance(head.logits(linear(states, layer.weight, getattr(layer, "bias", None))), expected) > 0.02:
         raise UsageError(
-            f"{model.name_or_path}: {type(model).__name__} makes its logits in a way that the log-prob head does not know "
+            f"{model.name_or_path} makes its logits in a way that the log-prob head does not know "
             "(it knows a linear layer, a scale and a soft cap, which models/spec.py gives it)"
         )
 
@@ -46,9 +46,7 @@ def check_delta_kernel(shape: DeltaShape, device: torch.device, dtype: torch.dty
     kernel = kernel_for(device)
     if kernel is torch_kernel:
         if device.type == "cuda":
-            warn(
-                "without fla-core, gated delta layers are many times slower. Install it with `pip install '.[hybrid]'`"
-            )
+            warn("without fla-core, gated delta layers are many times slower: `pip install '.[hybrid]'` adds it")
         return
     say("checking fla's kernel, which takes minutes to tune the first time")
     actual, expected = (_delta_results(shape, each, device, dtype) for each in (kernel, torch_kernel))
