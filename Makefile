@@ -7,6 +7,8 @@ PYTHON ?= $(GPU_BIN)/python
 ARGS ?=
 CORE_TESTS := $(patsubst %,tests/test_%.py,algorithms batch checkpoints config engine_contract gradients layouts lora offline train)
 unexport PYTHONDONTWRITEBYTECODE
+# .venv has the CPU build of torch, which a job accepts beside GPUs only if they are hidden.
+demo bench-scale bench-learning released-fixtures: export CUDA_VISIBLE_DEVICES :=
 
 .PHONY: $(shell sed -n 's/^\([a-z-]*\):.*/\1/p' Makefile)
 
@@ -69,7 +71,7 @@ test-browser: install ## A report in Chromium (installing that needs root)
 test-install: install ## Jobs from a built wheel and from a git URL, in new environments
 	$(BIN)/pytest -m install $(ARGS)
 
-chaos: install ## 30 random kills, a 300-step run, and learning to use a tool
+chaos: install ## 30 random kills, a 300-step run, and learning with a tool and through the endpoint
 	$(BIN)/pytest -m chaos $(ARGS)
 
 fuzz: install ## The fuzz tests of the grader and the other parsers, on 50 times as many inputs
@@ -78,10 +80,14 @@ fuzz: install ## The fuzz tests of the grader and the other parsers, on 50 times
 bench: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Speed and memory on a GPU
 	$(PYTHON) -m benchmarks.gpu $(or $(ARGS),short context tail partial generate)
 
-bench-scale: install ## A million rows, planning for 1,024 ranks, and slow tools; needs no GPU
+bench-agent: $(filter $(GPU_BIN)/%,$(PYTHON)) ## An agent's shared history, and the cost of HTTP, on a GPU
+	$(PYTHON) -m benchmarks.agents $(ARGS)
+
+bench-scale: install ## A million rows, planning for 1,024 ranks, slow tools and the sandbox; needs no GPU
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 	$(BIN)/python -m benchmarks.episodes
+	$(BIN)/python -m benchmarks.sandbox
 
 bench-learning: install ## Each example algorithm on a small task, 3 seeds; draws docs/algorithms.png
 	$(BIN)/python -m benchmarks.learning
@@ -109,4 +115,4 @@ released-fixtures: install ## Write tests/released/ again from the release that 
 
 $(GPU_BIN)/python: pyproject.toml
 	$(BASE_PYTHON) -m venv .venv-gpu
-	$(GPU_BIN)/pip install --quiet -e '.[sglang,lora]' pytest pytest-timeout hypothesis matplotlib trl==1.20.0 || (rm -r .venv-gpu; false)
+	$(GPU_BIN)/pip install --quiet -e '.[sglang,lora,hybrid,mcp]' pytest pytest-timeout hypothesis matplotlib trl==1.20.0 || (rm -r .venv-gpu; false)
