@@ -52,7 +52,10 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> Any:
     """The file's content, or None if it is missing."""
-    return json.loads(path.read_bytes()) if path.exists() else None
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged: it is not JSON ({error})") from None
 
 
 def json_line(row: dict[str, Any]) -> bytes:

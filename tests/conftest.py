@@ -23,9 +23,13 @@ SLOW_FILES = "gradients layouts checkpoints train algorithm_jobs api offline lau
 
 
 def pytest_configure(config):
+    import torch
+
     from tests.support.jobs import Job
 
-    Job.may_fork = config.option.markexpr.startswith("not ")  # the default suite
+    Job.may_fork = config.option.markexpr.startswith(("not ", "faults"))  # the first is the default suite
+    if not torch.version.cuda:  # jobs refuse to leave GPUs idle, unless those are hidden
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     config.option.loadscopereorder = False  # xdist would put the files with few tests last, however slow
 
 

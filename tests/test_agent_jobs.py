@@ -82,7 +82,7 @@ def test_agents_wait_through_updates_and_begin_again_after_a_stop(chatty, here, 
 
 
 def test_generate_and_eval_run_an_agent(chatty, here, tmp_path):
-    rows = [{"digit": digit, "question": "unused"} for digit in range(3)]
+    rows = [{"digit": digit, "prompt": [{"role": "user", "content": "unused"}] * 3} for digit in range(3)]
     sampling = [f"model.path={chatty}", f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", *REWRITING]
     here("generate", *sampling, f"data.output_path={tmp_path}/out.parquet")
     figures = json.loads(here("eval", *sampling, f"data.output_path={tmp_path}/scored.jsonl").out)

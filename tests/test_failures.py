@@ -39,7 +39,7 @@ def test_a_rank_raises_while_saving(command):
 
 
 def test_a_rank_is_killed(command):
-    said = ended_by_fault(Job(*command, ranks=3, fault=("at", "backward", 2, "SIGKILL", 1)))
+    said = ended_by_fault(Job(*command, ranks=3, fault=("at", "backward", 2, "SIGKILL", 1), is_cold=True))
     assert "rank 1 died in phase update_actor" in said
 
 
@@ -80,6 +80,6 @@ def test_non_finite_gradients_skip_the_step_everywhere_then_stop_the_run(command
 
 
 def test_nothing_outlives_a_killed_torchrun(command, tmp_path):
-    job = Job(*command, "trainer.total_training_steps=100000", ranks=2)
+    job = Job(*command, "trainer.total_training_steps=100000", ranks=2, is_cold=True)
     job.wait_until(lambda: steps_logged(tmp_path)).process.send_signal(signal.SIGKILL)
     job.wait(None).assert_nothing_survives()

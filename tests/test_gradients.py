@@ -26,6 +26,7 @@ from tests.support.jobs import on_ranks
 from tests.support.models import ARCHITECTURES, make_model, plain_model
 from tests.support.plain_algorithms import move, plain_gradients
 
+MODELS = [*ARCHITECTURES, "lfm2"]  # the last cannot be packed
 BUDGETS = (104, 150, 4096)
 MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 LOPSIDED = ((3, (4, 2, 6, 3, 9)), (5, (8,)))  # 5 rows on one rank, 1 on the next, none on a third
@@ -122,7 +123,7 @@ def measure(ranks, folders):
             rig.config.actor.loss_agg_mode = mode
             budget = (70, 4096)[(number + len(name)) % 2]  # the first splits trajectories
             results[name, mode] = rig.gradients(with_greedy(name, make_agent_groups()), budget, move=move)
-    rig = Rig(ranks, folders["qwen3.5"])
+    rig = Rig(ranks, folders["lfm2"])
     results["unpacked agents"] = rig.gradient(make_agent_groups(), 104)
     results["agent tokens"] = trained_tokens_seen(Rig(ranks, folders["llama"]))
     return results if ranks.rank == 0 else None
@@ -131,7 +132,7 @@ def measure(ranks, folders):
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("architectures")
-    return {name: make_model(root / name, name) for name in ARCHITECTURES}
+    return {name: make_model(root / name, name) for name in MODELS}
 
 
 @pytest.fixture(scope="module", params=[1, 2, 3], ids="{} ranks".format)
@@ -139,15 +140,15 @@ def measured(request, folders):
     return on_ranks(request.param, measure, folders)[0]
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", MODELS)
 def test_gradient_equals_plain_transformers(measured, folders, name):
     expected = expected_gradient(folders[name], make_groups)
     assert max(relative_error(actual, expected) for actual in measured[name]) < 1e-4
 
 
-def test_only_the_recurrent_model_is_unpacked(measured):
-    obstacles = {name: measured[name, "obstacle"] for name in ARCHITECTURES if measured[name, "obstacle"]}
-    assert obstacles == {"qwen3.5": "it has linear_attention layers"}
+def test_only_the_convolutional_model_is_unpacked(measured):
+    obstacles = {name: measured[name, "obstacle"] for name in MODELS if measured[name, "obstacle"]}
+    assert obstacles == {"lfm2": "it has conv layers"}
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -226,7 +227,7 @@ def test_trajectories_of_several_sequences_give_the_gradients_of_a_plain_loop(me
 
 
 def test_several_sequences_on_a_model_that_cannot_be_packed(measured, folders):
-    assert relative_error(measured["unpacked agents"], expected_gradient(folders["qwen3.5"], make_agent_groups)) < 1e-4
+    assert relative_error(measured["unpacked agents"], expected_gradient(folders["lfm2"], make_agent_groups)) < 1e-4
 
 
 def test_each_sampled_token_is_trained_once_and_shared_history_is_computed_once(measured):

@@ -61,7 +61,7 @@ class UserSource(TaskSource):
             if not isinstance(row := _as_row(given, self._reader.config), dict):
                 raise RowError(f"`get` must return a Task or a dict, not {type(given).__name__}")
             task = self._reader.read(draw if own_id is None else own_id, copy.deepcopy(row))
-            if not (task and self.tokeniser.fit(self.tokeniser.whole(task))):
+            if not (task and self.tokeniser.accepts(task)):
                 raise RowError("data.transform or data.filter_overlong_prompts drops it, and a draw needs a task")
         except RowError as error:
             raise UsageError(f"{self._given}, draw {draw}: {error}") from None

@@ -41,6 +41,9 @@ def stored_trajectories(task: Task, stored: dict[str, Any]) -> list[Trajectory]:
         trajectory.starts_in_thought = bool(in_thought)
     for trajectory, transcript in zip(trajectories, lists.get("transcripts", ()), strict=False):
         trajectory.messages = transcript[len(task.messages) :]
+        if any(own["content"] != stored["content"] for own, stored in zip(task.messages, transcript, strict=False)):
+            trajectory.messages = transcript  # the episode wrote its own prompt
+            trajectory.prompt_length = 0
     for trajectory, details in zip(trajectories, lists.get("turn_details", ()), strict=False):
         trajectory.extra_info = without_nulls(details)
     return trajectories

@@ -89,6 +89,11 @@ class ParallelDims:
                 yield f"{key}={size} must divide the {spec.heads} attention heads of the {spec.config.model_type} model"
         if policy.kv_heads % self.tp_size and self.tp_size % policy.kv_heads:
             yield f"{TP_KEY}={self.tp_size} must divide the model's {policy.kv_heads} KV heads, or be a multiple"
+        if policy.delta and policy.delta.key_heads % self.tp_size:
+            yield f"{TP_KEY}={self.tp_size} must divide the {policy.delta.key_heads} key heads of the gated delta layers"
+        for spec in (policy, *others) if self.sp_size > 1 else ():
+            if obstacle := spec.sequence_split_obstacle:
+                yield f"{SP_KEY}: the sequences of the {spec.config.model_type} model cannot be split, since {obstacle}"
 
 
 def _refuse(problems: Iterator[str]) -> None:
