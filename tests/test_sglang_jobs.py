@@ -151,20 +151,22 @@ def test_a_mixture_of_experts_trains_and_syncs(platform, digits, tmp_path):
     assert_followed_the_weights(platform, tmp_path, 2)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next"])
-def test_a_hybrid_trains_and_syncs(platform, digits, tmp_path, name):
-    """One has a vision tower, and its export samples; the other has partial rollouts."""
+@pytest.mark.parametrize(("name", "has_tower"), [("qwen3.5", True), ("qwen3.5", False), ("qwen3-next", False)])
+def test_a_hybrid_trains_and_syncs(platform, digits, tmp_path, name, has_tower):
+    """One has a vision tower, and its export samples; the others have partial rollouts."""
+    if name == "qwen3-next" and not platform.is_gpu:
+        pytest.skip("SGLang's scheduler dies in this model's first forward on the CPU")
     shape = {"tie_word_embeddings": False, "initializer_range": 0.04, "rope_parameters": {"rope_type": "default"}}
     shape |= GPU_HYBRID_SHAPE | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
-    start = (make_model_with_tower if name == "qwen3.5" else make_model)(tmp_path / "start", name, **shape)
+    start = (make_model_with_tower if has_tower else make_model)(tmp_path / "start", name, **shape)
     engine = [*platform.settings, "rollout.engine_kwargs.enable_multimodal=false"]  # the tokenizer has no image marks
     env = {} if platform.is_gpu else HYBRID_KERNELS
     own = [f"model.path={start}", f"data.val_files={digits}", f"trainer.validation_data_dir={tmp_path}/val"]
     own += ["actor.optim.lr=1e-3", "trainer.total_training_steps=3", "reward.num_workers=1"]
-    own += ["rollout.max_staleness=1", "rollout.max_logprob_gap=1"] if name == "qwen3-next" else []
+    own += [] if has_tower else ["rollout.max_staleness=1", "rollout.max_logprob_gap=1"]
     run(*platform.train(digits, tmp_path, *engine, *own), ranks=1, env=env)
     assert_followed_the_weights(platform, tmp_path, 3)
-    if name == "qwen3.5":
+    if has_tower:
         output = tmp_path / "out.jsonl"
         files = [f"model.path={tmp_path}/model", f"data.path={digits}", f"data.output_path={output}"]
         run(
