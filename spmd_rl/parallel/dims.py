@@ -90,7 +90,7 @@ class ParallelDims:
         if policy.kv_heads % self.tp_size and self.tp_size % policy.kv_heads:
             yield f"{TP_KEY}={self.tp_size} must divide the model's {policy.kv_heads} KV heads, or be a multiple"
         if policy.delta and policy.delta.key_heads % self.tp_size:
-            yield f"{TP_KEY}={self.tp_size} must divide the {policy.delta.key_heads} key heads of the gated delta layers"
+            yield f"{TP_KEY}={self.tp_size} must divide the {policy.delta.key_heads} key heads of the delta layers"
         for spec in (policy, *others) if self.sp_size > 1 else ():
             if obstacle := spec.sequence_split_obstacle:
                 yield f"{SP_KEY}: the sequences of the {spec.config.model_type} model cannot be split, since {obstacle}"

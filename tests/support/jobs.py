@@ -33,8 +33,8 @@ def shared_data(name):
 class Job:
     """`fault` is (name in tests.support.faults, its arguments...), injected in each rank before the command.
 
-    In the default suite and that of faults it is forked (see preloaded.py), unless it is cold or has a program of its own. One with an
-    environment of its own is cold by default, since libraries read some variables when they are imported.
+    In the default suite and that of faults it is forked (see preloaded.py), unless it is cold or has its own program.
+    One with its own environment is cold by default, since libraries read some variables when they are imported.
     """
 
     may_fork = False  # conftest.py sets this
