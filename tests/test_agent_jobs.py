@@ -6,11 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from spmd_rl.errors import Stopped, UsageError
-from spmd_rl.jobs.train import Trainer
+from spmd_rl.errors import UsageError
 from tests.support.chat_models import make_chat_model
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
-from tests.support.jobs import ROOT, read_jsonl, run, small_run, weights, write_jsonl
+from tests.support.jobs import ROOT, read_jsonl, run, small_run, stopped_after_one_step, weights, write_jsonl
 from tests.support.models import GPU_SHAPE, make_model, plain_model
 from tests.test_multi_turn_jobs import TURNS, masked_gradient_norm
 
@@ -60,19 +59,11 @@ def test_a_step_on_trees_equals_plain_transformers_on_their_sequences(chatty, tm
     assert max(len(row[1]) for row in rows) > 16 + 20  # rollout.max_model_len bounds a call, not the other two keys
 
 
-def test_agents_wait_through_updates_and_begin_again_after_a_stop(chatty, here, tmp_path, monkeypatch):
+def test_agents_wait_through_updates_and_begin_again_after_a_stop(chatty, here, tmp_path):
     rows = rows_without_prompts(tmp_path, (0, 0, 0, 1.5))
     command = ["train", *small_run(chatty, rows, tmp_path), *REWRITING, "rollout.max_staleness=1", "rollout.n=2"]
     command += ["trainer.total_training_steps=4", f"trainer.rollout_data_dir={tmp_path}/all", f"data.val_files={rows}"]
-    take_step = Trainer.step
-
-    def step_then_stop(trainer, step):
-        metrics = take_step(trainer, step)
-        trainer.ranks.status.stop_requested.set()
-        return metrics
-
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(Trainer, "step", step_then_stop)
+    with stopped_after_one_step():
         here(*command, "trainer.val_before_train=false")
     here(*command)
     samples = [sample for step in range(1, 5) for sample in read_jsonl(tmp_path / f"all/{step}.jsonl")]

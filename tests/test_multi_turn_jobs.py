@@ -9,12 +9,20 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from spmd_rl.errors import Stopped, UsageError
-from spmd_rl.jobs.train import Trainer
+from spmd_rl.errors import UsageError
 from tests.support import plugins
 from tests.support.chat_models import make_chat_model
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
-from tests.support.jobs import ROOT, largest_difference, read_jsonl, run, shared_data, small_run, write_jsonl
+from tests.support.jobs import (
+    ROOT,
+    largest_difference,
+    read_jsonl,
+    run,
+    shared_data,
+    small_run,
+    stopped_after_one_step,
+    write_jsonl,
+)
 from tests.support.models import BOS, EOS, SYMBOLS, make_model, plain_log_probs, plain_model
 from tests.support.plugins import EVENTS
 
@@ -114,18 +122,10 @@ def test_partial_rollouts_ask_nothing_twice(chatty, nagging, here, tmp_path):
     assert max(Counter(EVENTS).values()) == 1
 
 
-def test_a_stop_finalizes_open_episodes_and_they_begin_again(chatty, nagging, here, tmp_path, monkeypatch):
+def test_a_stop_finalizes_open_episodes_and_they_begin_again(chatty, nagging, here, tmp_path):
     command = ["train", *small_run(chatty, rows_that_wait(tmp_path, 0, 0, 0, 2), tmp_path), *nagging]
     command += ["rollout.max_staleness=2", "trainer.total_training_steps=3", f"trainer.rollout_data_dir={tmp_path}/all"]
-    take_step = Trainer.step
-
-    def step_then_stop(trainer, step):
-        metrics = take_step(trainer, step)
-        trainer.ranks.status.stop_requested.set()
-        return metrics
-
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(Trainer, "step", step_then_stop)
+    with stopped_after_one_step():
         here(*command)
     started, finalized = ({detail for kind, detail in EVENTS if kind == wanted} for wanted in ("start", "finalize"))
     assert started == finalized and len(started) == 32

@@ -182,6 +182,24 @@ def stopping_at(draw):
     return episode
 
 
+@contextlib.contextmanager
+def stopped_after_one_step():
+    """Asks the `train` job of this block, in this process, to stop once it has taken a step."""
+    from spmd_rl.errors import Stopped
+    from spmd_rl.jobs.train import Trainer
+
+    take_step = Trainer.step
+
+    def step_then_stop(trainer, step):
+        metrics = take_step(trainer, step)
+        trainer.ranks.status.stop_requested.set()
+        return metrics
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Trainer, "step", step_then_stop)
+        yield
+
+
 def digit_rows(count):
     return [{"question": f"{n % 10}", "answer": str(n % 10), "extra_info": {"index": n}} for n in range(count)]
 
