@@ -33,13 +33,13 @@ test: lint ## The linters, and the tests that need only a CPU
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-faults: install ## Jobs in which a CPU rank fails, dies or hangs
-	$(BIN)/pytest -m faults $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m faults $(ARGS)
 
 test-sglang: .venv-sglang/installed ## The engine contract and whole jobs on real SGLang 0.5.17, on the CPU
 test-sglang-newest: .venv-sglang-newest/installed ## The same on SGLang 1.0.1
 test-sglang test-sglang-newest:
 	PYTHONPATH=$(CURDIR)/tests/sglang_stand_ins SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1 \
-		SGLANG_HOST_IP=127.0.0.1 $(<D)/bin/pytest -m sglang $(ARGS)
+		SGLANG_HOST_IP=127.0.0.1 $(<D)/bin/pytest -n 2 --dist worksteal -m sglang $(ARGS)
 
 test-oldest: install ## The core tests on the oldest versions that pyproject.toml admits
 test-newest: install ## The same on the newest

@@ -15,6 +15,7 @@ from spmd_rl.jobs.train import Trainer
 from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.source import ModelSource
 from spmd_rl.rollout.backends.protocol import Completion, SamplingParams
+from spmd_rl.rollout.clock import Clock
 from spmd_rl.rollout.episode import Episode
 from spmd_rl.rollout.settings import SamplingSettings
 from spmd_rl.run import manifest, saver
@@ -231,6 +232,8 @@ def test_a_stop_string_across_pauses_is_found(model, pieces):
 
     group = Group.new(0, Task([]), source.tokenizer.encode("abc"), 1)
     settings = SamplingSettings(1, SamplingParams(stop=("abc",)), 50, 100, 0)
-    episode = Episode(SimpleNamespace(generate=generate), ChatFormat(source, {}, None), settings, group, 0)
+    episode = Episode(
+        SimpleNamespace(generate=generate, clock=Clock()), ChatFormat(source, {}, None), settings, group, 0
+    )
     turn = asyncio.run(episode.generate())
     assert (turn.text, turn.finish_reason) == ("".join(pieces).partition("abc")[0] + "abc", "stop")

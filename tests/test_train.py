@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import re
+import select
 import subprocess
 import sys
 from importlib import metadata
@@ -230,7 +231,10 @@ def test_a_terminal_gets_a_bar(model, digits, tmp_path):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "spmd_rl", "train", *small_run(model, digits, tmp_path)]
     subprocess.run(command, stderr=theirs, cwd=ROOT, check=True, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"})
-    assert re.search(r"step 3/3 .*━.* reward 0\.\d+ .* tokens/s .* left", os.read(ours, 1 << 16).decode())
+    shown = b""
+    while select.select([ours], [], [], 0.5)[0]:  # a terminal gives 4 KiB at a time
+        shown += os.read(ours, 1 << 16)
+    assert re.search(r"step 3/3 .*━.* reward 0\.\d+ .* tokens/s .* left", shown.decode())
 
 
 def test_smollm2_takes_real_steps_on_gsm8k(here, tmp_path):
