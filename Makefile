@@ -105,7 +105,8 @@ released-fixtures: install ## Write tests/released/ again from the release that 
 .venv/installed .venv-sglang/installed .venv-sglang-newest/installed .venv-verl/installed: requirements/torch.txt pyproject.toml
 	$(BASE_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -r requirements/torch.txt
-	$(@D)/bin/pip install --quiet --no-deps -r $(filter-out requirements/torch.txt pyproject.toml,$^) -e .
+	$(@D)/bin/pip install --quiet --no-deps -r $(filter-out requirements/torch.txt pyproject.toml,$^)
+	flock pyproject.toml $(@D)/bin/pip install --quiet --no-deps -e .
 	touch $@
 
 .venv-verifiers/installed .venv-openenv/installed: .venv-%/installed: requirements/%.txt
