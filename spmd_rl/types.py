@@ -105,6 +105,8 @@ class Score:
     metrics: dict[str, float] = field(default_factory=dict)  # its parts, and other numbers that rewards returned
     failure: str | None = None
     detail: str = ""
+    # By reward, for people to read: its `score`, None if it failed, and all else that it returned, as JSON values.
+    reward_details: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass
