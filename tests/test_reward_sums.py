@@ -1,14 +1,17 @@
 """Reward models, judges and weighted sums of rewards."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.reward.model import BATCH_TOKENS, RewardModel
+from spmd_rl.reward.rewards import Rewards
 from spmd_rl.types import Task, Trajectory
 from tests.support.jobs import REWARDS, read_jsonl, small_run, write_jsonl
 from tests.support.models import TEMPLATE, make_classifier
@@ -71,6 +74,27 @@ def test_train_sums_and_logs_each_reward(model, digits, here, tmp_path):
     assert row["reward/failed_error"] == 16 - len(samples) > 0
     assert "finished already" in here("train", tmp_path / "config.yaml").err
     assert {f"reward_extra/{name}" for name in ("custom", "grader", "odd", "odd/characters")} < set(row)
+
+
+def test_a_score_keeps_what_each_reward_returned(ranks, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import numpy\n"
+        "def talks(**_): return {'score': 2, 'why': 'fine', 'odd': [float('nan'), numpy.int8(3)], 'set': {(1,): 2}}\n"
+        "def fails(solution_str, **_): return 1 / int(solution_str)\n"
+    )
+    functions = {name: RewardFunctionConfig(f"{tmp_path}/own.py", name) for name in ("fails", "talks")}
+    rewards = Rewards(RewardConfig(functions=functions, num_workers=1), {"fails": 1, "talks": 3}, False, ranks)
+
+    async def work():
+        await rewards.start()
+        with contextlib.closing(rewards):
+            return [await rewards.score(Task([]), Trajectory(text=text)) for text in "20"]
+
+    scored, failed = asyncio.run(work())
+    talks = {"score": 2, "why": "fine", "odd": [None, 3], "set": "{(1,): 2}"}
+    assert (scored.value, scored.reward_details) == (6.5, {"fails": {"score": 0.5}, "talks": talks})
+    assert failed.value is None and failed.reward_details["talks"] == talks
+    assert "ZeroDivisionError" in failed.reward_details["fails"]["failure"]
 
 
 def test_eval_with_a_judge_and_a_reward_model_needs_no_answers(here, tmp_path):

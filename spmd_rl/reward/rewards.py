@@ -99,8 +99,10 @@ class Rewards:
         return replace(part, detail=f"reward {name}: {part.detail}")
 
     def _add(self, total: Score, name: str, part: Score) -> Score:
+        own = {"failure": part.detail} if part.failure else part.metrics | part.reward_details
+        details = total.reward_details | {name: own | {"score": part.value}}
         if total.value is None or part.value is None:
-            return total if total.value is None else part
+            return replace(total if total.value is None else part, reward_details=details)
         if name == self._main:
             is_alone = self._weights == {name: 1}
             entries = {entry: value for entry, value in part.metrics.items() if entry not in self._weights}
@@ -108,7 +110,8 @@ class Rewards:
         else:
             metrics = {name: part.value} | {f"{name}/{entry}": value for entry, value in part.metrics.items()}
         answer = part.answer if name == (self._main or next(iter(self._weights))) else total.answer
-        return Score(total.value + self._weights[name] * part.value, answer, total.metrics | metrics)
+        value = total.value + self._weights[name] * part.value
+        return Score(value, answer, total.metrics | metrics, reward_details=details)
 
 
 def describe_rewards(config: RewardConfig, weights: dict[str, float], data_source: str) -> str:

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import inspect
+import json
 import math
 import os
 import pickle
+import reprlib
 import signal
 import socket
 import sys
@@ -114,7 +116,17 @@ def as_score(result: Any, response: str, starts_in_thought: bool) -> Score:
         return Score(failure="invalid", detail=f"returned {result!r:.200}, not a finite number or a dict with `score`")
     metrics.pop("pred", None)
     answer = entries["pred"] if "pred" in entries else final_answer(response, starts_in_thought)
-    return Score(metrics.pop("score"), None if answer is None else str(answer), metrics)
+    details = {str(name): _as_json(value) for name, value in entries.items()}
+    return Score(metrics.pop("score"), None if answer is None else str(answer), metrics, reward_details=details)
+
+
+def _as_json(value: Any) -> Any:
+    """The value in JSON's types, so that the rank can read it without the user's classes."""
+    try:
+        text = json.dumps(value, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each))
+    except (TypeError, ValueError, RecursionError):  # keys that are no text, or a cycle
+        return reprlib.repr(value)
+    return json.loads(text, parse_constant=lambda _: None)
 
 
 def _finite(value: Any) -> float | None:
