@@ -6,22 +6,20 @@ import os
 import signal
 import sys
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from importlib import metadata
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from spmd_rl.config.schema import Config, leaves
+from spmd_rl.config.search import describe_keys, search_keys
 from spmd_rl.console import say_here, show
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.launch import launch
 from spmd_rl.runtime.cleanup import kill_children
 
 app = typer.Typer(
-    help="RL post-training for language models. Run a command alone, or once per GPU under torchrun.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -32,67 +30,99 @@ Settings = Annotated[
     list[str] | None,
     typer.Argument(metavar="[CONFIG.yaml ...] [key=value ...]", help="Later ones win.", show_default=False),
 ]
+_MODEL = "model.path=Qwen/Qwen2.5-0.5B-Instruct"
+_TRAINING_KEYS = (
+    "model.path data.train_files data.val_files data.train_batch_size actor.optim.lr model.lora_rank "
+    "trainer.total_epochs trainer.experiment_name"
+)
+_SAMPLING_KEYS = "rollout.n rollout.temperature data.max_response_length"
+_REWARD_KEYS = "data.answer_key reward.custom_reward_function.path"
 
 
-def _keys_by_section() -> str:
-    keys = defaultdict(list)
-    for name, _, _ in leaves(Config()):
-        section, _, last = name.rpartition(".")
-        keys[section].append(last)
-    lines = (
-        textwrap.fill(f"{section}.{{{', '.join(names)}}}", 110, subsequent_indent="    ")
-        for section, names in keys.items()
-    )
-    return "Keys, which docs/config.md describes. verl's are accepted too.\n\n\b\n" + "\n".join(lines)
+def _command(example: str, keys: str = "", name: str | None = None) -> Callable[..., Any]:
+    """Declares a command whose help ends with an example, and with its main keys if it takes settings."""
+    epilog = f"\b\nExample:\n{textwrap.indent(example, '  ')}"  # after \b, a paragraph keeps its lines
+    if not keys:
+        return app.command(name, epilog=epilog)
+    epilog += f"\n\n\b\nMain keys, with their defaults:\n{textwrap.indent(describe_keys(keys.split()), '  ')}"
+    epilog += "\n\n`spmd_rl keys WORD` finds the others. verl's are accepted too."
+    return app.command(name, epilog=epilog, context_settings={"ignore_unknown_options": True})  # Hydra's flags
 
 
-# Hydra's flags pass through as settings.
-_takes_settings = partial(app.command, epilog=_keys_by_section(), context_settings={"ignore_unknown_options": True})
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"spmd_rl {metadata.version('spmd_rl')}")
+        raise typer.Exit
 
 
-@_takes_settings()
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """RL post-training for language models. Run a command alone, or once per GPU under torchrun."""
+
+
+@_command(
+    f"torchrun --nproc_per_node=8 -m spmd_rl train \\\n  {_MODEL} data.train_files=my.csv",
+    f"{_TRAINING_KEYS} {_SAMPLING_KEYS} {_REWARD_KEYS} algorithm.adv_estimator",
+)
 def train(settings: Settings = None) -> None:
     """Train model.path on data.train_files. The same command again goes on from the last checkpoint."""
     _launch("train", settings)
 
 
-@_takes_settings()
+@_command(f"spmd_rl sft {_MODEL} data.train_files=chats.jsonl", _TRAINING_KEYS)
 def sft(settings: Settings = None) -> None:
     """Train model.path to say the assistant's turns in data.train_files. Resumes as `train` does."""
     _launch("sft", settings)
 
 
-@_takes_settings()
+@_command(
+    f"spmd_rl check {_MODEL} data.train_files=my.csv --gpus 8",
+    f"model.path data.train_files data.prompt_key data.prompt_template data.max_prompt_length {_REWARD_KEYS}",
+)
 def check(
     settings: Settings = None,
     gpus: Annotated[int | None, typer.Option(min=1, help="Estimate the memory that each of so many needs.")] = None,
     gpu_memory: Annotated[float | None, typer.Option(min=1, help="The GiB of each; 80 by default.")] = None,
 ) -> None:
-    """Check a `train` command, fetch its model and print its plan. Needs no GPU."""
+    """Check a `train` command, fetch its model, and show its plan, a prompt and its rewards. Needs no GPU."""
     sizes = {"gpus": gpus or 1, "gpu_gib": gpu_memory or 80} if gpus or gpu_memory else {}
     _launch("check", settings, **sizes)
 
 
-@_takes_settings()
+@_command(
+    "torchrun --nproc_per_node=8 -m spmd_rl doctor trainer.default_local_dir=runs/a",
+    "trainer.default_local_dir rollout.name rollout.engine_kwargs",
+)
 def doctor(settings: Settings = None) -> None:
     """Test the nodes, the network, the run folder and the engine. Launch it as you would `train`."""
     # It brings its own model. A first start of the engine compiles kernels for minutes.
     _launch("doctor", ["model.path=unused", "trainer.stall_timeout=600", *(settings or [])])
 
 
-@_takes_settings()
+@_command(
+    f"spmd_rl generate {_MODEL} \\\n  data.path=my.csv data.output_path=out.jsonl rollout.n=4",
+    f"model.path data.path data.output_path data.output_fields {_SAMPLING_KEYS}",
+)
 def generate(settings: Settings = None) -> None:
     """Sample responses to data.path into data.output_path."""
     _launch("generate", settings)
 
 
-@_takes_settings("eval")
+@_command(
+    f"spmd_rl eval data.path=out.jsonl\nspmd_rl eval {_MODEL} data.path=my.csv",
+    f"data.path model.path data.output_path {_REWARD_KEYS} {_SAMPLING_KEYS}",
+    name="eval",
+)
 def evaluate(settings: Settings = None) -> None:
     """Score the responses in data.path, sampling them first if it has none, and print figures as JSON."""
     _launch("eval", settings, job=_print_figures)
 
 
-@app.command()
+@_command("spmd_rl export checkpoints/spmd_rl/default my-model --dtype bfloat16")
 def export(
     checkpoint: Annotated[str, typer.Argument(help="A checkpoint, or a run folder for its newest one.")],
     output_dir: str,
@@ -109,7 +139,7 @@ def export(
         run(checkpoint, output_dir, dtype, trust_remote_code, base_model)
 
 
-@app.command()
+@_command("spmd_rl report checkpoints/spmd_rl/first checkpoints/spmd_rl/second")
 def report(
     run_dirs: Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Run folders, live or not.")],
     output: Annotated[
@@ -122,6 +152,15 @@ def report(
 
     with _usage_errors():
         print(write_report(run_dirs, output))
+
+
+@_command("spmd_rl keys warm\nspmd_rl keys lora rank")
+def keys(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[WORD]...", help="Without any, all keys.")] = None,
+) -> None:
+    """Search the keys by name and meaning, and show their defaults."""
+    with _usage_errors():
+        show(describe_keys(search_keys(words or [])))
 
 
 def _launch(command: str, settings: list[str] | None, **options: Any) -> None:

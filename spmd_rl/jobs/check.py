@@ -8,7 +8,10 @@ from spmd_rl.errors import UsageError
 from spmd_rl.jobs.parts import open_models
 from spmd_rl.jobs.train import Trainer
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.run.preview import describe_prompts, describe_scores
 from spmd_rl.runtime.event_loop import BackgroundLoop
+
+_PREVIEWED_DRAWS = 1000
 
 
 def check(config: Config, ranks: Ranks, loop: BackgroundLoop, gpus: int = 0, gpu_gib: float = 0) -> None:
@@ -18,6 +21,26 @@ def check(config: Config, ranks: Ranks, loop: BackgroundLoop, gpus: int = 0, gpu
     if config.data.train_files:
         trainer = Trainer(config, ranks, loop, dry_run=True)
         show(trainer.describe(trainer.find_start()))
+        show("\n".join(_preview(trainer, loop)))
         show("The config, data and reward function are in order, and the model is on this machine.")
     elif not gpus:
         raise UsageError("data.train_files is required, unless --gpus asks only for an estimate of memory")
+
+
+def _preview(trainer: Trainer, loop: BackgroundLoop) -> list[str]:
+    config = trainer.config
+    tasks = [
+        trainer.tasks.get(draw)
+        for draw in range(min(trainer.tasks.size or config.data.train_batch_size, _PREVIEWED_DRAWS))
+    ]
+    prompts = [trainer.tokeniser.token_ids(task) for task in tasks]
+    lines = ["", *describe_prompts(prompts, trainer.policy.tokenizer.decode, trainer.tokeniser.limit), ""]
+    if config.rollout.custom_episode.path or config.reward.reward_model.model_path or config.reward.grader == "code":
+        return [*lines, "No reward was tried: it needs an episode, a reward model or a program.", ""]
+    rewards = trainer.worker.judge
+    assert rewards
+    return [
+        *lines,
+        *describe_scores(tasks, lambda task, trajectory: loop.run(rewards.score(task, trajectory, None))),
+        "",
+    ]
