@@ -1,4 +1,4 @@
-"""metrics.jsonl: one line per step."""
+"""A log whose lines each belong to a step: metrics.jsonl, pass_rates.jsonl or warnings.jsonl."""
 
 import json
 import math
@@ -16,7 +16,7 @@ class MetricsLog:
     def read(self) -> list[dict[str, Any]]:
         return [row for row in whole_json_lines(self._path) if isinstance(row.get("step"), int)]
 
-    def append(self, step: int, metrics: dict[str, float]) -> None:
+    def append(self, step: int, metrics: dict[str, Any]) -> None:
         with self._path.open("ab") as file:
             file.write(_line({"step": step, **metrics}))
             file.flush()

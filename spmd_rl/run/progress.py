@@ -8,8 +8,10 @@ from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
 
 from spmd_rl.console import say
+from spmd_rl.run.symptoms import idle_groups, mean_score
 
 Report = Callable[[int, str], None]
 
@@ -19,7 +21,8 @@ def progress(unit: str, start: int, total: int, is_shown: bool, line_seconds: fl
     """Gives a function to call with the count done and some figures. Lines are `line_seconds` apart."""
     began = last_line = time.monotonic()
     warm_up_ends = start + 1
-    columns = TextColumn("{task.fields[count]}"), BarColumn(), TextColumn("{task.description}", markup=False)
+    wrapping = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=False))
+    columns = TextColumn("{task.fields[count]}"), BarColumn(bar_width=10), wrapping
     is_bar = is_shown and sys.stderr.isatty()
     bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
     with bar if is_bar else nullcontext():
@@ -45,14 +48,15 @@ def progress(unit: str, start: int, total: int, is_shown: bool, line_seconds: fl
         yield report
 
 
-def headline(metrics: dict[str, float], ranks: int) -> str:
-    """A training step's main figures."""
+def headline(metrics: dict[str, float], ranks: int, compares: bool) -> str:
+    """A training step's main figures. `compares` says whether advantages come from comparing a group's samples."""
     speed = f"{metrics['perf/throughput'] * ranks:,.0f} tokens/s"
     if "train/loss" in metrics:
         return f"loss {metrics['train/loss']:.4f}  {speed}"
-    reward = metrics.get("filter/score", metrics["critic/score/mean"])  # with a filter, count all groups
     teacher = f"  KL to teacher {metrics['distillation/kl']:.3f}" if "distillation/kl" in metrics else ""
-    failed = sum(count for name, count in metrics.items() if name.startswith("reward/failed_"))
+    failed = sum(metrics[f"reward/failed_{kind}"] for kind in ("timeout", "error", "invalid"))
     failures = f" ({failed} failed)" if failed else ""
     entropy = f"  entropy {metrics['rollout/entropy']:.3f}" if "rollout/entropy" in metrics else ""
-    return f"reward {reward:.3f}{failures}{teacher}{entropy}  length {metrics['response_length/mean']:.0f}  {speed}"
+    lengths = f"length {metrics['response_length/mean']:.0f}  cut off {metrics['response_length/clip_ratio']:.0%}"
+    uniform = f"  uniform {idle_groups(metrics):.0%}" if compares else ""
+    return f"reward {mean_score(metrics):.3f}{failures}{teacher}{entropy}  {lengths}{uniform}  {speed}"

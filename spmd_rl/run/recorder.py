@@ -16,6 +16,7 @@ from spmd_rl.errors import NothingToLearn, Stopped, UsageError
 from spmd_rl.run.checkpoint import Checkpoint
 from spmd_rl.run.export import NOTE
 from spmd_rl.run.folder import RunFolder, read_record
+from spmd_rl.run.health import Health
 from spmd_rl.run.loggers import Loggers
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.run.progress import headline, progress
@@ -38,6 +39,7 @@ class Recorder:
     state: RunState
     validation: Validation | None
     loggers: Loggers
+    health: Health | None  # only rank 0 of `train` has one
 
     def __post_init__(self) -> None:
         self._ranks = self.state.topology.world
@@ -79,13 +81,14 @@ class Recorder:
     def _take_steps(self, take_step: Callable[[int], dict[str, float]]) -> None:
         ranks = self._ranks
         is_shown = ranks.rank == 0 and "console" in self.config.logger
+        compares = bool(self.health and self.health.course.compares)
         with progress("step", self.step, self.total_steps, is_shown) as show:
             for step in range(self.step + 1, self.total_steps + 1):
                 trace = self._folder.trace(step, ranks.rank)
                 with _traced(trace) if step in self.config.profile_steps else nullcontext():
                     metrics = take_step(step)
                     self._end_step(metrics)
-                show(step, headline(metrics, ranks.size))
+                show(step, headline(metrics, ranks.size, compares))
 
     def _end_step(self, metrics: dict[str, float]) -> None:
         self._folder.require_present()
@@ -118,6 +121,8 @@ class Recorder:
         metrics = self._ranks.status.take_timings() | metrics
         if self._ranks.rank == 0:
             self._log.append(self.step, metrics)
+        if self.health:
+            self.health.observe(self.step, metrics)
         return metrics
 
     def _validate_logged_step(self) -> dict[str, float]:
@@ -129,6 +134,8 @@ class Recorder:
         metrics = self._validate()
         metrics |= self._ranks.status.take_timings() if self.step else {}
         self._ranks.on_first(lambda: self._log.amend(self.step, metrics))
+        if self.health:
+            self.health.observe(self.step, metrics)
         return metrics
 
     def _export_once(self) -> None:

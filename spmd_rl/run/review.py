@@ -2,8 +2,9 @@
 
 import time
 from collections import Counter
-from itertools import compress
+from itertools import compress, takewhile
 
+import numpy as np
 import torch
 
 from spmd_rl.config.schema import AlgorithmConfig
@@ -12,33 +13,29 @@ from spmd_rl.errors import NothingToLearn, RunError
 from spmd_rl.metrics import Metrics, Summary
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.run.tally import every_sample_failed
-from spmd_rl.types import Group, Rollout
+from spmd_rl.types import Group, Rollout, Sequence
 
 _FAILURES = ("timeout", "error", "invalid")
+_PHRASE, _LEAST_TAIL, _MOST_TAIL = 8, 24, 1024  # in tokens
 _WITH_RANGE = ("critic/score", "response_length", "prompt_length", "rollout/staleness", "num_turns")
 
 
 class Reviewer:
-    def __init__(self, config: AlgorithmConfig, batch_size: int, n: int, ranks: Ranks) -> None:
+    def __init__(
+        self, config: AlgorithmConfig, weights: dict[str, float], batch_size: int, n: int, ranks: Ranks
+    ) -> None:
         self._filter = config.filter_groups
-        self._compares = n > 1 and config.adv_estimator != "distillation"
+        self._weights = weights
         self._batch_size = batch_size
         self._n = n
         self._ranks = ranks
-        self._reported: set[str] = set()
+        self._has_warned = False
 
     def review(self, rollout: Rollout) -> dict[str, float]:
         metrics = self._check_rewards(rollout.groups + rollout.dropped) | self._summary(rollout) | rollout.timings
         self._check_filter(len(rollout.draws), metrics)
-        if self._compares and metrics["critic/uniform_groups"] == 1:
-            self._warn_once("uniform", "in each group of this step all samples scored alike (critic/uniform_groups)")
         lengths = metrics["prompt_length/mean"] + metrics["response_length/mean"]
         return metrics | {"perf/total_num_tokens": round(len(rollout.draws) * self._n * lengths)}
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._reported:
-            self._reported.add(topic)
-            warn(message)
 
     def _check_filter(self, kept: int, metrics: dict[str, float]) -> None:
         bound = f"{self._filter.max_num_gen_batches} batches of prompts (algorithm.filter_groups.max_num_gen_batches)"
@@ -47,9 +44,10 @@ class Reviewer:
                 f"no group passed the filter in {bound}; their mean score was {metrics['filter/score']:.3g}. "
                 "Usually the prompts are all too easy or all too hard"
             )
-        if kept < self._batch_size:
+        if kept < self._batch_size and not self._has_warned:
+            self._has_warned = True
             passed = f"only {kept} of {self._batch_size} groups passed the filter in {bound}"
-            self._warn_once("filter", f"{passed}; such a step trains on those")
+            warn(f"{passed}; such a step trains on those")
 
     def _check_rewards(self, groups: list[Group]) -> dict[str, float]:
         scores = [trajectory.score for group in groups for trajectory in group.trajectories]
@@ -58,12 +56,16 @@ class Reviewer:
         details = {failure: detail for _, seen in outcomes for failure, detail in seen.items()}
         if None not in details:
             raise RunError(every_sample_failed(" of the step", details.popitem()[1]))
-        return {f"reward/failed_{kind}": sum(counts[kind] for counts, _ in outcomes) for kind in _FAILURES}
+        counts = sum((counts for counts, _ in outcomes), Counter[str | None]())
+        failed = {f"reward/failed_{kind}": counts[kind] for kind in _FAILURES}
+        return failed | {"reward/failed_ratio": sum(failed.values()) / counts.total()}
 
     def _summary(self, rollout: Rollout) -> dict[str, float]:
         own = Metrics()
         for group in rollout.groups:
             _observe(group, rollout.version, own)
+            if len(self._weights) > 1:
+                _observe_parts(group, self._weights, own)
         for group in rollout.groups + rollout.dropped:
             own["rollout/entropy"].merge(_surprise(group))
         for group in rollout.groups + rollout.dropped if self._filter.enable else ():
@@ -101,6 +103,7 @@ def _observe(group: Group, version: int, metrics: Metrics) -> None:
     for trajectory in group.trajectories:
         metrics.add("response_length", group.response_length(trajectory))
         metrics.add("response_length/clip_ratio", trajectory.finish_reason == "length")
+        metrics.add("response/repetition", ends_in_a_loop(trajectory.sequences[-1]))
         metrics.add("rollout/staleness", trajectory.staleness(version))
         if trajectory.score.value is not None:
             metrics.add("critic/score", trajectory.score.value)
@@ -108,3 +111,28 @@ def _observe(group: Group, version: int, metrics: Metrics) -> None:
             metrics.add(name, value)
         for name, value in trajectory.score.metrics.items():
             metrics.add(f"reward_extra/{name}", value)
+
+
+def ends_in_a_loop(sequence: Sequence) -> bool:
+    """Whether the second half of the last turn says each of its phrases three times, on average."""
+    turn = sum(takewhile(bool, reversed(sequence.loss_mask)))
+    if (length := min(turn // 2, _MOST_TAIL)) < _LEAST_TAIL:
+        return False
+    tail = sequence.token_ids[-length:]
+    phrases = list(zip(*(tail[start:] for start in range(_PHRASE)), strict=False))
+    return 3 * len(set(phrases)) <= len(phrases)
+
+
+def _observe_parts(group: Group, weights: dict[str, float], metrics: Metrics) -> None:
+    """Each reward's share of the variance of the group's scores: its covariance with them. The shares add up to 1."""
+    details = [each.score.reward_details for each in group.trajectories if each.score.value is not None]
+    if not details:
+        return
+    parts = np.array(
+        [[w * (each.get(name, {}).get("score") or 0.0) for each in details] for name, w in weights.items()]
+    )
+    total = parts.sum(0)
+    for name, part in zip(weights, parts, strict=True):
+        metrics.add(f"reward_varies/{name}", bool(np.ptp(part)))
+        if np.ptp(total) > 1e-9 * np.abs(parts).max():  # parts that cancel out leave only rounding
+            metrics.add(f"reward_share/{name}", float(np.cov(part, total, bias=True)[0, 1] / total.var()))

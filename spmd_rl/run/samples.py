@@ -10,34 +10,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.run.folder import RunFolder, resolved
 from spmd_rl.storage import atomic_file, json_line
-from spmd_rl.types import Group, Rollout
+from spmd_rl.types import Group
 
 Decode = Callable[[list[int]], str]
+Rows = Callable[[Group], Iterable[dict[str, Any]]]
 _MOST_OPEN_FILES = 256
-_GROUPS_IN_RUN_FOLDER = 2
 _MOST_REPEATED_CHARACTERS = 10_000  # a larger ground truth is written only with its group's first sample
 _FIELD_NAMES = {"token_ids": "response_ids", "loss_mask": "response_mask", "weight_version": "weight_versions"}
 
 
-def write_step_samples(config: TrainerConfig, rollout: Rollout, decode: Decode, ranks: Ranks) -> None:
-    name = f"{rollout.version + 1}.jsonl"
-    with ranks.status.phase("write_samples"):
-        own = RunFolder.of(config).samples
-        if (everything := resolved(config.rollout_data_dir)) != own.resolve():
-            first = [group for group in rollout.groups if group.draw in rollout.draws[:_GROUPS_IN_RUN_FOLDER]]
-            write_samples(own / name, first, decode, ranks)
-        if everything:
-            write_samples(everything / name, rollout.groups, decode, ranks)
-
-
-def write_samples(path: Path, groups: Iterable[Group], decode: Decode, ranks: Ranks) -> None:
+def write_samples(path: Path, groups: Iterable[Group], rows: Rows, ranks: Ranks) -> None:
     """Writes a line for each trajectory, in the order of the draws. An OSError is raised on all ranks together."""
     parts = path.with_name(f".{path.name}.parts")
-    lines = [json_line(row) for group in sorted(groups, key=lambda g: g.draw) for row in _rows(group, decode)]
+    lines = [json_line(row) for group in sorted(groups, key=lambda g: g.draw) for row in rows(group)]
     written = [parts / str(rank) for rank, count in enumerate(ranks.gather(len(lines))) if count]
     with _failing_together(ranks):
         parts.mkdir(parents=True, exist_ok=True)
@@ -61,7 +48,8 @@ def _failing_together(ranks: Ranks) -> Iterator[None]:
         raise own or first
 
 
-def _rows(group: Group, decode: Decode) -> Iterator[dict[str, Any]]:
+def sample_rows(group: Group, decode: Decode, is_trained: bool = True) -> Iterator[dict[str, Any]]:
+    has_advantages = is_trained and not (group.greedy and group.greedy.score.failure)
     decode_prompt = cache(lambda ids: decode(list(ids)))
     is_truth_large = len(str(group.task.ground_truth)) > _MOST_REPEATED_CHARACTERS
     for index, trajectory in enumerate(group.trajectories):
@@ -76,6 +64,8 @@ def _rows(group: Group, decode: Decode) -> Iterator[dict[str, Any]]:
             "output": decode(response.token_ids) if is_split else trajectory.text,
             "gts": None if index and is_truth_large else group.task.ground_truth,
             "score": trajectory.score.value,
+            "advantage": trajectory.advantage if has_advantages and trajectory.score.value is not None else None,
+            "reward_details": trajectory.score.reward_details,
             "extracted_answer": trajectory.score.answer,
             "reward_failure": trajectory.score.failure,
             "finish_reason": trajectory.finish_reason,

@@ -46,10 +46,17 @@ class Tally:
             for source, name in sorted(metrics, key=lambda key: _reading_order(*key)):
                 yield source, name, metrics[source, name]
 
+    def scores(self) -> Summary:
+        """The mean scores of the rows of all sources."""
+        total = Summary()
+        for (_, name), summary in self._metrics.items():
+            if name == "score":
+                total.merge(summary)
+        return total
+
     def mean_score(self) -> float | None:
-        """The mean over the rows of all sources, or None if no sample has a score."""
-        scores = [summary for (_, name), summary in self._metrics.items() if name == "score"]
-        return sum(each.total for each in scores) / sum(each.count for each in scores) if scores else None
+        """None if no sample has a score."""
+        return scores.value if (scores := self.scores()).count else None
 
 
 def every_sample_failed(scope: str, detail: str) -> str:
@@ -71,7 +78,7 @@ def _row_figures(scores: Sequence[Score]) -> Iterator[tuple[str, float]]:
         return
     yield "score", sum(score.value or 0 for score in scored) / len(scored)
     yield "no_answer", sum(score.answer is None for score in scored) / len(scored)
-    right = sum(map(_is_right, scored))
+    right = sum(map(is_right, scored))
     for k in {*(2**power for power in range(len(scores).bit_length())), len(scores)}:
         if k <= len(scored):
             yield f"pass@{k}", pass_at_k(len(scored), right, k)
@@ -81,7 +88,7 @@ def _row_figures(scores: Sequence[Score]) -> Iterator[tuple[str, float]]:
         yield f"reward_extra/{name}", float(np.mean([s.metrics[name] for s in scored if name in s.metrics]))
 
 
-def _is_right(score: Score) -> bool:
+def is_right(score: Score) -> bool:
     return score.metrics.get("acc", score.value or 0) >= 1
 
 
@@ -89,7 +96,7 @@ def _majority(scores: Sequence[Score]) -> float:
     """How often the commonest answer is right. A tie counts as a fair draw; no answer is no vote."""
     votes = Counter(score.answer for score in scores if score.answer is not None)
     most = max(votes.values(), default=0)
-    winners = [_is_right(score) for score in scores if score.answer is not None and votes[score.answer] == most]
+    winners = [is_right(score) for score in scores if score.answer is not None and votes[score.answer] == most]
     return sum(winners) / len(winners) if winners else 0.0
 
 

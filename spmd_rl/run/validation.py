@@ -1,11 +1,12 @@
 """Validation inside `train`: the figures of `eval`, under verl's metric names."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from spmd_rl.console import say, warn
 from spmd_rl.parallel.ranks import Ranks
-from spmd_rl.run.samples import Decode, write_samples
+from spmd_rl.run.samples import Decode, sample_rows, write_samples
 from spmd_rl.run.tally import Tally, every_sample_failed
 from spmd_rl.types import Group
 
@@ -35,12 +36,16 @@ def validate(
         ranks.stop_if_asked()
         if folder:
             try:
-                write_samples(folder / f"{step}.jsonl", kept, decode, ranks)
+                write_samples(
+                    folder / f"{step}.jsonl", kept, partial(sample_rows, decode=decode, is_trained=False), ranks
+                )
             except OSError as error:
                 warn(f"the samples of the validation at step {step} could not be written: {error}")
         tally.reduce(ranks)
     overall = tally.mean_score()
     metrics = {} if overall is None else {"val-aux/reward/mean": overall}
+    if (error_of_mean := tally.scores().standard_error) is not None:
+        metrics["val-aux/reward/mean/stderr"] = error_of_mean
     for source, figure, summary in tally.figures():
         name = f"reward/mean@{n}" if figure == "score" else figure
         metrics[f"val-{'core' if '@' in name else 'aux'}/{source}/{name}"] = summary.value
