@@ -64,7 +64,9 @@ def test_samples_agree_with_the_metrics(finished):
     folder, _ = finished
     samples, row = read_jsonl(folder / "all/2.jsonl"), read_jsonl(folder / "metrics.jsonl")[2]
     assert [sample["uid"] for sample in samples] == [uid for uid in range(4, 8) for _ in range(4)]
-    assert read_jsonl(folder / "samples/2.jsonl") == samples[:8]
+    kept = read_jsonl(folder / "samples/2.jsonl")
+    assert all(sample.pop("kept") for sample in kept)
+    assert kept == [sample for sample in samples if sample["uid"] in {each["uid"] for each in kept}]
     for sample in samples:
         assert sample["input"] == f"<s><u>{sample['gts']}<a>" and sample["score"] == checksum(0, sample["output"], 0, 0)
         assert sample["response_mask"] == [1] * len(sample["response_ids"])
@@ -142,7 +144,8 @@ def test_two_stop_tokens_tied_weights_and_the_template_survive(digits, here, tmp
 
 
 def test_equal_rewards_give_a_zero_gradient(model, digits, here, tmp_path):
-    here("train", *small_run(model, digits, tmp_path), "reward.custom_reward_function.name=echo")
+    own = ["reward.custom_reward_function.name=echo", f"trainer.rollout_data_dir={tmp_path}/samples"]
+    here("train", *small_run(model, digits, tmp_path), *own)
     assert [row["actor/grad_norm"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [0, 0, 0]
     first, group = read_jsonl(tmp_path / "metrics.jsonl")[0], read_jsonl(tmp_path / "samples/1.jsonl")[:4]
     inputs = [sample["prompt_ids"] + sample["response_ids"][:-1] for sample in group]

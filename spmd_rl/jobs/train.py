@@ -24,8 +24,8 @@ from spmd_rl.rollout.settings import sampling_settings, validation_settings
 from spmd_rl.rollout.weight_sync import WeightSync
 from spmd_rl.rollout.worker import RolloutWorker
 from spmd_rl.run.folder import RunFolder, resolved
+from spmd_rl.run.kept import keep_step
 from spmd_rl.run.review import Reviewer, speed_metrics
-from spmd_rl.run.samples import write_step_samples
 from spmd_rl.run.validation import validate
 from spmd_rl.runtime.event_loop import BackgroundLoop
 
@@ -67,7 +67,8 @@ class Trainer(TrainingJob):
         if self.val_tasks and config.reward.custom_group_function.path and self.val_settings.n == 1 < self.settings.n:
             self._validate_without_group_function(rewards)
         self.worker = RolloutWorker(rollout, self.topology, loop, self.episodes, rewards)
-        self.reviewer = Reviewer(config.algorithm, config.data.train_batch_size, rollout.n, ranks)
+        weights = reward_weights(config.reward, rollout)
+        self.reviewer = Reviewer(config.algorithm, weights, config.data.train_batch_size, rollout.n, ranks)
         self._warn()
 
     def step(self, step: int) -> dict[str, float]:
@@ -83,7 +84,7 @@ class Trainer(TrainingJob):
             metrics |= self.updater.update(mini_batches, step) if self.updater else {}
         self.sync_weights(step)
         metrics |= speed_metrics(metrics["perf/total_num_tokens"], began, self.ranks)
-        write_step_samples(self.config.trainer, rollout, self.policy.decode, self.ranks)
+        keep_step(self.config.trainer, rollout, self.total_steps, self.policy.decode, self.ranks)
         return metrics
 
     def start(self, step: int) -> None:

@@ -21,6 +21,7 @@ from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology
 from spmd_rl.run.claim import claim_folder
 from spmd_rl.run.folder import NEW_FOLDER, RunFolder, check_folders
+from spmd_rl.run.health import Health
 from spmd_rl.run.identity import run_identity
 from spmd_rl.run.loggers import Loggers, installed_loggers
 from spmd_rl.run.manifest import on_first_with_verify
@@ -131,4 +132,5 @@ class TrainingJob(ABC):
         validation = Validation(self.validate, self.val_tasks.fingerprint) if self.val_tasks else None
         names = self.loggers if self.ranks.rank == 0 else []
         loggers = Loggers(names, asdict(self.config), self.folder, start.step + bool(start.checkpoint))
-        return Recorder(trainer, self.total_steps, state, validation, loggers)
+        health = Health(self.config, self.folder) if self.command == "train" and self.ranks.rank == 0 else None
+        return Recorder(trainer, self.total_steps, state, validation, loggers, health)

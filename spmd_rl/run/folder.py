@@ -22,6 +22,9 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.record = path / "run.json"  # says which job the folder belongs to
         self.metrics = path / "metrics.jsonl"
+        self.pass_rates = path / "pass_rates.jsonl"
+        self.warnings = path / "warnings.jsonl"
+        self.logs = self.metrics, self.pass_rates, self.warnings  # each of their lines belongs to a step
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.best = path / "best"
@@ -43,7 +46,7 @@ class RunFolder:
 
     def outputs(self) -> list[Path]:
         """What a run may write. The record comes last, so that a half-moved run is still known for what it is."""
-        results = self.checkpoints, self.model, self.best, self.snapshots, self.samples, self.metrics
+        results = self.checkpoints, self.model, self.best, self.snapshots, self.samples, *self.logs
         return [*results, self.traces, self.tensorboard, self.wandb_id, self.validation_due, self.config, self.record]
 
     def contents(self) -> list[Path]:

@@ -93,7 +93,7 @@ def _choose_start(
             )
         else:
             warn(f"the last attempt in {folder.path} ended before its first checkpoint, so the run starts again")
-            results = folder.best, folder.snapshots, folder.samples, folder.metrics
+            results = folder.best, folder.snapshots, folder.samples, *folder.logs
             start.obsolete = [path for path in results if path.exists()]
     return start
 
@@ -102,14 +102,15 @@ def prepare_folder(folder: RunFolder, start: Start, identity: Identity, config_t
     if start.obsolete:
         names = some_of([str(path).removeprefix(f"{folder.path}/") for path in start.obsolete])
         aside = folder.set_aside(start.obsolete)
-        if folder.metrics.exists():  # its later steps are about to go
-            shutil.copy(folder.metrics, aside)
+        for log in filter(Path.exists, folder.logs):  # their later steps are about to go
+            shutil.copy(log, aside)
         warn(f"moved {names} to {aside}")
     write_json(folder.record, {"format_version": FORMAT_VERSION, "identity": identity, "origin": start.origin})
     for parent in (folder.path, folder.checkpoints, folder.snapshots):
         for leftover in filter(_OWN_LEFTOVER.fullmatch, (path.name for path in parent.glob(".*"))):
             _clear_leftover(parent / leftover)
-    MetricsLog(folder.metrics).forget_after(start.step if start.checkpoint else -1)
+    for log in {folder.metrics, *filter(Path.exists, folder.logs)}:
+        MetricsLog(log).forget_after(start.step if start.checkpoint else -1)
     with atomic_file(folder.config) as file:
         file.write(config_text.encode())
 
@@ -118,7 +119,7 @@ def _refuse_foreign_files(folder: RunFolder, record: dict[str, Any]) -> None:
     """Refuses files that no run wrote, and that this run would replace."""
     foreign = [path for path in (folder.model, folder.best) if path.exists() and not (path / NOTE).exists()]
     if not record and not list_checkpoints(folder.checkpoints):
-        foreign += [path for path in (folder.metrics, folder.samples, folder.snapshots) if path.exists()]
+        foreign += [path for path in (*folder.logs, folder.samples, folder.snapshots) if path.exists()]
     if foreign:
         raise UsageError(f"{foreign[0]} was not written by a run, and this run would replace it. {NEW_FOLDER}")
 
