@@ -58,7 +58,7 @@ class ConversationTokeniser(Tokeniser):
     reads_conversations = True
 
     def __post_init__(self) -> None:
-        if not self.chat.source.tokenizer.chat_template:
+        if not self.uses_template:
             raise UsageError("sft needs a chat template: set model.custom_chat_template")
 
     def _allowed_by_keys(self) -> int:

@@ -8,7 +8,7 @@ from spmd_rl.data.columns import MISSING, lookup, structured
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import without_nulls
 from spmd_rl.errors import UsageError
-from spmd_rl.types import Task, Trajectory
+from spmd_rl.types import Sequence, Task, Trajectory
 
 
 def has_responses(row: dict[str, Any]) -> bool:
@@ -32,7 +32,7 @@ def stored_trajectories(task: Task, stored: dict[str, Any]) -> list[Trajectory]:
     """The responses with what else `generate` wrote about them, so that a reward sees what it would have seen then."""
     in_thought = bool(task.extra_info.get("starts_in_thought"))
     trajectories = [Trajectory(text=text, starts_in_thought=in_thought) for text in stored_responses(task, stored)]
-    names = "finish_reasons", "starts_in_thought", "transcripts", "turn_details"
+    names = "finish_reasons", "starts_in_thought", "transcripts", "turn_details", "token_ids"
     lists = {name: structured(lookup(stored, name), name) for name in names}
     lists = {name: values for name, values in lists.items() if isinstance(values, list)}
     for trajectory, reason in zip(trajectories, lists.get("finish_reasons", ()), strict=False):
@@ -46,6 +46,8 @@ def stored_trajectories(task: Task, stored: dict[str, Any]) -> list[Trajectory]:
             trajectory.prompt_length = 0
     for trajectory, details in zip(trajectories, lists.get("turn_details", ()), strict=False):
         trajectory.extra_info = without_nulls(details)
+    for trajectory, ids in zip(trajectories, lists.get("token_ids", ()), strict=False):
+        trajectory.sequences = [Sequence(ids)] if isinstance(ids, list) else []
     return trajectories
 
 

@@ -71,6 +71,10 @@ class OfflineJob:
         topology = Topology(ranks, dims)
         self._tasks = TableSource(table, task_reader(config, self.episodes, is_graded), tokeniser, ranks, seed=0)
         rewards = start_rewards(config, topology, loop) if is_graded else None
+        if rewards:
+            adds_template = data.apply_chat_template is None and bool(tokeniser and tokeniser.uses_template)
+            tasks = map(self._tasks.__getitem__, range(self._tasks.size))
+            rewards.check_columns(tasks, bool(source) or "token_ids" in table[0], adds_template)
         if rewards and source and config.rollout.n == 1 and config.reward.custom_group_function.path:
             warn("reward.custom_group_function gets groups of one, with nothing to compare: raise rollout.n")
         self._worker = RolloutWorker(config.rollout, topology, loop, self.episodes, rewards)

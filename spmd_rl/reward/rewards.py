@@ -1,11 +1,17 @@
-"""A trajectory's score: the weighted sum of the rewards that the config names. If one fails, there is no score."""
+"""A trajectory's score: the weighted sum of the rewards that the config names. If one fails, there is no score.
+
+The group function and TRL's functions are called once a group has ended, and all others as each trajectory ends.
+"""
 
 import asyncio
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from spmd_rl.compat.verl.rewards import is_maths, verl_rule
 from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
+from spmd_rl.console import warn
+from spmd_rl.errors import UsageError
 from spmd_rl.in_memory import InMemory
 from spmd_rl.parallel.causes import Causes
 from spmd_rl.parallel.ranks import Ranks
@@ -13,14 +19,19 @@ from spmd_rl.reward.answers import final_answer
 from spmd_rl.reward.code_grader import CodeGrader
 from spmd_rl.reward.model import RewardModel
 from spmd_rl.reward.scorer import Scorer
+from spmd_rl.reward.trl import has_text_prompt
 from spmd_rl.reward.worker import as_score
-from spmd_rl.types import Group, Score, Task, Trajectory
+from spmd_rl.types import Group, Score, Sequence, Task, Trajectory
 from spmd_rl.user_modules import Sources
 from spmd_rl.usercode import describe_function
 
 # The first of these in use is the main reward, which decides what is right. An episode's own reward replaces it.
 _MAIN = ("custom", "grader", "episode")
 _GRADERS = {"builtin": "compute_score", "verl": "score_as_verl", "code": "score_as_verl"}  # the last, for maths rows
+_OTHER_PROMPTS = (
+    "TRL gives the model a text prompt as it is, and here it gets the chat template. "
+    "Set data.apply_chat_template=false to do as TRL does, or true to go on like this"
+)
 
 
 class Rewards:
@@ -30,6 +41,8 @@ class Rewards:
         self._config = config
         self._causes = Causes(ranks.store)
         self.skips_groups_of_one = False  # for the group function
+        self.max_steps = 0  # for TRL's `trainer_state`
+        self._by_group = {"group"}
         from_python = [name for name, function in config.functions.items() if isinstance(function.path, InMemory)]
         self._main = next((name for name in (*_MAIN, *from_python) if name in weights), None)
         self._scorers = {
@@ -44,8 +57,29 @@ class Rewards:
 
     async def start(self) -> None:
         """Raises UsageError if a function cannot be loaded or called."""
-        for scorer in self._scorers.values():
+        for name, scorer in self._scorers.items():
             await scorer.start()
+            if scorer.columns is not None:
+                self._by_group.add(name)
+
+    def check_columns(self, tasks: Iterable[Task], has_tokens: bool, adds_template: bool) -> None:
+        """Refuses a function of TRL's that needs a column which no task has. It reads no more tasks than it must."""
+        given = {"completion_ids"} if has_tokens else set()
+        missing = {name: set(each.columns) - given for name, each in self._scorers.items() if each.columns is not None}
+        columns: dict[str, None] = {}
+        for number, task in enumerate(tasks if missing else ()):
+            if not number and adds_template and has_text_prompt(task):
+                warn(_OTHER_PROMPTS)
+            columns |= dict.fromkeys(task.row)
+            missing = {name: names - columns.keys() for name, names in missing.items()}
+            if not any(missing.values()):
+                return
+        for name, names in missing.items():
+            if "completion_ids" in names:
+                raise UsageError(f"reward {name} needs completion_ids: generate with data.output_fields=[token_ids]")
+            if names:
+                found = ", ".join(map(repr, columns))
+                raise UsageError(f"reward {name} needs the column {min(names)!r}; the columns are {found}")
 
     def sources(self) -> dict[str, Sources]:
         """The user's code that each function's workers run, by the key that names its file."""
@@ -73,7 +107,8 @@ class Rewards:
             scorer = self._model if self._model and name == "model" else self._scorers[name]
             return self._reported(name, await scorer.score(task, trajectory))
 
-        names = [name for name in self._weights if name != "group"]
+        is_replaced = self._main if from_episode is not None else None
+        names = [name for name in self._in_use(task) if name not in self._by_group or name == is_replaced]
         parts = [await part(names[0])] if len(names) == 1 else await asyncio.gather(*map(part, names))
         total = Score(0.0, None if names else final_answer(trajectory.text, in_thought))
         for name, score in zip(names, parts, strict=True):
@@ -81,14 +116,30 @@ class Rewards:
         return total
 
     async def score_group(self, group: Group) -> None:
-        """Adds the group function's part. A group from a checkpoint may have it already."""
-        if "group" not in self._scorers or (self.skips_groups_of_one and len(group.trajectories) == 1):
-            return
-        scored = (each for each in group.trajectories if each.score.value is not None)
-        if trajectories := [each for each in scored if "group" not in each.score.metrics]:
-            scores = await self._scorers["group"].score_group(group.task, trajectories)
+        """Adds the parts that take a whole group. A group from a checkpoint may have them already."""
+        skipped = "group" if self.skips_groups_of_one and len(group.trajectories) == 1 else None
+        names = [name for name in self._in_use(group.task) if name in self._by_group and name != skipped]
+        todo = {name: left for name in names if (left := [t for t in group.trajectories if _awaits(t.score, name)])}
+        calls = (self._scorers[name].score_group(group, left, self.max_steps) for name, left in todo.items())
+        for (name, trajectories), scores in zip(todo.items(), await asyncio.gather(*calls), strict=True):
             for trajectory, score in zip(trajectories, scores, strict=True):
-                trajectory.score = self._add(trajectory.score, "group", self._reported("group", score))
+                trajectory.score = self._add(trajectory.score, name, self._reported(name, score))
+        for trajectory in group.trajectories if todo else ():
+            details = trajectory.score.reward_details
+            if trajectory.score.value is not None and all(each["score"] is None for each in details.values()):
+                nothing = Score(failure="invalid", detail="returned None, so no reward applies", reward_details=details)
+                trajectory.score = self._reported(" and ".join(names), nothing)
+
+    async def try_out(self, task: Task, trajectory: Trajectory, encode: Callable[[str], list[int]]) -> Score:
+        """Scores a response that `check` made up, by all rewards but the group function."""
+        self.skips_groups_of_one = True
+        trajectory.sequences = [Sequence(encode(trajectory.text))]
+        trajectory.score = await self.score(task, trajectory)
+        await self.score_group(Group(0, task, [], [trajectory]))
+        return trajectory.score
+
+    def _in_use(self, task: Task) -> list[str]:
+        return list(self._weights)
 
     def _reported(self, name: str, part: Score) -> Score:
         """The part, with its name in any failure. A cause that is new is shown."""
@@ -102,7 +153,7 @@ class Rewards:
         own = {"failure": part.detail} if part.failure else part.metrics | part.reward_details
         details = total.reward_details | {name: own | {"score": part.value}}
         if total.value is None or part.value is None:
-            return replace(total if total.value is None else part, reward_details=details)
+            return replace(part if total.value is not None and part.failure else total, reward_details=details)
         if name == self._main:
             is_alone = self._weights == {name: 1}
             entries = {entry: value for entry, value in part.metrics.items() if entry not in self._weights}
@@ -112,6 +163,12 @@ class Rewards:
         answer = part.answer if name == (self._main or next(iter(self._weights))) else total.answer
         value = total.value + self._weights[name] * part.value
         return Score(value, answer, total.metrics | metrics, reward_details=details)
+
+
+def _awaits(score: Score, name: str) -> bool:
+    """Whether the score lacks that part. One from an earlier release has no `reward_details`."""
+    has_part = name in score.reward_details or (name == "group" and name in score.metrics)
+    return score.value is not None and not has_part
 
 
 def describe_rewards(config: RewardConfig, weights: dict[str, float], data_source: str) -> str:

@@ -11,10 +11,11 @@ from typing import Any
 
 from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.reward.trl import Completions
 from spmd_rl.reward.worker import WorkerSpec, frame, receive, timed_out
 from spmd_rl.runtime.environment import cores_per_rank
 from spmd_rl.runtime.signals import STOP_SIGNALS
-from spmd_rl.types import Score, Task, Trajectory
+from spmd_rl.types import Group, Score, Task, Trajectory
 from spmd_rl.user_modules import Sources
 
 _MOST_DEFAULT_WORKERS = 8
@@ -31,6 +32,7 @@ class _Worker:
         self._pending: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
         self.is_async = False
+        self.columns: list[str] | None = None
         self.sources: Sources | None = None  # the user's code, as the job's first worker read it
 
     async def start(self) -> None:
@@ -86,7 +88,7 @@ class _Worker:
             _end(process)
             raise greeting
         self._process = process
-        self.is_async, self.sources = greeting
+        self.is_async, self.columns, self.sources = greeting
         self._listener = asyncio.create_task(self._listen(reader))
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
@@ -116,12 +118,14 @@ class Scorer:
         self._shared: _Worker | None = None
         self._shared_slots = asyncio.Semaphore(config.max_concurrency)
         self.sources: Sources = {}
+        self.columns: list[str] | None = None  # those that a function of TRL's needs; None for any other
 
     async def start(self) -> None:
         """Raises UsageError if the function cannot be loaded or called."""
         first = self._workers[0]
         await first.start()
         self.sources = first.sources or {}
+        self.columns = first.columns
         if first.is_async:
             self._shared = first
             self._workers[0] = _Worker(self._spec)
@@ -138,10 +142,14 @@ class Scorer:
     async def score(self, task: Task, trajectory: Trajectory) -> Score:
         return await self._call(task, solution_str=trajectory.text, extra_info=_extra_info(task, trajectory))
 
-    async def score_group(self, task: Task, trajectories: list[Trajectory]) -> list[Score]:
-        texts = [trajectory.text for trajectory in trajectories]
-        details = [_extra_info(task, trajectory) for trajectory in trajectories]
-        result = await self._call(task, solution_strs=texts, extra_infos=details)
+    async def score_group(self, group: Group, trajectories: list[Trajectory], max_steps: int) -> list[Score]:
+        task = group.task
+        if self.columns is None:
+            details = [_extra_info(task, each) for each in trajectories]
+            result = await self._call(task, solution_strs=[each.text for each in trajectories], extra_infos=details)
+        else:
+            responses = [(each.text, each.starts_in_thought) for each in trajectories]
+            result = await self._call(task, batch=Completions.of(group, trajectories, max_steps), responses=responses)
         return [result] * len(trajectories) if isinstance(result, Score) else result
 
     async def _call(self, task: Task, **arguments: Any) -> Any:

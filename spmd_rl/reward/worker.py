@@ -14,6 +14,7 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,12 @@ from spmd_rl.config.schema import RewardFunctionConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.in_memory import InMemory, keywords_taken
 from spmd_rl.reward.answers import final_answer
+from spmd_rl.reward.trl import Completions, is_trl, needed_columns
 from spmd_rl.runtime.children import fork_under_guard, give_children_default_signals
 from spmd_rl.runtime.signals import STOP_SIGNALS
 from spmd_rl.types import Score
 from spmd_rl.user_modules import Sources, freeze, read_sources
-from spmd_rl.usercode import load_function
+from spmd_rl.usercode import check_keywords, describe_failure, load_function
 
 KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _GROUP_KEYWORDS = ("data_source", "solution_strs", "ground_truth", "extra_infos")
@@ -57,11 +59,12 @@ class _Caller:
     def __init__(self, spec: WorkerSpec) -> None:
         self._pid = os.getpid()
         self._timeout = spec.timeout
-        self._extra = spec.function.reward_kwargs
         self._function = _load(spec)
-        self.is_async = inspect.iscoroutinefunction(self._function)
+        self._extra = spec.function.reward_kwargs
+        self.is_async = _is_async(self._function)
+        self.columns = needed_columns(self._function, self._extra) if is_trl(self._function) else None
         self._left_out: set[str] = set()  # a function from Python need name only the keywords that it uses
-        if isinstance(spec.function.path, InMemory):
+        if isinstance(spec.function.path, InMemory) and self.columns is None:
             self._left_out = set(KEYWORDS) - set(keywords_taken(self._function, KEYWORDS))
 
     def call(self, arguments: dict[str, Any]) -> Score | list[Score]:
@@ -83,6 +86,8 @@ class _Caller:
             return Score(failure="error", detail=traceback.format_exc())
 
     def _invoke(self, arguments: dict[str, Any]) -> Any:
+        if batch := arguments.get("batch"):
+            return batch.call(self._function, self._extra)
         return self._function(**{n: value for n, value in arguments.items() if n not in self._left_out}, **self._extra)
 
 
@@ -97,16 +102,52 @@ def _load(spec: WorkerSpec) -> Callable[..., Any]:
 
         return getattr(grader, custom.name)
     keywords = [*(_GROUP_KEYWORDS if spec.is_for_groups else KEYWORDS), *custom.reward_kwargs]
-    return load_function(custom.path, custom.name, spec.key, keywords)
+    function = load_function(custom.path, custom.name, spec.key)
+    if isinstance(custom.path, InMemory) or is_trl(function):
+        return function
+    try:
+        check_keywords(function, custom.name, spec.key, keywords)
+    except UsageError:
+        if not (inspect.isclass(function) or custom.name.startswith("get_")):
+            raise
+        return _made_by(function, spec)
+    return function
+
+
+def _made_by(factory: Callable[..., Any], spec: WorkerSpec) -> Callable[..., Any]:
+    """The reward that a class, or one of TRL's `get_...` functions, makes of reward_kwargs. It uses them up."""
+    try:
+        function = factory(**spec.function.reward_kwargs)
+        if not is_trl(function):
+            check_keywords(function, "its result", spec.key, _GROUP_KEYWORDS if spec.is_for_groups else KEYWORDS)
+    except Exception as error:
+        cause = error if isinstance(error, UsageError) else describe_failure(error)
+        raise UsageError(f"{spec.key}: {spec.function.name}(**reward_kwargs) made no reward: {cause}") from error
+    spec.function.reward_kwargs.clear()
+    return function
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    function = function.func if isinstance(function, partial) else function
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def _read(result: Any, arguments: dict[str, Any]) -> Score | list[Score]:
+    if batch := arguments.get("batch"):
+        return _read_completions(result, batch, arguments["responses"])
     if (responses := arguments.get("solution_strs")) is None:
         return as_score(result, arguments["solution_str"], arguments["extra_info"].get("starts_in_thought", False))
     if isinstance(result, Mapping) or not isinstance(result, Collection) or len(result) != len(responses):
         return Score(failure="invalid", detail=f"returned {result!r:.200}, not a list of {len(responses)} scores")
     in_thought = [details.get("starts_in_thought", False) for details in arguments["extra_infos"]]
     return list(map(as_score, result, responses, in_thought))
+
+
+def _read_completions(result: Any, batch: Completions, responses: list[tuple[str, bool]]) -> Score | list[Score]:
+    """A score with neither a value nor a failure says that the reward does not apply."""
+    if isinstance(results := batch.read(result), str):
+        return Score(failure="invalid", detail=results)
+    return [as_score(each, *response) if each else Score() for each, response in zip(results, responses, strict=True)]
 
 
 def as_score(result: Any, response: str, starts_in_thought: bool) -> Score:
@@ -191,7 +232,7 @@ def main() -> None:
     except UsageError as error:
         channel.sendall(frame(error))
         return
-    channel.sendall(frame((caller.is_async, sources)))
+    channel.sendall(frame((caller.is_async, caller.columns, sources)))
     with contextlib.suppress(ConnectionError, EOFError):
         if caller.is_async:
             asyncio.run(_serve_concurrently(caller, channel))
