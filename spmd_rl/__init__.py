@@ -9,6 +9,7 @@ _NAMES = {
     "types": "Task TaskResult TaskSource",
     "errors": "UsageError RunError Stopped OutOfRoom",
     "batch": "DataProto",
+    "reward.judge": "Judge",
     "parallel.sharded": "map_sharded",
     "compat.verl.tools": "BaseInteraction BaseTool OpenAIFunctionToolSchema ToolResponse function_tool "
     "rollout_trace_op",

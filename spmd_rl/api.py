@@ -13,6 +13,7 @@ from spmd_rl.config.schema import RewardFunctionConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.in_memory import InMemory, keywords_taken
 from spmd_rl.jobs.launch import launch
+from spmd_rl.reward.trl import is_trl
 from spmd_rl.reward.worker import KEYWORDS
 from spmd_rl.run.folder import RunFolder
 from spmd_rl.run.metrics import MetricsLog
@@ -131,7 +132,8 @@ def _reward(name: str, function: Function) -> InMemory:
         raise UsageError(f"rewards takes a list of functions, or a dict of them by name, not {function!r}")
     reward = InMemory(name, function)
     try:
-        keywords_taken(function, KEYWORDS)
+        if not is_trl(function):
+            keywords_taken(function, KEYWORDS)
     except (UsageError, TypeError, ValueError) as error:
         raise UsageError(f"rewards: {name} is no reward function: {error}") from None
     try:

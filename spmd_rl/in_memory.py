@@ -111,7 +111,7 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (value.__func__, value.__self__)
     elif isinstance(value, type) and _is_users(value):
         yield from (value.__bases__, {n: v for n, v in vars(value).items() if n in _METHODS or not n.startswith("__")})
-    elif _is_users(type(value)):
+    elif _is_users(type(value)) or isinstance(vars(type(value)).get("__name__"), str):  # as TRL's rewards name theirs
         yield from (type(value), getattr(value, "__dict__", None))
     elif exports := [name for name in _EXPORTS if hasattr(type(value), name)]:
         yield getattr(value, exports[0])()

@@ -31,12 +31,16 @@ def load_function(path: str, name: str, key: str, keywords: Sequence[str] = ()) 
     if not callable(function):
         found = [n for n, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
         raise UsageError(f"{key}.name: {path} has no function {name!r}; it has: {', '.join(found) or 'none'}")
+    if keywords:
+        check_keywords(function, name, key, keywords)
+    return function
+
+
+def check_keywords(function: Callable[..., Any], name: str, key: str, keywords: Sequence[str]) -> None:
     try:
-        if keywords:
-            inspect.signature(function).bind(**dict.fromkeys(keywords))
+        inspect.signature(function).bind(**dict.fromkeys(keywords))
     except TypeError as error:
         raise UsageError(f"{key}: {name} is called with the keywords {', '.join(keywords)}, but: {error}") from error
-    return function
 
 
 def describe_function(path: str | None, name: str) -> str:

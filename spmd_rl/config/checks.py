@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from spmd_rl.config.combinations import algorithm_problems, changed_keys, reward_problems
-from spmd_rl.config.derived import has_partner
+from spmd_rl.config.derived import has_partner, is_multi_turn
 from spmd_rl.config.schema import Config, RewardFunctionConfig, RolloutConfig, leaves
 from spmd_rl.errors import UsageError
 from spmd_rl.storage import is_url
@@ -76,6 +76,9 @@ def _shared_problems(config: Config) -> Iterator[str]:
     template = config.data.prompt_template
     if template is not None and "{prompt}" not in template:
         yield "data.prompt_template must contain {prompt}, where the prompt goes"
+    has_chat = is_multi_turn(config.rollout) or config.data.apply_chat_template_kwargs
+    if config.data.apply_chat_template is False and has_chat:
+        yield "episodes of several turns and data.apply_chat_template_kwargs need data.apply_chat_template=true"
     if config.rollout.ignore_eos and config.rollout.stop_token_ids:
         yield "rollout.ignore_eos turns off every stop token, so rollout.stop_token_ids would do nothing"
     if config.rollout.name == "hf" and config.rollout.tensor_model_parallel_size > 1:

@@ -85,6 +85,9 @@ class DataConfig:
     answer_key: str = key("answer", "The ground truth's column; the default prefers verl's `reward_model`.")
     prompt_template: str | None = key(None, "Text around a plain prompt, which replaces `{prompt}` in it.")
     transform: TransformConfig = section(TransformConfig)
+    apply_chat_template: bool | None = key(
+        None, "False gives the model a prompt's text as it is, [as TRL does](trl.md#data); so does `dpo` by default."
+    )
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Passed to the chat template.")
     train_batch_size: int = key(32, "Prompts per step, over all ranks.", least=1)
     batch_size: int | None = option(

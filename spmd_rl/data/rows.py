@@ -113,6 +113,10 @@ class Tokeniser:
         """A tokeniser whose limit leaves room for one sampled token."""
         return cls(chat, config, chat.source.max_length(config.max_prompt_length + 1, max_model_len) - 1, max_model_len)
 
+    @property
+    def uses_template(self) -> bool:
+        return bool(self.chat.source.tokenizer.chat_template) and self.config.apply_chat_template is not False
+
     def token_ids(self, task: Task) -> list[int]:
         """The ids of a task that has been checked."""
         if not task.messages:
@@ -139,7 +143,9 @@ class Tokeniser:
         return self.encode([self.render(task)])[0]
 
     def render(self, task: Task) -> str:
-        if not self.chat.source.tokenizer.chat_template:
+        if not self.uses_template:
+            if len(task.messages) > 1 and self.config.apply_chat_template is False:
+                raise RowError("data.apply_chat_template=false is for text, and this prompt has several messages")
             if len(task.messages) > 1:
                 raise RowError("the model has no chat template for these messages: set model.custom_chat_template")
             return _checked(task.messages[0]["content"])
@@ -153,9 +159,7 @@ class Tokeniser:
         half = self.limit * _MOST_CHARACTERS_PER_TOKEN
         texts = [text if len(text) <= 2 * half else text[:half] + text[-half:] for text in texts]
         tokenizer = self.chat.source.tokenizer
-        return tokenizer(texts, add_special_tokens=not tokenizer.chat_template, return_attention_mask=False)[
-            "input_ids"
-        ]
+        return tokenizer(texts, add_special_tokens=not self.uses_template, return_attention_mask=False)["input_ids"]
 
     def fit(self, ids: list[int]) -> list[int] | None:
         """The ids within the limit, or None for a prompt that is filtered out."""

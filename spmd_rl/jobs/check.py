@@ -8,6 +8,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.jobs.parts import open_models
 from spmd_rl.jobs.train import Trainer
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.reward.rewards import Rewards
 from spmd_rl.run.preview import describe_prompts, describe_scores
 from spmd_rl.runtime.event_loop import BackgroundLoop
 
@@ -38,9 +39,6 @@ def _preview(trainer: Trainer, loop: BackgroundLoop) -> list[str]:
     if config.rollout.custom_episode.path or config.reward.reward_model.model_path or config.reward.grader == "code":
         return [*lines, "No reward was tried: it needs an episode, a reward model or a program.", ""]
     rewards = trainer.worker.judge
-    assert rewards
-    return [
-        *lines,
-        *describe_scores(tasks, lambda task, trajectory: loop.run(rewards.score(task, trajectory, None))),
-        "",
-    ]
+    assert isinstance(rewards, Rewards)
+    encode = trainer.episodes.chat.encode
+    return [*lines, *describe_scores(tasks, lambda task, each: loop.run(rewards.try_out(task, each, encode))), ""]
