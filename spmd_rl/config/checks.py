@@ -8,6 +8,7 @@ from typing import Any
 from spmd_rl.config.combinations import algorithm_problems, changed_keys, reward_problems
 from spmd_rl.config.derived import has_partner, is_multi_turn
 from spmd_rl.config.schema import Config, RewardFunctionConfig, RolloutConfig, leaves
+from spmd_rl.config.tasks import task_problems
 from spmd_rl.errors import UsageError
 from spmd_rl.storage import is_url
 from spmd_rl.text import LOST_BACKSLASH
@@ -88,7 +89,7 @@ def _shared_problems(config: Config) -> Iterator[str]:
     changed = changed_keys(config)
     for name in changed:
         section, _, last = name.rpartition(".")
-        if last in ("name", "reward_kwargs") and section != "rollout" and f"{section}.path" not in changed:
+        if last in ("name", "reward_kwargs", "kwargs") and section != "rollout" and f"{section}.path" not in changed:
             yield f"{section} has {'a name' if last == 'name' else last}, but no path"
 
 
@@ -113,8 +114,9 @@ def _sft_problems(config: Config) -> Iterator[str]:
 def _train_problems(config: Config, command: str) -> Iterator[str]:
     if not config.model.path:
         yield "model.path is required: a Hugging Face model's folder or name"
-    if not config.data.train_files and command != "check":
+    if not (config.data.train_files or config.data.source.path) and command != "check":
         yield "data.train_files is required: the prompts to train on"
+    yield from task_problems(config, command)
     yield from _train_sampling_problems(config.rollout)
     yield from _update_problems(config)
     yield from algorithm_problems(config)

@@ -88,6 +88,7 @@ def _conditions(config: Config) -> list[tuple[str, object, str]]:
         ("reward.overlong_buffer", config.reward.overlong_buffer.len, "reward.overlong_buffer.len is 0"),
         ("rollout.multi_turn.max_parallel_calls rollout.multi_turn.max_tool_response_length", has_turns, _NEEDS_TURNS),
         ("reward.grader", "grader" in rewards, "another reward replaces the grader"),
+        ("data.curriculum.", config.data.curriculum.enable, "it needs data.curriculum.enable=true"),
         ("reward.code.", config.reward.grader == "code", "it needs reward.grader=code"),
         ("model.lora_alpha model.target_modules", config.model.lora_rank, "model.lora_rank is 0"),
     ]

@@ -74,8 +74,26 @@ class TransformConfig:
 
 
 @dataclass
+class SourceConfig:
+    path: str | None = option(None, "A Python file with [a TaskSource](tasks.md#your-own-source) to train on.")
+    name: str = key("Source", "That class, or a function that returns the source.")
+    kwargs: dict[str, Any] = key({}, "Keyword arguments for it.")
+
+
+@dataclass
+class CurriculumConfig:
+    enable: bool = key(False, "Draw tasks [by their recent pass rate](tasks.md#a-curriculum).")
+    pass_score: float = key(1.0, "A sample passes with this score or more.")
+    decay: float = key(0.5, "The weight of a task's earlier pass rate against its newest group's.", least=0, most=1)
+    min_weight: float = key(0.05, "The weight of a task that always or never passes.", least=0.001, most=1)
+
+
+@dataclass
 class DataConfig:
     train_files: list[str] = option([], "Prompt files for `train`: paths, globs, folders or URLs.")
+    train_weights: list[float] = key([], "Each entry of `train_files` gets this share of the draws.", least=0)
+    source: SourceConfig = section(SourceConfig)
+    curriculum: CurriculumConfig = section(CurriculumConfig)
     val_files: list[str] = option([], "Prompt files for validation.")
     path: list[str] = option([], "Prompt files for `generate` and `eval`.")
     output_path: str | None = option(None, "The .parquet or .jsonl that `generate` or `eval` writes.")

@@ -18,8 +18,10 @@ import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from spmd_rl.console import warn
+from spmd_rl.data.gym import SCHEME
 from spmd_rl.data.splits import choose_split, listed
 from spmd_rl.errors import UsageError
+from spmd_rl.in_memory import InMemory
 from spmd_rl.storage import is_url
 
 _SUFFIXES = (".parquet", ".pq", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -73,6 +75,9 @@ def find_files(patterns: Sequence[str], key: str, skip: Skip | None = None) -> l
     """Returns files in the order of `patterns`. Within a folder or glob they are sorted, and `skip` leaves some out."""
     files = []
     for pattern in patterns:
+        if isinstance(pattern, InMemory) or pattern.startswith(SCHEME):  # rows without a file
+            files.append(DataFile(None, "", pattern))
+            continue
         try:
             found = _expand(pattern)
         except (OSError, ValueError, ImportError) as error:

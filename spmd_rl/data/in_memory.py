@@ -78,7 +78,8 @@ class UserSource(TaskSource):
 
     def describe(self, scored_by: Any = None) -> list[str]:
         rewards = f", scored by {scored_by(next(iter(self.data_sources)))}" if scored_by else ""
-        return [f"data.train_files: tasks from {self._given}{rewards}"]
+        key = "data.source" if self._reader.config.source.path else "data.train_files"
+        return [f"{key}: tasks from {self._given}{rewards}"]
 
 
 def _as_row(task: Any, config: DataConfig) -> Any:

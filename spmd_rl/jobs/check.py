@@ -19,7 +19,7 @@ def check(config: Config, ranks: Ranks, loop: BackgroundLoop, gpus: int = 0, gpu
     """With `gpus` it first estimates memory, for which it needs neither data nor weights."""
     if gpus:
         show(Sizing(config, Memory(config, open_models(config), gpu_gib)).describe(gpus))
-    if config.data.train_files:
+    if config.data.train_files or config.data.source.path:
         trainer = Trainer(config, ranks, loop, dry_run=True)
         show(trainer.describe(trainer.find_start()))
         show("\n".join(_preview(trainer, loop)))

@@ -50,7 +50,8 @@ class OfflineJob:
         self._config = config
         data = config.data
         self.output = output = OutputFile(data.output_path, ranks.status.progress) if data.output_path else None
-        table = Table(data.path, "data.path", data, ranks.status.progress, skip=output.is_own if output else None)
+        skip = output.is_own if output else None
+        table = Table(data.path, "data.path", data, ranks.status.progress, skip, ranks.gather)
         self.table = table
         if output:
             output.check_apart_from([(file.system, file.path) for file in table.files])

@@ -26,6 +26,7 @@ from spmd_rl.rollout.worker import RolloutWorker
 from spmd_rl.run.folder import RunFolder, resolved
 from spmd_rl.run.kept import keep_step
 from spmd_rl.run.review import Reviewer, speed_metrics
+from spmd_rl.run.task_metrics import task_metrics
 from spmd_rl.run.validation import validate
 from spmd_rl.runtime.event_loop import BackgroundLoop
 
@@ -78,7 +79,7 @@ class Trainer(TrainingJob):
     def step(self, step: int) -> dict[str, float]:
         began = time.perf_counter()
         rollout = self.collector.collect(version=step - 1)
-        metrics = self.reviewer.review(rollout)
+        metrics = self.reviewer.review(rollout) | task_metrics(rollout, self.tasks, self.ranks)
         self.collector.report(rollout)
         self.weight_sync.sleep()
         groups = self.estimator.per_trajectory(rollout.groups)
@@ -151,5 +152,8 @@ class Trainer(TrainingJob):
             warn("with rollout.n=1 there is no group to compare with: each reward is its own advantage")
         if self.tasks.size and self.tasks.size < self.config.data.train_batch_size:
             warn(f"data.train_batch_size is above the {self.tasks.size} training rows, so a step repeats rows")
+        draws = self.total_steps * self.config.data.train_batch_size
+        if self.config.data.curriculum.enable and draws < 2 * (self.tasks.size or 0):
+            warn("data.curriculum learns a task's pass rate by drawing it, so it does little in under two epochs")
         if self.config.trainer.critic_warmup > self.total_steps:
             warn(f"trainer.critic_warmup outlasts the run's {self.total_steps} steps, so only the critic will train")

@@ -9,6 +9,7 @@ from spmd_rl.compat.verl.rewards import verl_rule
 from spmd_rl.reward.answers import as_vote, expected_answer, literal_answer, stated_answers, visible_text
 from spmd_rl.reward.choices import expected_choice, names_another, stated_choice
 from spmd_rl.reward.equality import is_equal, is_rounding, is_same_value
+from spmd_rl.reward.gym import score_gym
 from spmd_rl.reward.notation import canonical
 from spmd_rl.reward.number_words import in_digits
 
@@ -22,6 +23,8 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     """
     # After several turns only the model's last counts: a tool's reply or a hint is not its answer.
     said = [message["content"] for message in extra_info.get("messages", ()) if message["role"] == "assistant"]
+    if stored := extra_info.get("reasoning_gym"):
+        return score_gym(stored, said[-1] if said else solution_str, extra_info.get("starts_in_thought", False))
     text = visible_text(said[-1] if said else solution_str, extra_info.get("starts_in_thought", False))
     truths = [truth for truth in map(expected_answer, _accepted(ground_truth)) if truth]
     choices = {expected_choice(truth) for truth in truths if not names_another(truth, text)}

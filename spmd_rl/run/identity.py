@@ -24,6 +24,7 @@ _USER_FILES = (
     *("reward.custom_group_function.path", "actor.custom_loss.path"),
     *("algorithm.custom_advantage.path", "algorithm.custom_filter.path"),
     *(f"rollout.multi_turn.{kind}_path" for kind in ("tool_config", "function_tool", "interaction_config")),
+    "data.source.path",
     _MCP_FILE,
 )
 

@@ -1,0 +1,85 @@
+"""Pickled rows in temporary files, which one rank writes and all ranks of its node map into memory."""
+
+import mmap
+import os
+import pickle
+import struct
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+from spmd_rl.errors import UsageError
+from spmd_rl.runtime.environment import node_name
+
+Gather = Callable[[Any], list[Any]]  # `Ranks.gather`
+_ENTRY = struct.Struct("3Q")  # of the index: where a row starts, where it ends, and its line in the user's file
+
+
+class RowStore:
+    """The files have no names, so they go with the last process that maps them, however the job ends."""
+
+    def __init__(self, rows: Iterable[tuple[int, bytes]], summarise: Callable[[], Any], gather: Gather) -> None:
+        """Only a node's first rank reads `rows`, each (line, pickle). `summary` is then its `summarise()`."""
+        # Ranks open the writer's files through /proc, so those in another container need a writer of their own.
+        own = (node_name(), Path("/proc/self/ns/pid").stat().st_ino), os.getpid()
+        processes = gather(own)
+        writer = next(rank for rank, (node, _) in enumerate(processes) if node == own[0])
+        with ExitStack() as stack:
+            written: Any = None
+            if processes[writer] == own:
+                try:
+                    written = _write(rows, stack), summarise()
+                except UsageError as error:
+                    written = error
+            results = gather(written)
+            if failure := next((result for result in results if isinstance(result, UsageError)), None):
+                raise failure
+            paths, self.summary = results[writer]
+            self.is_same_on_all_nodes = all(result[1] == self.summary for result in results if result)
+            self._data, self._index = map(_mapped, paths)
+            gather(None)  # the writer's files stay open until all have mapped them
+
+    def __len__(self) -> int:
+        return len(self._index) // _ENTRY.size
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        start, end, _ = self._entry(row)
+        return pickle.loads(self._data[start:end])
+
+    def line(self, row: int) -> int:
+        return self._entry(row)[2]
+
+    def offset(self, row: int) -> int:
+        """The bytes of all rows before this one."""
+        return self._entry(row)[0]
+
+    def _entry(self, row: int) -> tuple[int, ...]:
+        return _ENTRY.unpack_from(self._index, row * _ENTRY.size)
+
+
+def _write(rows: Iterable[tuple[int, bytes]], stack: ExitStack) -> list[str]:
+    """Returns the paths of the data and of the index, which last as long as `stack`."""
+    try:
+        files = [stack.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in range(2)]  # noqa: SIM115
+        with _buffered(files[0]) as data, _buffered(files[1]) as index:
+            end = 0
+            for line, pickled in rows:
+                index.write(_ENTRY.pack(end, end + len(pickled), line))
+                end += data.write(pickled)
+    except OSError as error:
+        raise UsageError(
+            f"{node_name()} cannot keep the rows in {tempfile.gettempdir()}: {error}. "
+            "Set TMPDIR to a local folder with room for them"
+        ) from error
+    return [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files]
+
+
+def _buffered(file: IO[bytes]) -> IO[bytes]:
+    return os.fdopen(file.fileno(), "wb", 1 << 20, closefd=False)
+
+
+def _mapped(path: str) -> mmap.mmap:
+    with Path(path).open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
