@@ -74,6 +74,7 @@ class Sequence:
     loss_mask: list[int] = per_token("bool", fill=0)
     log_probs: list[float] = per_token("float32", fill=math.nan)  # the engine's
     weight_version: list[int] = per_token("int32", fill=0)  # the step whose weights sampled the token
+    kept_tokens: list[int] = per_token("int32", fill=0)  # with rollout.renormalize: how many it was drawn from
 
     def __post_init__(self) -> None:
         for name, declared in TOKEN_ARRAYS.items():

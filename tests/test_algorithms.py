@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from spmd_rl.algorithms import advantages, losses
+from spmd_rl.algorithms.correction import importance_weights
 from spmd_rl.algorithms.kl import adapted_kl_coef, kl_estimate
 from spmd_rl.algorithms.sequences import discounted_sums, on_last_tokens
-from spmd_rl.config.schema import ActorConfig, OptimConfig
+from spmd_rl.config.schema import ActorConfig, CorrectionConfig, OptimConfig
 from spmd_rl.engine.optimizer import learning_rate
 
 CLIPS = ActorConfig(clip_ratio_high=0.28)
@@ -33,6 +34,8 @@ def loss_and_gradient(name, ratios, gains, lengths):
         (advantages.centred, [0.75, -0.25, -0.25, -0.25]),
         (advantages.rloo, [1, -1 / 3, -1 / 3, -1 / 3]),
         (advantages.opo, [0.6, -0.4, -0.4, -0.4]),
+        (advantages.lead, [1, 0, 0, 0]),
+        (advantages.passk, [2, 0, 0, 0]),
     ],
 )
 def test_group_estimators(estimator, expected):
@@ -109,7 +112,7 @@ def test_value_loss():
 
 @pytest.mark.parametrize(("level", "expected"), [("token", [2, 0.5, 1.5, 1.5]), ("sequence", [1.5, 1.5, 2, 2])])
 def test_importance_weights(level, expected):
-    found = losses.importance_weights(floats(3, 0.5, 1.5, 1.5).log(), torch.tensor([2, 2]), level, 2)
+    found = importance_weights(floats(3, 0.5, 1.5, 1.5).log(), torch.tensor([2, 2]), CorrectionConfig(level))
     assert found.tolist() == pytest.approx(expected)
 
 

@@ -16,7 +16,20 @@ def centred(rewards: Tensor, lengths: Tensor) -> Tensor:
 
 
 def grpo(rewards: Tensor, lengths: Tensor) -> Tensor:
-    return centred(rewards, lengths) / ((rewards.std() if len(rewards) > 1 else 1) + 1e-6)
+    return centred(rewards, lengths) / _spread(rewards)
+
+
+def lead(rewards: Tensor, lengths: Tensor) -> Tensor:
+    """For the best sample, how far it is ahead of the second. The others get 0."""
+    return (rewards - rewards.topk(2).values[1]).clamp(min=0) if len(rewards) > 1 else rewards
+
+
+def passk(rewards: Tensor, lengths: Tensor) -> Tensor:
+    return lead(rewards, lengths) / _spread(rewards)
+
+
+def _spread(rewards: Tensor) -> Tensor | float:
+    return (rewards.std() if len(rewards) > 1 else 1) + 1e-6
 
 
 def rloo(rewards: Tensor, lengths: Tensor) -> Tensor:
@@ -32,10 +45,16 @@ class Estimator(NamedTuple):
 
     of_group: GroupEstimator | None = None
     whitens: bool = False
+    unscaled: GroupEstimator | None = None  # replaces `of_group` with norm_adv_by_std_in_grpo=false
 
 
 ESTIMATORS = {
-    "grpo": Estimator(grpo),
+    "grpo": Estimator(grpo, unscaled=centred),
+    "grpo_passk": Estimator(passk, unscaled=lead),
+    "gdpo": Estimator(grpo, whitens=True, unscaled=centred),  # of each reward by itself
+    "gpg": Estimator(centred),  # over the step's share of rewards that are not 0
+    "optimal_token_baseline": Estimator(),
+    "tir_optimal_token_baseline": Estimator(),
     "rloo": Estimator(rloo),
     "opo": Estimator(opo),
     "reinforce_plus_plus_baseline": Estimator(centred, whitens=True),
@@ -56,10 +75,6 @@ def by_group(estimator: GroupEstimator, rewards: Tensor, lengths: Tensor, groups
 def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
     """Advantages before whitening. The tensors hold trained tokens only, so discounts pass over a tool's reply."""
     return discounted_sums(rewards + gamma * next_in_sequence(values, lengths) - values, lengths, gamma * lam)
-
-
-def distillation(teacher_log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
-    return teacher_log_probs - old_log_probs
 
 
 def moments(values: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spmd_rl.algorithms.advantages import ESTIMATORS, GroupEstimator, centred
-from spmd_rl.algorithms.losses import POLICY_LOSSES, Clipped, PolicyLoss
-from spmd_rl.config.schema import ActorConfig, AlgorithmConfig, PluginConfig
+from spmd_rl.algorithms.advantages import ESTIMATORS, GroupEstimator
+from spmd_rl.algorithms.losses import PICKING_LOSSES, POLICY_LOSSES, Clipped, PolicyLoss
+from spmd_rl.config.schema import ActorConfig, AlgorithmConfig, Config, PluginConfig
 from spmd_rl.errors import RunError
 from spmd_rl.types import Group, Score
 from spmd_rl.usercode import load_function
@@ -18,9 +18,14 @@ from spmd_rl.usercode import load_function
 def group_estimator(config: AlgorithmConfig) -> GroupEstimator | None:
     if own := _load(config.custom_advantage, "algorithm.custom_advantage", "rewards", "lengths"):
         return partial(_own_advantages, own)
-    if config.adv_estimator == "grpo" and not config.norm_adv_by_std_in_grpo:
-        return centred
-    return ESTIMATORS[config.adv_estimator].of_group
+    estimator = ESTIMATORS[config.adv_estimator]
+    return estimator.of_group if config.norm_adv_by_std_in_grpo else estimator.unscaled or estimator.of_group
+
+
+def needs_tokens(config: AlgorithmConfig) -> bool:
+    """Whether advantages depend on a model or on the whole step, and so are made after balancing."""
+    name = config.adv_estimator
+    return ESTIMATORS[name].whitens or config.use_kl_in_reward or name == "gpg" or name.endswith("token_baseline")
 
 
 def policy_loss(config: ActorConfig) -> PolicyLoss:
@@ -39,11 +44,15 @@ def group_filter(config: AlgorithmConfig, rewards: list[str]) -> Callable[[Group
     return partial(_is_mixed, "score" if metric == "acc" and rewards == ["grader"] else metric)
 
 
-def skips_zero_advantages(algorithm: AlgorithmConfig, actor: ActorConfig) -> bool:
+def skips_zero_advantages(config: Config) -> bool:
     """Whether a trajectory with a zero advantage adds nothing to the gradient, so that it need not be computed."""
-    changes_later = ESTIMATORS[algorithm.adv_estimator].whitens or algorithm.use_kl_in_reward
+    actor = config.actor
+    normalises = config.algorithm.rollout_correction.rollout_is_batch_normalize
+    bears_on_others = normalises or actor.policy_loss.loss_mode in PICKING_LOSSES
     has_other_terms = actor.entropy_coeff or actor.use_kl_loss or actor.custom_loss.path
-    return not (changes_later or has_other_terms or algorithm.adv_estimator == "distillation")
+    return not (
+        needs_tokens(config.algorithm) or bears_on_others or has_other_terms or config.distillation.teacher_path
+    )
 
 
 def describe_algorithm(algorithm: AlgorithmConfig, actor: ActorConfig) -> str:

@@ -9,6 +9,11 @@ def sequence_sums(values: Tensor, lengths: Tensor) -> Tensor:
     return values.new_zeros(len(lengths)).index_add(0, owners, values)
 
 
+def sequence_means(values: Tensor, lengths: Tensor) -> Tensor:
+    """For each token, the mean over its sequence."""
+    return (sequence_sums(values, lengths) / lengths).repeat_interleave(lengths)
+
+
 def on_last_tokens(values: Tensor, lengths: Tensor) -> Tensor:
     """Each sequence's value on its last token, and 0 on the others."""
     return values.new_zeros(int(lengths.sum())).index_copy(0, lengths.cumsum(0) - 1, values)

@@ -163,6 +163,8 @@ def _run_problems(config: Config) -> Iterator[str]:
 def _offline_problems(config: Config, command: str) -> Iterator[str]:
     data = config.data
     rollout = config.rollout
+    if rollout.renormalize:
+        yield f"rollout.renormalize is for train: in {command}, log-probs are before top-p and top-k"
     if not data.path:
         yield "data.path is required: the prompt files"
     if command == "generate" and not config.model.path:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from spmd_rl.config.derived import loads_reference, reward_weights
 from spmd_rl.config.keys import DEFAULTS
 from spmd_rl.config.schema import Config, leaves
+from spmd_rl.config.variants import variant_conditions, variant_problems
 
 BUILT_IN_REWARDS = ("custom", "grader", "episode", "model", "group", "acc", "score")
 _NEEDS_KL = "it needs algorithm.use_kl_in_reward=true"
@@ -26,6 +27,7 @@ def idle_keys(config: Config) -> dict[str, str]:
 def algorithm_problems(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     yield from (f"{name} would do nothing: {reason}" for name, reason in idle_keys(config).items())
+    yield from variant_problems(config)
     if algorithm.adv_estimator == "distillation" and not config.distillation.teacher_path:
         yield "algorithm.adv_estimator=distillation needs distillation.teacher_path"
     filters_by_score = algorithm.filter_groups.enable and not algorithm.custom_filter.path
@@ -65,6 +67,7 @@ def _conditions(config: Config) -> list[tuple[str, object, str]]:
     estimator = None if algorithm.custom_advantage.path else algorithm.adv_estimator
     loss = None if actor.custom_loss.path else actor.policy_loss.loss_mode
     distils = estimator == "distillation"
+    has_teacher = distils or config.distillation.distillation_loss_coef
     has_kl = algorithm.use_kl_in_reward
     filters = algorithm.filter_groups.enable
     has_turns = config.rollout.multi_turn.enable
@@ -73,11 +76,12 @@ def _conditions(config: Config) -> list[tuple[str, object, str]]:
         ("algorithm.adv_estimator", estimator, "algorithm.custom_advantage replaces it"),
         ("actor.policy_loss actor.clip_ratio", loss, "actor.custom_loss replaces the loss"),
         ("critic. trainer.critic_warmup", estimator == "gae", "only algorithm.adv_estimator=gae has a critic"),
-        ("ref.", loads_reference(config) or distils, "there is no reference model or teacher"),
+        ("ref.", loads_reference(config) or has_teacher, "there is no reference model or teacher"),
         ("algorithm.lam", estimator == "gae", "only algorithm.adv_estimator=gae uses it"),
         ("algorithm.gamma", estimator in ("gae", "reinforce_plus_plus"), "only gae and reinforce_plus_plus discount"),
-        ("algorithm.norm_adv_by_std_in_grpo", estimator == "grpo", "only algorithm.adv_estimator=grpo divides"),
-        ("distillation.", distils, "it needs algorithm.adv_estimator=distillation"),
+        ("algorithm.norm_adv_by_std_in_grpo", estimator in ("grpo", "grpo_passk", "gdpo"), "only grpo's forms divide"),
+        ("distillation.", has_teacher, "it needs algorithm.adv_estimator=distillation, or a distillation_loss_coef"),
+        *variant_conditions(config, estimator, loss),
         ("algorithm.use_kl_in_reward reward.overlong_buffer", not distils, "distillation does not train on the reward"),
         ("algorithm.kl_ctrl.type", has_kl, _NEEDS_KL),
         ("algorithm.kl_ctrl.kl_coef", has_kl or not algorithm.kl_ctrl.kl_coef, _NEEDS_KL),

@@ -14,7 +14,12 @@ _CHECK_MODES = ("strict", "ignore_strippable", "disable")
 _LOSS_AGG_MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 _KL_FORMS = ("k1", "kl", "abs", "k2", "mse", "k3", "low_var_kl")
 _REINFORCE_FORMS = ("reinforce_plus_plus", "reinforce_plus_plus_baseline")
-_ESTIMATORS = ("grpo", "rloo", "opo", *_REINFORCE_FORMS, "remax", "gae", "distillation")
+_ESTIMATORS = (
+    *("grpo", "rloo", "opo", *_REINFORCE_FORMS, "remax", "gae", "distillation"),
+    *("gdpo", "gpg", "grpo_passk", "optimal_token_baseline", "tir_optimal_token_baseline"),
+)
+_LOSSES = ("vanilla", "gspo", "cispo", "sapo", "gpg", "geo_mean", "dppo_tv", "dppo_kl", "clip_cov", "kl_cov")
+MOST_KEPT_TOKENS = 2048  # SGLang reports the tokens that it kept only under a top-k, and 4096 at most with ties
 _RESUME_MODES = ("auto", "force", "disable", "resume_path")
 
 
@@ -163,6 +168,9 @@ class RolloutConfig:
     temperature: float = key(1.0, "Sampling temperature; 0 is greedy, and refused in `train`.", least=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens with this much mass.", above=0, most=1)
     top_k: int = key(-1, "Sample from this many likeliest tokens; -1 or 0 is off.", least=-1)
+    renormalize: bool = key(
+        False, "Train on log-probs [among the tokens kept](algorithms.md#top-p-and-top-k) by those."
+    )
     presence_penalty: float = key(0.0, "Subtracted for a token already sampled.", least=-2, most=2)
     frequency_penalty: float = key(0.0, "Subtracted each time a token was sampled.", least=-2, most=2)
     repetition_penalty: float = key(1.0, "Scales down a token already sampled.", above=0, most=2)
@@ -223,7 +231,14 @@ class FsdpConfig(OffloadConfig):
 
 @dataclass
 class PolicyLossConfig:
-    loss_mode: str = key("vanilla", "The policy's loss.", choices=("vanilla", "gspo", "cispo", "sapo"))
+    loss_mode: str = key("vanilla", "The policy's loss.", choices=_LOSSES)
+    clip_cov_ratio: float = key(
+        0.0002, "`clip_cov`: the share of an update's tokens that get no loss.", above=0, most=1
+    )
+    clip_cov_lb: float = key(1.0, "`clip_cov`: they are drawn from those with a covariance above this,")
+    clip_cov_ub: float = key(5.0, "and below this.")
+    kl_cov_ratio: float = key(0.0002, "`kl_cov`: the share of an update's tokens that get a penalty.", above=0, most=1)
+    ppo_kl_coef: float = key(0.1, "`kl_cov`: that penalty's weight.", least=0)
 
 
 @dataclass
@@ -243,7 +258,9 @@ class ActorConfig:
     custom_loss: PluginConfig = section(PluginConfig, name="compute_loss")
     clip_ratio_low: float = key(0.2, "The ratio is clipped below at 1 minus this; from 1 on, not at all.", least=0)
     clip_ratio_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", least=0)
-    clip_ratio_c: float = key(3.0, "`vanilla`: bounds the ratio where the advantage is negative.", above=1)
+    clip_ratio_c: float = key(
+        3.0, "Bounds the ratio: in `vanilla` where the advantage is negative; in `dppo_*`.", above=1
+    )
     tau_pos: float = key(1.0, "`sapo`: the gate's temperature where the advantage is positive.", above=0)
     tau_neg: float = key(1.05, "`sapo`: the same elsewhere.", above=0)
     entropy_coeff: float = key(0.0, "Weight of the entropy bonus.")
@@ -278,6 +295,14 @@ class CriticConfig:
 @dataclass
 class DistillationConfig:
     teacher_path: str | None = option(None, "The teacher: a model with the policy's tokenizer.")
+    distillation_loss_coef: float | None = key(
+        None, "Add distillation to another estimator, with this weight.", above=0
+    )
+    loss_mode: str | None = key(
+        None, "Estimate the KL from the teacher anew in each update; by default it is k1, once.", choices=_KL_FORMS
+    )
+    loss_max_clamp: float | None = key(None, "Bounds that estimate on both sides.", above=0)
+    use_policy_gradient: bool = key(True, "Minus the estimate is an advantage; if false, the estimate is a loss.")
 
 
 @dataclass
@@ -286,6 +311,11 @@ class CorrectionConfig:
         None, "Weight all tokens by importance, not only those of older weights.", choices=("token", "sequence")
     )
     rollout_is_threshold: float = key(2.0, "Caps an importance weight.", least=1)
+    rollout_is_lower: float | None = key(None, "With this, a weight below it or above the cap is 0.", above=0, most=1)
+    rollout_is_batch_normalize: bool = key(False, "Divide importance weights by their mean.")
+    rollout_rs: str | None = key(None, "[Reject tokens](algorithms.md#rollout-correction): `token_k1,seq_max_k2`.")
+    rollout_rs_threshold: str | None = key(None, "One threshold for all of those, or one for each: `0.5_2,0.1`.")
+    bypass_mode: bool = key(False, "Take ratios against the engine's log-probs, which saves a pass.")
 
 
 @dataclass
@@ -307,7 +337,9 @@ class FilterConfig:
 class AlgorithmConfig:
     adv_estimator: str = key("grpo", "How advantages are made.", choices=_ESTIMATORS)
     custom_advantage: PluginConfig = section(PluginConfig, name="compute_advantage")
-    norm_adv_by_std_in_grpo: bool = key(True, "`grpo`: divide by the group's standard deviation.")
+    norm_adv_by_std_in_grpo: bool = key(True, "`grpo`, `grpo_passk`, `gdpo`: divide by the group's standard deviation.")
+    gdpo_reward_keys: list[str] = key([], "`gdpo`: the rewards, or entries of the main reward's result, that it uses.")
+    gdpo_reward_weights: list[float] = key([], "`gdpo`: their weights; 1 by default.")
     gamma: float = key(1.0, "`gae`, `reinforce_plus_plus`: the discount per token.", least=0, most=1)
     lam: float = key(1.0, "`gae`: its lambda.", least=0, most=1)
     use_kl_in_reward: bool = key(False, "Subtract each token's KL against the starting model from the reward.")

@@ -1,18 +1,20 @@
 """From hidden states to values, or to log-probs and entropy: in chunks, so that a micro-batch's logits never exist."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+from torch.utils.checkpoint import checkpoint
 
 from spmd_rl.models.spec import ModelSpec
 
 # Logits in a chunk. Unless compiled, several float32 copies of it exist at once.
 _CHUNK_SIZES = {"compiled": 1 << 29, "cuda": 1 << 26, "cpu": 1 << 24}
-Head = Callable[[Tensor, Any, Tensor], tuple[Tensor, ...]]  # from hidden states, the output layer and the targets
+Head = Callable[..., tuple[Tensor, ...]]  # from hidden states, the output layer and the targets
 
 
 def value_head(hidden: Tensor, output_layer: Any, targets: Tensor) -> tuple[Tensor]:
@@ -36,11 +38,23 @@ class LogProbHead:
         self.summarise = _compiled(self._summarise)
         self.differentiate = _compiled(self._differentiate)
 
-    def __call__(self, hidden: Tensor, output_layer: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return _Chunked.apply(hidden, output_layer.weight, getattr(output_layer, "bias", None), targets, self)
+    def __call__(
+        self, hidden: Tensor, output_layer: Any, targets: Tensor, kept: Tensor | None = None, squares: bool = False
+    ) -> tuple[Tensor, ...]:
+        """Then, if asked: the log-prob among the `kept` likeliest tokens, and the sum of all squared probabilities."""
+        layer = output_layer.weight, getattr(output_layer, "bias", None)
+        outputs = _Chunked.apply(hidden, *layer, targets, self)
+        chunks = self.chunks(hidden, layer[0], is_fused=False)
+        if kept is not None:
+            among_kept = partial(checkpoint, self._among_kept, use_reentrant=False, preserve_rng_state=False)
+            outputs += (torch.cat([among_kept(hidden[rows], *layer, targets[rows], kept[rows]) for rows in chunks]),)
+        if squares:
+            logits = (self.logits(linear(hidden[rows], *layer)) / self._temperature for rows in chunks)
+            outputs += (torch.cat([each.softmax(-1).square().sum(-1) for each in logits]),)
+        return outputs
 
-    def chunks(self, hidden: Tensor, weight: Tensor) -> list[slice]:
-        size = _CHUNK_SIZES["compiled" if self._is_compiled else hidden.device.type]
+    def chunks(self, hidden: Tensor, weight: Tensor, is_fused: bool = True) -> list[slice]:
+        size = _CHUNK_SIZES["compiled" if self._is_compiled and is_fused else hidden.device.type]
         count = max(1, -(-len(hidden) * len(weight) // size))
         return [slice(*bounds) for bounds in pairwise(len(hidden) * part // count for part in range(count + 1))]
 
@@ -48,6 +62,15 @@ class LogProbHead:
         """The output layer's result with the model's scale and soft cap."""
         logits = raw.float() * self._scale
         return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
+
+    def _among_kept(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, kept: Tensor) -> Tensor:
+        """The target is ranked first, so that it stays among them wherever rounding or an update has moved it."""
+        raw = linear(hidden, weight, bias)
+        most = min(int(kept.max()), len(weight))
+        likeliest = raw.detach().scatter(1, targets[:, None], torch.inf).topk(most).indices
+        is_cut = torch.arange(most, device=raw.device) >= kept[:, None]
+        logits = self.logits(raw.gather(1, likeliest)) / self._temperature
+        return logits.masked_fill(is_cut, -torch.inf).log_softmax(-1)[:, 0]
 
     def _summarise(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the target's log-prob, the entropy, and the log of the normaliser."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from spmd_rl.algorithms.losses import token_weights
+from spmd_rl.algorithms.losses import policy_aggregation, token_weights
 from spmd_rl.balance.distribute import MiniBatch
 from spmd_rl.batch import DataProto
 from spmd_rl.config.schema import ActorConfig
@@ -21,7 +21,7 @@ class MicroBatch:
     rows: dict[str, torch.Tensor]  # the DataProto's columns, on the host
     lengths: torch.Tensor  # trained tokens per sequence
     weights: torch.Tensor  # of each token in the loss
-    policy_weights: torch.Tensor  # the same in the policy's loss, since SAPO has an aggregation of its own
+    policy_weights: torch.Tensor  # the same in the policy's loss, which may have an aggregation of its own
     # Every array of Sequence, and "advantages". Before the first update, models add their "old", "reference" and
     # "teacher" log-probs, and the critic's "values" and "returns".
     arrays: dict[str, torch.Tensor]
@@ -47,12 +47,11 @@ def to_device(
         return torch.tensor(np.asarray(values, TOKEN_ARRAYS[name]["dtype"]), device=device)
 
     advantages = rows.batch["advantage"].repeat_interleave(counts).to(device)
-    policy_mode = "seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode
     return MicroBatch(
         pack(columns["token_ids"], masks, device, config.share_prefix) if masks else dummy_row(1, 4, device),
         rows=dict(rows.batch.items()),
         lengths=counts.to(device),
         weights=weights(config.loss_agg_mode),
-        policy_weights=weights(policy_mode),
+        policy_weights=weights(policy_aggregation(config)),
         arrays={name: trained(name) for name in TOKEN_ARRAYS} | {"advantages": advantages},
     )

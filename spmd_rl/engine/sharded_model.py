@@ -82,15 +82,15 @@ class ShardedModel:
             if recompute:
                 layer.forward = partial(_recomputed, layer.forward)
 
-    def predict(self, row: PackedRow) -> tuple[torch.Tensor, ...]:
-        """For each of the row's targets: its log-prob and entropy, or the value before it."""
+    def predict(self, row: PackedRow, *per_target: torch.Tensor, **options: Any) -> tuple[torch.Tensor, ...]:
+        """For each of the row's targets: its log-prob and entropy, or the value before it. The rest is for the head."""
 
         def work() -> tuple[torch.Tensor, ...]:
             hidden = self._decode(row, packed=not self.packing_obstacle)
             split = split_among(self.trainers.sp_group, len(row.targets))
             hidden = hidden.index_select(0, split.own(row.predictors))
-            targets = split.own(row.targets)
-            return tuple(map(split.joined, self._head(hidden, self.model.get_output_embeddings(), targets)))
+            own = map(split.own, (row.targets, *per_target))
+            return tuple(map(split.joined, self._head(hidden, self.model.get_output_embeddings(), *own, **options)))
 
         return self._root(work)
 

@@ -47,7 +47,7 @@ class Updater:
     def update(self, mini_batches: list[MiniBatch], step: int) -> dict[str, float]:
         steps = [self._prepare(mini_batch) for mini_batch in mini_batches]
         assert self.estimator
-        self._run_frozen_passes(steps, self.estimator.config.use_kl_in_reward)
+        self._run_frozen_passes(steps, self.estimator)
         metrics = self._add_token_advantages(self.estimator, _flat(steps)) if self.estimator.needs_tokens else {}
         metrics |= self._update_critic(steps, step) | self._update_actor(steps, step)
         return metrics | average({"perf/rank_imbalance": mini_batch.imbalance} for mini_batch in mini_batches)
@@ -89,11 +89,16 @@ class Updater:
     def _lr(self, learner: Learner, step: int) -> float:
         return learning_rate(learner.config.optim, step, self.total_steps)
 
-    def _run_frozen_passes(self, steps: Steps, kl_in_reward: bool) -> None:
-        # The first mini-batch's own forward gives its old log-probs, unless its rewards depend on them.
-        if later := _flat(steps if kl_in_reward else steps[1:]):
-            with self._phase("old_log_prob"):
-                _add_outputs("old", self.policy, later)
+    def _run_frozen_passes(self, steps: Steps, estimator: AdvantageEstimator) -> None:
+        correction = estimator.config.rollout_correction
+        normalises = correction.rollout_is_batch_normalize and not correction.bypass_mode
+        # The first mini-batch's own forward gives its old log-probs, unless its rewards or weights depend on them.
+        needs_all = estimator.config.use_kl_in_reward or estimator.has_token_baseline or normalises
+        if later := _flat(steps if needs_all else [] if correction.bypass_mode else steps[1:]):
+            with self._phase("old_log_prob"), self.policy.on_device():
+                self.actor.frozen_pass(later, squares=estimator.has_token_baseline)
+        if normalises:
+            self.actor.corrector.normalise(later)
         if self.reference:
             as_reference = adapters_off(self.policy.model) if self.reference is self.policy else nullcontext()
             with self._phase("ref"), as_reference:

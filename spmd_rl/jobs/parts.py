@@ -83,8 +83,9 @@ def build_updater(
     reference = load.frozen(sources.policy, config.ref.fsdp_config) if loads_reference(config) else policy
     teacher = load.frozen(sources.teacher, config.ref.fsdp_config) if sources.teacher else None
     values = load.critic(sources.critic, config.critic.fsdp_config) if sources.critic else None
+    correction = config.algorithm.rollout_correction
     return Updater(
-        Actor(policy, config.actor, policy_loss(config.actor), config.algorithm.rollout_correction, config.rollout),
+        Actor(policy, config.actor, policy_loss(config.actor), correction, config.rollout, config.distillation),
         Critic(values, config.critic, config.actor.max_skipped_updates) if values else None,
         reference if needs_reference(config) else None,
         teacher,

@@ -56,8 +56,9 @@ class Trainer(TrainingJob):
         if config.algorithm.adv_estimator == "remax":
             self.settings = self.settings.with_greedy_baseline()
         self.val_settings = validation_settings(rollout, config.data, self.policy, config.trainer.seed)
-        self.estimator = AdvantageEstimator(config.algorithm, config.reward.overlong_buffer, self.settings.room)
-        self.keeps = group_filter(config.algorithm, list(reward_weights(config.reward, rollout)))
+        names = list(reward_weights(config.reward, rollout))
+        self.estimator = AdvantageEstimator(config.algorithm, config.reward.overlong_buffer, self.settings.room, names)
+        self.keeps = group_filter(config.algorithm, names)
         policy_loss(config.actor)  # checks the user's own
         self.episodes = EpisodeSetup(rollout, self.policy, config.data.apply_chat_template_kwargs, ranks)
         self.tokeniser = Tokeniser.for_prompts(self.episodes.chat, config.data, rollout.max_model_len)
@@ -83,7 +84,7 @@ class Trainer(TrainingJob):
         self.collector.report(rollout)
         self.weight_sync.sleep()
         groups = self.estimator.per_trajectory(rollout.groups)
-        skips = skips_zero_advantages(self.config.algorithm, self.config.actor)
+        skips = skips_zero_advantages(self.config)
         mini_batches = self.balancer.distribute(to_batch(groups, rollout.draws, self.mini_batch_size, skips))
         with self.collector.sampling_ahead(version=step - 1):
             metrics |= self.updater.update(mini_batches, step) if self.updater else {}

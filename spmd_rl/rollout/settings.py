@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from spmd_rl.config.derived import wanted_length
-from spmd_rl.config.schema import DataConfig, RolloutConfig
+from spmd_rl.config.schema import MOST_KEPT_TOKENS, DataConfig, RolloutConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.models.source import ModelSource
 from spmd_rl.rollout.backends.protocol import SamplingParams, derive_seed
@@ -34,13 +34,14 @@ def sampling_settings(
     params = SamplingParams(
         temperature=rollout.temperature,
         top_p=rollout.top_p,
-        top_k=rollout.top_k,
+        top_k=MOST_KEPT_TOKENS if rollout.renormalize and rollout.top_k <= 0 else rollout.top_k,
         presence_penalty=rollout.presence_penalty,
         frequency_penalty=rollout.frequency_penalty,
         repetition_penalty=rollout.repetition_penalty,
         stop_token_ids=frozenset() if rollout.ignore_eos else source.eos_token_ids.union(rollout.stop_token_ids),
         stop=tuple(rollout.stop),
         log_probs=log_probs,
+        renormalize=rollout.renormalize and log_probs,
     )
     total = source.max_length(wanted_length(rollout, data), rollout.max_model_len)
     return SamplingSettings(rollout.n, params, data.max_response_length, total, seed)
@@ -49,5 +50,6 @@ def sampling_settings(
 def validation_settings(rollout: RolloutConfig, data: DataConfig, source: ModelSource, seed: int) -> SamplingSettings:
     own = rollout.val_kwargs
     rollout = replace(rollout, n=own.n, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
+    rollout = replace(rollout, renormalize=False)
     data = replace(data, max_response_length=own.max_response_length or data.max_response_length)
     return sampling_settings(rollout, data, source, derive_seed(seed, "validation"), log_probs=False)

@@ -75,6 +75,8 @@ def sample_rows(group: Group, decode: Decode, is_trained: bool = True) -> Iterat
         }
         if any(map(math.isnan, response.log_probs)):  # validation asks for none
             del row["log_probs"], row["weight_versions"]
+        if not any(response.kept_tokens):
+            del row["kept_tokens"]
         if is_split:
             row["sequences"] = [{"token_ids": each.token_ids, "mask": each.loss_mask} for each in trajectory.sequences]
         yield row

@@ -151,7 +151,7 @@ class Rig:
         config.actor.share_prefix = share_prefix
         own = self.estimator.per_trajectory(groups[self.ranks.rank :: self.ranks.size])
         size = config.actor.ppo_mini_batch_size or len(groups)
-        batch = to_batch(own, [g.draw for g in groups], size, skips_zero_advantages(config.algorithm, config.actor))
+        batch = to_batch(own, [g.draw for g in groups], size, skips_zero_advantages(config))
         packs = self.ranks.on_first(lambda: not any(model.packing_obstacle for model in self.updater.models))
         balancer = Balancer(self.ranks, self.dims, self.workload, lambda: budget, share_prefix, packs)
         mini_batches = balancer.distribute(batch)

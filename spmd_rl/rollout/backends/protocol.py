@@ -20,6 +20,7 @@ class SamplingParams:
     stop_token_ids: frozenset[int] = frozenset()  # all of them, the model's own too
     stop: tuple[str, ...] = ()
     log_probs: bool = True
+    renormalize: bool = False  # log-probs are among the tokens that top-p and top-k keep, which `kept_tokens` counts
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class _Decoding:
     result: asyncio.Future[Completion]
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    kept_tokens: list[int] = field(default_factory=list)
     finish_reason: str | None = None
 
 
@@ -134,6 +135,7 @@ class HFEngine:
             if each.finish_reason and not each.result.done():
                 log_probs = each.log_probs if each.request.sampling.log_probs else []
                 completion = Completion.of(each.token_ids, each.finish_reason, self._version, log_probs=log_probs)
+                completion.tokens.kept_tokens = each.kept_tokens
                 each.result.set_result(completion)
 
 
@@ -176,9 +178,10 @@ def _forward(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> t
 def _extend(sequence: _Decoding, logits: torch.Tensor, decode: Callable[..., str]) -> None:
     request = sequence.request
     sampling = request.sampling
-    token, log_prob = choose_token(logits, request, sequence.token_ids)
+    token, log_prob, kept = choose_token(logits, request, sequence.token_ids)
     sequence.token_ids.append(token)
     sequence.log_probs.append(log_prob)
+    sequence.kept_tokens.append(kept)
     # A token is at least a byte, so this many tokens hold any stop string that the last one completes.
     tail = max((len(stop.encode()) for stop in sampling.stop), default=0)
     text = decode(sequence.token_ids[-tail - 1 :]) if tail else ""

@@ -8,20 +8,28 @@ from spmd_rl.errors import RunError
 from spmd_rl.rollout.backends.protocol import NOT_FINITE, Request, SamplingParams, derive_seed
 
 
-def choose_token(logits: torch.Tensor, request: Request, sampled: list[int]) -> tuple[int, float]:
-    """A token and its log-prob. The Gumbel noise is fixed by the seed and position, so rounding rarely changes it."""
+def choose_token(logits: torch.Tensor, request: Request, sampled: list[int]) -> tuple[int, float, int]:
+    """A token, its log-prob, and with `renormalize` how many tokens it was drawn from.
+
+    The Gumbel noise is fixed by the seed and position, so rounding rarely changes it.
+    """
     sampling = request.sampling
     log_probs = (_penalise(logits.float(), sampling, sampled) / (sampling.temperature or 1)).log_softmax(-1)
     scores = log_probs
+    kept = 0
     if sampling.temperature:
         seed = derive_seed(request.seed, len(request.prompt_ids) + len(sampled))
         generator = torch.Generator(logits.device).manual_seed(seed)
         uniform = torch.rand(len(logits), generator=generator, device=logits.device, dtype=torch.float64)
-        scores = _truncate(log_probs, sampling) - (-uniform.log()).log()
+        truncated = _truncate(log_probs, sampling)
+        scores = truncated - (-uniform.log()).log()
+        if sampling.renormalize:
+            log_probs = truncated.log_softmax(-1)
+            kept = int(truncated.isfinite().sum())
     token = int(scores.argmax())
     if math.isnan(log_prob := float(log_probs[token])):
         raise RunError(NOT_FINITE)
-    return token, log_prob
+    return token, log_prob, kept
 
 
 def _penalise(logits: torch.Tensor, sampling: SamplingParams, sampled: list[int]) -> torch.Tensor:

@@ -63,7 +63,8 @@ class SGLangEngine:
     async def generate(self, request: Request) -> Completion:
         if (version := self._version) is None:
             raise RunError(NO_WEIGHTS)
-        output = await self._engine.async_generate(
+        output = await self._generate(
+            return_sampling_mask=request.sampling.renormalize,
             input_ids=request.prompt_ids,
             sampling_params=_sampling_params(request),
             return_logprob=request.sampling.log_probs or _hides_nan(request.sampling),
@@ -74,7 +75,12 @@ class SGLangEngine:
         if math.isnan(sum(log_probs)) or details["finish_reason"].get("matched") == "NaN happened":
             raise RunError(NOT_FINITE)
         log_probs = log_probs if request.sampling.log_probs else []
-        return Completion.of(token_ids, _finish_reason(request, token_ids, details), version, log_probs=log_probs)
+        arrays = _among_kept(details, len(token_ids)) if request.sampling.renormalize else {"log_probs": log_probs}
+        return Completion.of(token_ids, _finish_reason(request, token_ids, details), version, **arrays)
+
+    async def _generate(self, **fields: Any) -> Any:
+        """As `async_generate`, which cannot ask for the sampling mask."""
+        return await anext(self._manager.generate_request(io_struct.GenerateReqInput(**fields), None))
 
     async def prefill(self, prompt_ids: list[int]) -> None:
         """Fills the prefix cache. Requests that arrive together would all miss it."""
@@ -178,6 +184,14 @@ def _remove_leftovers(ports: Any) -> None:
     sockets = [Path(name.removeprefix("ipc://")) for name in names]
     for path in (*sockets, *Path("/dev/shm").glob(f"sglang_loads_{ports.instance_id}_*")):
         path.unlink(missing_ok=True)
+
+
+def _among_kept(details: dict[str, Any], count: int) -> dict[str, list[Any]]:
+    """The log-probs among the tokens that top-p and top-k kept, and how many those were."""
+    masks, log_probs = (
+        details[f"output_token_sampling_{name}"][:count] if count else [] for name in ("mask", "logprobs")
+    )
+    return {"log_probs": log_probs, "kept_tokens": list(map(len, masks))}
 
 
 def _hides_nan(sampling: SamplingParams) -> bool:
