@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from spmd_rl.batch import DataProto
+from spmd_rl.images import ImageToken, image_tokens
 from spmd_rl.types import TOKEN_ARRAYS, Group, Sequence
 
 _DTYPES = {int: torch.long, float: torch.float32, bool: torch.bool}
 
 
 class Row(NamedTuple):
-    """The tensor columns. Each array of Sequence is a further column, of numpy arrays."""
+    """The tensor columns. Each array of Sequence is a further column, of numpy arrays, and so is `image_tokens`."""
 
     mini_batch: int
     group: int  # the draw
@@ -38,7 +39,16 @@ def to_batch(groups: list[Group], draws: list[int], mini_batch_size: int, skips_
         name: [np.array(getattr(sequence, name), declared["dtype"]) for _, sequence in rows]
         for name, declared in TOKEN_ARRAYS.items()
     }
-    return DataProto.from_dict(tensors, arrays)
+    images = [_mark_images(ids, sequence) for ids, (_, sequence) in zip(arrays["token_ids"], rows, strict=True)]
+    return DataProto.from_dict(tensors, {**arrays, "image_tokens": images})
+
+
+def _mark_images(ids: np.ndarray, sequence: Sequence) -> list[ImageToken]:
+    """Gives each image's places a negative id of their own, so that no plan counts on sharing them with another's."""
+    if tokens := image_tokens(sequence.token_ids):
+        is_image = [type(token) is ImageToken for token in sequence.token_ids]
+        ids[is_image] = [-1 - int(token.image.digest[:7], 16) for token in tokens]
+    return tokens
 
 
 def _rows(group: Group, mini_batch: int, skips_zero_advantages: bool) -> Iterator[tuple[Row, Sequence]]:

@@ -65,6 +65,7 @@ class ModelConfig:
     enable_gradient_checkpointing: bool = option(False, "Recompute layers in backward to save memory.")
     custom_chat_template: str | None = key(None, "A Jinja template that replaces the tokenizer's.")
     override_config: dict[str, Any] = key({}, "Changes to the model's config.json, for trainer and engine.")
+    use_vision_tower: bool | None = key(None, "Show the model [images](images.md); by default if a row has one.")
     lora_rank: int = key(0, "Train LoRA adapters of this rank; 0 trains all weights.", least=0)
     lora_alpha: int = key(16, "An adapter is scaled by this over `lora_rank`.", least=1)
     target_modules: list[str] = key(
@@ -106,6 +107,8 @@ class DataConfig:
     output_fields: list[str] = key([], "More output columns.", choices=_OUTPUT_FIELDS)
     prompt_key: str = key("prompt", "The prompt's column; the default also finds `question` and others.")
     answer_key: str = key("answer", "The ground truth's column; the default prefers verl's `reward_model`.")
+    image_key: str = key("images", "The column of [images](images.md); the default also finds `image`.")
+    mm_processor_kwargs: dict[str, Any] = key({}, "Passed to the model's image processor: `{max_pixels: 262144}`.")
     prompt_template: str | None = key(None, "Text around a plain prompt, which replaces `{prompt}` in it.")
     transform: TransformConfig = section(TransformConfig)
     apply_chat_template: bool | None = key(
@@ -263,6 +266,7 @@ class ActorConfig:
     )
     tau_pos: float = key(1.0, "`sapo`: the gate's temperature where the advantage is positive.", above=0)
     tau_neg: float = key(1.05, "`sapo`: the same elsewhere.", above=0)
+    freeze_vision_tower: bool = key(False, "Do not train the vision tower and its projection.")
     entropy_coeff: float = key(0.0, "Weight of the entropy bonus.")
     use_kl_loss: bool = key(False, "Add a KL term against the starting model.")
     kl_loss_coef: float = key(0.001, "Weight of the KL term.", least=0)

@@ -96,7 +96,11 @@ def as_flag(value: Any, key: str) -> bool:
     return spelled in ("true", "1")
 
 
-def refuse_media(row: dict[str, Any]) -> None:
+def refuse_media(row: dict[str, Any], has_images: bool) -> None:
+    """Refuses what the model would not get. Beside the images that it does get, other such columns describe those."""
     for name, value in row.items():
-        if value not in (None, "", [], "[]") and _MEDIA_COLUMN.fullmatch(normal_name(str(name))):
-            raise RowError(f"column {name!r} holds images, video or audio, and only text is supported")
+        if not is_blank(value) and _MEDIA_COLUMN.fullmatch(kind := normal_name(str(name))):
+            if "video" in kind or "audio" in kind:
+                raise RowError(f"column {name!r} holds video or audio, and only text and images are supported")
+            if not has_images:
+                raise RowError(f"column {name!r} holds images that the model would not see. Set data.image_key")

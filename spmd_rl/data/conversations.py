@@ -95,6 +95,7 @@ class ConversationTokeniser(Tokeniser):
         if any(tool["function"]["name"] not in opening for tool in chat.tools or ()):
             raise ValueError("it ignores tools")
         [ids] = super().encode([opening.removesuffix(turns[0].unused_prompt)])
+        ids = chat.with_images(ids, messages[: places[0]])
         mask = [0] * len(ids)
         for place, turn, after, following in zip(places, turns, replies, [*turns[1:], None], strict=True):
             said = turn.token_ids

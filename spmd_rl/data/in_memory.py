@@ -13,6 +13,7 @@ from spmd_rl.console import warn
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.rows import TaskReader, Tokeniser
 from spmd_rl.errors import UsageError
+from spmd_rl.images import without_pil
 from spmd_rl.in_memory import InMemory
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.types import Task, TaskResult, TaskSource
@@ -27,11 +28,11 @@ def rows_in_memory(data: Any, key: str, config: DataConfig) -> Any:
     if isinstance(data, pa.Table):
         return data
     if isinstance(data, TaskSource) and isinstance(data, Sized):
-        return (_as_row(data.get(draw), config) for draw in range(len(data)))
+        return (without_pil(_as_row(data.get(draw), config)) for draw in range(len(data)))
     if isinstance(data, TaskSource):
         raise UsageError(f"{key}: each task is visited once here, so {type(data).__name__} needs a __len__")
     if isinstance(data, Iterable) and isinstance(data, Sized) and not isinstance(data, Mapping | bytes):
-        return (_as_row(row, config) for row in data)
+        return (without_pil(_as_row(row, config)) for row in data)
     hint = f". Pick one of {', '.join(map(repr, data))}" if type(data).__name__ == "DatasetDict" else ""
     raise UsageError(
         f"{key} takes a list of dicts, a pyarrow Table, a DataFrame, a Dataset or a TaskSource, "

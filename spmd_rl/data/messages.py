@@ -5,6 +5,7 @@ from typing import Any
 
 from spmd_rl.data.columns import structured
 from spmd_rl.data.limits import RowError
+from spmd_rl.images import MARK
 from spmd_rl.types import Message
 
 _CALL_ROLES = ("function_call", "tool_call")
@@ -14,6 +15,7 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|loss|weight)["']\s*:""", re.IGNORECASE)
 
 
@@ -46,7 +48,9 @@ def _message(stored: Any, key: str) -> Message:
         fields["tool_calls"] = [{"type": "function", "function": structured(call, f"{key}.function_call")}]
     if content is None and "tool_calls" not in fields:
         raise RowError(f"field {key} has no content")
-    return {"role": role, "content": _text(content or "", f"{key}.content"), **fields}
+    places: list[Any] = []
+    text = _text(content or "", f"{key}.content", places)
+    return {"role": role, "content": text, **fields, **({"images": places} if any(places) else {})}
 
 
 def _split_calls(content: Any, key: str) -> tuple[str, list[Any]]:
@@ -62,16 +66,23 @@ def _split_calls(content: Any, key: str) -> tuple[str, list[Any]]:
     return thought, [{"type": "function", "function": call} for call in calls]
 
 
-def _text(content: Any, key: str) -> str:
+def _text(content: Any, key: str, places: list[Any]) -> str:
+    """The text, with a mark for each image part. `places` gets that part, or None for a mark that was in the text."""
     if isinstance(content, str):
+        places += [None] * content.count(MARK)
         return content
     if isinstance(content, list):
-        return "".join(_text(part, key) for part in content)
+        return "".join(_text(part, key, places) for part in content)
     if not isinstance(content, dict):
         raise RowError(f"field {key} must be text, not {type(content).__name__}")
+    if content.get("type") in _IMAGE_PARTS or ("type" not in content and content.keys() & _IMAGE_PARTS):
+        places.append(content)
+        return MARK
     if content.get("type", "text") not in ("text", "input_text", "output_text"):
-        raise RowError(f"field {key} has a part of type {content.get('type')!r}, and only text is supported")
-    return _text(content.get("text", content.get("value", content.get("content"))), key)
+        raise RowError(
+            f"field {key} has a part of type {content.get('type')!r}, and only text and images are supported"
+        )
+    return _text(content.get("text", content.get("value", content.get("content"))), key, places)
 
 
 def without_nulls(value: Any) -> Any:

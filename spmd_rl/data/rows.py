@@ -16,6 +16,8 @@ from spmd_rl.data.columns import (
     refuse_media,
     structured,
 )
+from spmd_rl.data.files import DataFile
+from spmd_rl.data.images import image_column, with_images
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import to_messages
 from spmd_rl.errors import UsageError
@@ -42,19 +44,23 @@ class TaskReader:
         transform = self.config.transform
         self._transform = load_function(transform.path, transform.name, "data.transform") if transform.path else None
 
-    def read(self, task_id: int | str, stored: dict[str, Any]) -> Task | None:
-        """A row's task, or None if data.transform drops it."""
+    def read(self, task_id: int | str, stored: dict[str, Any], file: DataFile | None = None) -> Task | None:
+        """A row's task, or None if data.transform drops it. Its images may lie beside `file`."""
         try:
             row = self._transform(stored) if self._transform else stored
         except Exception as error:
             raise RowError(f"data.transform raised {type(error).__name__}: {error}") from error
         if not isinstance(row, dict | None):
             raise RowError(f"data.transform must return a dict or None, not {type(row).__name__}")
-        return None if row is None else self._task(task_id, row)
+        if row is None:
+            return None
+        task = self._task(task_id, row)
+        if self.needs_prompt and task.messages:
+            task.messages = with_images(task.messages, *image_column(row, self.config.image_key), file)
+            refuse_media(row, has_images=any("images" in message for message in task.messages))
+        return task
 
     def _task(self, task_id: int | str, row: dict[str, Any]) -> Task:
-        if self.needs_prompt:
-            refuse_media(row)
         source = lookup(row, "data_source")
         source = "default" if source is MISSING or source in (None, "") else str(source).strip()
         task = Task(self._messages(row), self._truth(row), task_id, source, _extra_info(row), row)
@@ -122,7 +128,7 @@ class Tokeniser:
         if not task.messages:
             return []
         if ids := self.fit(self.whole(task)):
-            return ids
+            return self.chat.with_images(ids, task.messages)
         raise UsageError(f"task {task.id}: data.transform gave another result than before")
 
     def doubts(self, task: Task) -> list[str]:
@@ -144,9 +150,10 @@ class Tokeniser:
 
     def render(self, task: Task) -> str:
         if not self.uses_template:
-            if len(task.messages) > 1 and self.config.apply_chat_template is False:
-                raise RowError("data.apply_chat_template=false is for text, and this prompt has several messages")
-            if len(task.messages) > 1:
+            is_text = len(task.messages) == 1 and "images" not in task.messages[0]
+            if not is_text and self.config.apply_chat_template is False:
+                raise RowError("data.apply_chat_template=false is for text, and this prompt has several messages or images")
+            if not is_text:
                 raise RowError("the model has no chat template for these messages: set model.custom_chat_template")
             return _checked(task.messages[0]["content"])
         try:
@@ -169,6 +176,11 @@ class Tokeniser:
             return ids
         if self.config.filter_overlong_prompts:
             return None
+        if self.chat.source.sees and self.chat.source.vision.token_id in ids:  # a cut could go through an image
+            raise RowError(
+                f"the prompt has {len(ids)} tokens with its images, and the limit is {self.limit}. "
+                f"{self._how_to_allow(len(ids))}, or set data.mm_processor_kwargs or data.filter_overlong_prompts=true"
+            )
         if self.config.truncation == "error":
             raise RowError(
                 f"the prompt has {len(ids)} tokens, and the limit is {self.limit}. {self._how_to_allow(len(ids))}, "

@@ -49,6 +49,7 @@ class _Survey:
     def keep(self, row: int, task: Task, table: Table) -> None:
         self.sources[task.data_source] += 1
         asked = "\n".join(message["content"].strip() for message in task.messages if message["role"] == "user")
+        asked += "".join(image.digest for message in task.messages for image in message.get("images", ()))
         asked = asked if task.messages else str(task.row)
         self.prompts[row] = int.from_bytes(hashlib.sha256(asked.encode(errors="replace")).digest()[:7])
         texts = [str(task.ground_truth), *(message["content"] for message in task.messages)]
@@ -123,7 +124,7 @@ class TableSource(TaskSource):
     def __getitem__(self, index: int) -> Task:
         """The task at `index` among the rows that were kept."""
         row = int(self._row_at(range(self.size)[index]))
-        if task := self._reader.read(row, self.table[row]):
+        if task := self._reader.read(row, self.table[row], self.table.file(row)):
             return task
         raise UsageError(f"{self.table.locate(row)}: data.transform gave another result than before")
 
@@ -179,7 +180,7 @@ class TableSource(TaskSource):
         texts = []
         try:
             for row in rows:
-                if (task := self._reader.read(row, self.table[row])) is None:
+                if (task := self._reader.read(row, self.table[row], self.table.file(row))) is None:
                     survey.notes["dropped by data.transform"] += 1
                 elif self.tokeniser and not task.messages:
                     survey.notes["without a prompt"] += 1

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from spmd_rl.engine.packing import VarlenMetadata
+from spmd_rl.engine.tower import attend_within_images
 from spmd_rl.engine.ulysses import Whole
 
 PACKED_ATTENTION = "spmd_rl_packed"
@@ -56,6 +57,8 @@ def packed_attention(
         reach = (-1 if window is None else window - 1, 0)
         scale = arguments.get("scaling")
         output = varlen_attn(query, key, value, *bounds, scale=scale, window_size=reach, **_GROUPED_HEADS)
+    if varlen.image_blocks:
+        output = attend_within_images(output, query, key, value, arguments)
     return split.by_tokens(output)[None], None
 
 

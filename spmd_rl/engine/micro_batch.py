@@ -9,7 +9,7 @@ from spmd_rl.algorithms.losses import policy_aggregation, token_weights
 from spmd_rl.balance.distribute import MiniBatch
 from spmd_rl.batch import DataProto
 from spmd_rl.config.schema import ActorConfig
-from spmd_rl.engine.packing import PackedRow, dummy_row, pack
+from spmd_rl.engine.packing import PackedRow, dummy_row, number_images, pack
 from spmd_rl.types import TOKEN_ARRAYS
 
 
@@ -47,8 +47,9 @@ def to_device(
         return torch.tensor(np.asarray(values, TOKEN_ARRAYS[name]["dtype"]), device=device)
 
     advantages = rows.batch["advantage"].repeat_interleave(counts).to(device)
+    ids, images = number_images(columns["token_ids"], list(rows.non_tensor_batch["image_tokens"]))
     return MicroBatch(
-        pack(columns["token_ids"], masks, device, config.share_prefix) if masks else dummy_row(1, 4, device),
+        pack(ids, masks, device, config.share_prefix)._replace(images=images) if masks else dummy_row(1, 4, device),
         rows=dict(rows.batch.items()),
         lengths=counts.to(device),
         weights=weights(config.loss_agg_mode),

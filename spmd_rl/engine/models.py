@@ -9,6 +9,7 @@ from spmd_rl.config.schema import FrozenOffloadConfig, ModelConfig, OffloadConfi
 from spmd_rl.console import warn
 from spmd_rl.engine.head import Head, LogProbHead, value_head
 from spmd_rl.engine.sharded_model import ShardedModel
+from spmd_rl.engine.tower import freeze_tower, ready_tower
 from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import compute_dtype, load_model, with_value_head
 from spmd_rl.models.lora import add_adapters
@@ -32,10 +33,12 @@ class ModelLoader:
     temperature: float
     compiles: bool
     recomputes: bool
+    freezes_tower: bool = False
     _has_warned: bool = False
 
     def policy(self, source: ModelSource, config: ModelConfig, offload: OffloadConfig, seed: int) -> ShardedModel:
-        return self._shard(add_adapters(self._load(source), config, seed), source, offload)
+        model = add_adapters(self._load(source), config, seed)
+        return self._shard(freeze_tower(model) if self.freezes_tower else model, source, offload)
 
     def frozen(self, source: ModelSource, offload: FrozenOffloadConfig) -> ShardedModel:
         return self._shard(self._load(source).requires_grad_(False), source, offload)
@@ -58,6 +61,8 @@ class ModelLoader:
         sharded = ShardedModel(model, head, self.trainers, keeps, offload.param_offload)
         sharded.speed_up(self.compiles and sharded.device.type == "cuda", recompute=self.recomputes and any(trains))
         self._refuse_split(source, obstacle := sharded.packing_obstacle)
+        if source.sees:
+            ready_tower(model, obstacle)
         if obstacle and not self._has_warned:
             self._has_warned = True
             warn(f"{source.name} trains one sequence at a time, which is slow: {obstacle}")

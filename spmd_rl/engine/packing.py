@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from spmd_rl.balance.tree import PrefixTree, build_tree
+from spmd_rl.images import Image, ImageToken
 
 
 class VarlenMetadata:
@@ -22,6 +23,7 @@ class VarlenMetadata:
         self.cu_seqlens_q = torch.tensor(np.cumsum([0, *self.query_lengths]), dtype=torch.int32, device=device)
         self.cu_seqlens_k = torch.tensor(np.cumsum([0, *self.key_lengths]), dtype=torch.int32, device=device)
         self.key_index = torch.tensor(np.concatenate(paths), device=device)
+        self.image_blocks: list[tuple[slice, slice]] = []  # queries that see all of these keys: see tower.py
 
 
 class PackedRow(NamedTuple):
@@ -32,6 +34,7 @@ class PackedRow(NamedTuple):
     predictors: torch.Tensor
     targets: torch.Tensor
     varlen: VarlenMetadata
+    images: tuple[Image, ...] = ()  # the places of the first have the id -1, those of the second -2, and so on
 
 
 def pack(
@@ -47,6 +50,17 @@ def pack(
 
     varlen = VarlenMetadata(tree, device)
     return PackedRow(joined([tree.token_ids]), joined(positions), joined(predictors), joined(targets), varlen)
+
+
+def number_images(
+    sequences: Sequence[np.ndarray], image_tokens: Sequence[Sequence[ImageToken]]
+) -> tuple[list[np.ndarray], tuple[Image, ...]]:
+    """The ids and images of a PackedRow. Two sequences then share an image's places only if it is the same image."""
+    numbers: dict[Image, int] = {}
+    numbered = [ids.copy() for ids in sequences]
+    for ids, tokens in zip(numbered, image_tokens, strict=True):
+        ids[ids < 0] = [-1 - numbers.setdefault(token.image, len(numbers)) for token in tokens]
+    return numbered, tuple(numbers)
 
 
 def dummy_row(sequences: int, length: int, device: torch.device) -> PackedRow:

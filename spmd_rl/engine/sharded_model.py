@@ -17,6 +17,7 @@ from spmd_rl.engine.memory.offload import OffloadedWeights
 from spmd_rl.engine.packing import PackedRow
 from spmd_rl.engine.pieces import Pieces
 from spmd_rl.engine.probe import check_delta_kernel, check_head, packing_obstacle
+from spmd_rl.engine.tower import decode_with_images
 from spmd_rl.engine.ulysses import Whole, split_among
 from spmd_rl.models.instantiate import as_on_disk, compute_dtype, saved_tensors, trained_tensors
 from spmd_rl.models.lora import adapter_tensors
@@ -148,6 +149,8 @@ class ShardedModel:
         if packed and self.spec.delta:
             packing["pieces"] = Pieces(row.varlen.tree, self.spec.delta.context, self.device)
         inputs = {"input_ids": split.own(row.token_ids)[None], **(packing if packed else {})}
+        if packed and getattr(self.model, "vision", None):
+            return split.joined(decode_with_images(self.model, row, split, inputs))
         return split.joined(self.spec.decoder(self.model)(**inputs, use_cache=False)[0][0])
 
     @torch.no_grad()

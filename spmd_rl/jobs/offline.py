@@ -13,6 +13,7 @@ from spmd_rl.data.responses import has_responses, needs_sampling
 from spmd_rl.data.rows import Tokeniser
 from spmd_rl.data.table import Table
 from spmd_rl.data.tasks import TableSource
+from spmd_rl.jobs.images import settle_images
 from spmd_rl.jobs.parts import reward_code, scored_by, start_rewards, task_reader
 from spmd_rl.models.chat import QUESTION
 from spmd_rl.models.source import ModelSource
@@ -55,7 +56,8 @@ class OfflineJob:
         self.table = table
         if output:
             output.check_apart_from([(file.system, file.path) for file in table.files])
-        source = ModelSource(config.model) if needs_sampling(table[0], data, config.model.path, is_graded) else None
+        samples = needs_sampling(table[0], data, config.model.path, is_graded)
+        source = ModelSource(config.model, image_options=data.mm_processor_kwargs) if samples else None
         dims = ParallelDims(ranks.size)
         self._settings = self.episodes = tokeniser = None
         if source:
@@ -71,6 +73,8 @@ class OfflineJob:
             say("data.path has no `finish_reasons`, so the reward function gets None as each finish_reason")
         topology = Topology(ranks, dims)
         self._tasks = TableSource(table, task_reader(config, self.episodes, is_graded), tokeniser, ranks, seed=0)
+        if source:
+            settle_images(config, [source], self._engine_name, ranks)
         rewards = start_rewards(config, topology, loop) if is_graded else None
         if rewards:
             adds_template = data.apply_chat_template is None and bool(tokeniser and tokeniser.uses_template)

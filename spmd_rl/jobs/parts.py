@@ -23,7 +23,7 @@ from spmd_rl.user_modules import fingerprint_sources
 
 
 def open_models(config: Config) -> ModelSources:
-    policy = ModelSource(config.model)
+    policy = ModelSource(config.model, image_options=config.data.mm_processor_kwargs)
     budget = (config.actor.ppo_max_token_len_per_gpu or math.inf) * config.actor.ulysses_sequence_parallel_size
     length = policy.max_length(wanted_length(config.rollout, config.data, budget), config.rollout.max_model_len)
     check_budget(config.actor, length)
@@ -79,6 +79,7 @@ def build_updater(
 ) -> Updater:
     recomputes = config.model.enable_gradient_checkpointing
     load = ModelLoader(trainers, config.rollout.temperature, config.actor.use_torch_compile, recomputes)
+    load.freezes_tower = config.actor.freeze_vision_tower
     policy = load.policy(sources.policy, config.model, config.actor.fsdp_config, config.trainer.seed)
     reference = load.frozen(sources.policy, config.ref.fsdp_config) if loads_reference(config) else policy
     teacher = load.frozen(sources.teacher, config.ref.fsdp_config) if sources.teacher else None

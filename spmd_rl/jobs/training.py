@@ -14,6 +14,7 @@ from spmd_rl.data.load import open_tasks, open_training_tasks, total_steps
 from spmd_rl.data.rows import TaskReader, Tokeniser
 from spmd_rl.data.tasks import TableSource
 from spmd_rl.engine.memory.budget import token_budget
+from spmd_rl.jobs.images import settle_images
 from spmd_rl.jobs.parts import build_updater, open_models
 from spmd_rl.models.instantiate import checkpoint_shapes
 from spmd_rl.parallel.dims import ParallelDims
@@ -36,6 +37,7 @@ class TrainingJob(ABC):
 
     command: str
     estimator: AdvantageEstimator | None = None
+    engine_name: str = ""  # `sft` has none
     position: Position
 
     def __init__(self, config: Config, ranks: Ranks, dims: ParallelDims, dry_run: bool = False) -> None:
@@ -74,6 +76,7 @@ class TrainingJob(ABC):
             self.val_tasks = open_tasks(data.val_files, "data.val_files", val_reader, tokeniser, self.ranks, seed=0)
             if isinstance(self.tasks, TableSource):
                 self.val_tasks.warn_of_overlap(self.tasks)
+        settle_images(self.config, self.sources.each(), self.engine_name, self.ranks)
         self.total_steps = total_steps(self.config.trainer, self.tasks.size, data.train_batch_size)
 
     def find_start(self) -> Start:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from spmd_rl.errors import UsageError
+from spmd_rl.images import MARK, Image
 from spmd_rl.models.source import ModelSource
 from spmd_rl.types import Message
 
@@ -17,11 +18,20 @@ from spmd_rl.types import Message
 _SAMPLED, PROBE, _BREAK = (f"{name}{uuid.uuid4().hex}" for name in ("sampled", "reply", "break"))
 QUESTION: Message = {"role": "user", "content": "?"}
 _ANSWER: Message = {"role": "assistant", "content": _SAMPLED}
+_IMAGE_MARK = re.compile(f"({MARK[0]}(?:{_BREAK})?{MARK[1:]})")  # in SmolVLM it is a special token, so it gets a break
 _LATE_SYSTEM = [QUESTION, _ANSWER, {"role": "system", "content": PROBE}, QUESTION]
 
 
-def _as_parts(messages: list[Message]) -> list[Message]:
-    return [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
+def _as_parts(message: Message) -> Message:
+    if not message.get("images"):
+        return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
+    pieces = filter(None, _IMAGE_MARK.split(message["content"]))
+    parts = [{"type": "image"} if _IMAGE_MARK.fullmatch(text) else {"type": "text", "text": text} for text in pieces]
+    return {name: value for name, value in message.items() if name != "images"} | {"content": parts}
+
+
+def _images(messages: list[Message]) -> list[Image]:
+    return [image for message in messages for image in message.get("images", ())]
 
 
 def _with_text_arguments(message: Message) -> Message:
@@ -59,11 +69,17 @@ class ChatFormat:
         options = {"add_generation_prompt": True, "tools": self.tools, **self._options, "tokenize": False}
         if not is_open:
             options["add_generation_prompt"] = False
-        messages = _as_parts(messages) if self._needs_parts else messages
+        vision = self.source.expect_images() if (images := _images(messages)) else None
+        messages = [_as_parts(each) if self._needs_parts or each.get("images") else each for each in messages]
         try:
-            return self._tokenizer.apply_chat_template(messages, **options)
+            text = self._tokenizer.apply_chat_template(messages, **options)
         except TypeError:  # DeepSeek's templates take a call's arguments only as text
-            return self._tokenizer.apply_chat_template(list(map(_with_text_arguments, messages)), **options)
+            text = self._tokenizer.apply_chat_template(list(map(_with_text_arguments, messages)), **options)
+        return vision.expand(text, images) if vision else text
+
+    def with_images(self, ids: list[int], messages: list[Message]) -> list[int]:
+        """The ids of these messages' render, with their images in place."""
+        return self.source.vision.attach(ids, images) if (images := _images(messages)) else ids
 
     def with_options(self, options: dict[str, Any]) -> "ChatFormat":
         """This format with more variables for the template, such as one row's `enable_thinking`."""
@@ -82,7 +98,7 @@ class ChatFormat:
         They are cut from the render of a stand-in conversation, since templates may rewrite earlier turns.
         """
         text = self._after(_ANSWER, messages)
-        ids = self.encode(text.removesuffix(unused_prompt))
+        ids = self.with_images(self.encode(text.removesuffix(unused_prompt)), messages)
         if last_token not in self.source.eos_token_ids or not ids:
             return ids
         if ids[0] in self.source.eos_token_ids:
@@ -114,7 +130,7 @@ class ChatFormat:
 
     def after_calls(self, last_token: int, calls: list[Any], replies: list[Message], unused_prompt: str) -> list[int]:
         """As `between_turns`, also for templates that show a tool's reply only after its call."""
-        probes = [reply | {"content": PROBE} for reply in replies]
+        probes = [reply | {"content": PROBE, "images": []} for reply in replies]
         with suppress(Exception):  # then the stand-in needs the calls
             if self._after(_ANSWER, probes).count(PROBE) >= len(replies):
                 return self.between_turns(last_token, replies, unused_prompt)
@@ -123,15 +139,16 @@ class ChatFormat:
         stop = self.source.decode([last_token])
         if self._after(stand_in, probes).partition(stop)[2].count(PROBE) < len(replies):
             raise ValueError("it ignores some of the messages between the assistant's turns")
-        return self.encode(self._after(stand_in, replies).partition(stop)[2].removesuffix(unused_prompt))
+        text = self._after(stand_in, replies).partition(stop)[2].removesuffix(unused_prompt)
+        return self.with_images(self.encode(text), replies)
 
     def plain_text(self, text: str) -> list[int]:
         """The text's tokens. A special token's spelling in it stays ordinary text."""
         return self.encode(self._defused(text))
 
     def whole_conversation(self, messages: list[Message]) -> list[int]:
-        """The conversation's tokens, for a model that judges it. No text in it can forge a turn."""
-        defused = [message | {"content": self._defused(message["content"] or "")} for message in messages]
+        """The conversation's tokens, for a model that judges it. No text in it can forge a turn. Images stay marks."""
+        defused = [each | {"content": self._defused(each["content"] or ""), "images": []} for each in messages]
         return self.encode(self.render(defused, is_open=False))
 
     def as_plain_text(self, messages: list[Message]) -> list[Message]:
@@ -211,7 +228,7 @@ class ChatFormat:
                 return False
 
         probe = [{"role": "user", "content": _SAMPLED}]
-        return not shows(probe) and shows(_as_parts(probe))
+        return not shows(probe) and shows(list(map(_as_parts, probe)))
 
     def _defused(self, text: str) -> str:
         """Marks a break inside each added token's spelling. The pieces are encoded apart, so they stay text."""

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import PrefixChange
 
 from spmd_rl.config.schema import ModelConfig
@@ -28,12 +27,10 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
-def load_model(
-    source: ModelSource, dtype: torch.dtype | None = None, kind: Any = AutoModelForCausalLM, needs_head: bool = True
-) -> Any:
+def load_model(source: ModelSource, dtype: torch.dtype | None = None, kind: Any = None, needs_head: bool = True) -> Any:
     """Loads the model on the host. In its stored dtype (None) it maps the files, which a node's ranks then share."""
     try:
-        model, report = kind.from_pretrained(
+        model, report = (kind or source.model_class).from_pretrained(
             source.folder,
             config=copy.deepcopy(source.config),
             dtype=dtype or _stored_dtype(source),
@@ -53,6 +50,7 @@ def load_model(
     if source.config is source.text_config:
         # A text model that was cut from a larger one may be stored with that one's prefix, which SGLang does not read.
         model._weight_conversions = [each for each in model._weight_conversions if not isinstance(each, PrefixChange)]
+    model.vision = source.vision if source.sees else None
     return model.eval()
 
 
@@ -72,9 +70,10 @@ def with_towers(weights: NamedTensors, source: ModelSource) -> Iterator[tuple[st
                 yield name, tensors.get_tensor(name)
 
 
-def skeleton(source: ModelSource, kind: Any = AutoModelForCausalLM) -> Any:
+def skeleton(source: ModelSource, kind: Any = None) -> Any:
     """The model's structure, without memory for its weights."""
     with torch.device("meta"):
+        kind = kind or source.model_class
         return kind.from_config(copy.deepcopy(source.config), trust_remote_code=source.trust_remote_code)
 
 

@@ -39,6 +39,7 @@ def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
         target_modules=targets,
+        exclude_modules=[name for name in decoder if name.endswith("patch_embed.proj")] or None,  # a convolution
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
     )
     try:

@@ -17,6 +17,7 @@ from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
 from spmd_rl.models.fetch import model_folder, weight_files
 from spmd_rl.models.spec import ModelSpec
+from spmd_rl.models.vision import FAMILIES, Vision
 from spmd_rl.storage import fingerprint, read_json
 from spmd_rl.thoughts import is_thought_mark
 
@@ -28,12 +29,20 @@ transformers.logging.disable_progress_bar()
 
 
 class ModelSource:
-    def __init__(self, settings: ModelConfig, key: str = "model.path", is_causal: bool = True) -> None:
+    def __init__(
+        self,
+        settings: ModelConfig,
+        key: str = "model.path",
+        is_causal: bool = True,
+        image_options: dict[str, Any] | None = None,
+    ) -> None:
         """`key` is the one that named the model, for messages."""
         assert settings.path
         self.key = key
         self.name = settings.path
         self.trust_remote_code = settings.trust_remote_code
+        self.sees = settings.use_vision_tower  # None leaves it to the rows, until `settle_images` has seen them all
+        self._image_options = image_options or {}
         self.folder = self._fetch(with_weights=False)
         try:
             stored = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
@@ -48,6 +57,9 @@ class ModelSource:
         self.config_changes.pop("_name_or_path", None)
         if settings.custom_chat_template:
             self.tokenizer.chat_template = settings.custom_chat_template
+        elif self.config.model_type in FAMILIES and "image" not in str(self.tokenizer.chat_template):
+            of_processor = read_json(self.folder / "chat_template.json") or {}  # in older models, the one for images
+            self.tokenizer.chat_template = of_processor.get("chat_template", self.tokenizer.chat_template)
         self.quantisation = _quantisation(stored, self.folder)
         self._known_tokens = max(self.tokenizer.get_vocab().values(), default=0) + 1
         self._check(is_causal)
@@ -55,6 +67,30 @@ class ModelSource:
     @cached_property
     def spec(self) -> ModelSpec:
         return ModelSpec.of(self.config)
+
+    @cached_property
+    def vision(self) -> Vision:
+        if (kind := self.config.model_type) not in FAMILIES:
+            raise UsageError(f"{self.name} ({kind}) cannot be shown images; these types can: {', '.join(FAMILIES)}")
+        return Vision(self.folder, self.config, self._image_options)
+
+    @property
+    def model_class(self) -> Any:
+        """For text alone, transformers' class leaves out some families' towers, and has none for others."""
+        is_causal = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        is_whole = self.config.model_type in FAMILIES and (self.sees or not is_causal)
+        return transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
+
+    def expect_images(self) -> Vision:
+        """Notes that a message has an image, or raises ValueError if the model cannot be shown one."""
+        try:
+            vision = self.vision
+        except UsageError as error:
+            raise ValueError(str(error)) from None
+        if self.sees is False:
+            raise ValueError("there is an image, and the vision tower is off: set model.use_vision_tower=true")
+        self.sees = True
+        return vision
 
     @property
     def context_length(self) -> int | None:
@@ -84,7 +120,7 @@ class ModelSource:
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         """The text of the ids. It leaves out those of a padded vocabulary, which have none."""
         skipped = self._skippable_tokens if skip_special_tokens else ()
-        known = [token for token in token_ids if token < self._known_tokens and token not in skipped]
+        known = [token for token in map(int, token_ids) if token < self._known_tokens and token not in skipped]
         return self.tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def max_length(self, wanted: int, max_model_len: int | None) -> int:
@@ -98,7 +134,7 @@ class ModelSource:
         """Opens another model, if one is named, and checks that it can read this one's token ids."""
         if not path:
             return None
-        other = ModelSource(ModelConfig(path, self.trust_remote_code), key)
+        other = ModelSource(ModelConfig(path, self.trust_remote_code), key, image_options=self._image_options)
         ours = self.tokenizer.get_vocab()
         theirs = other.tokenizer.get_vocab()
         if odd := min((token for token in ours if ours[token] != theirs.get(token)), key=ours.get, default=None):
@@ -140,7 +176,8 @@ class ModelSource:
 
     def _check(self, is_causal: bool) -> None:
         is_remote = "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {})
-        if is_causal and type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_remote:
+        is_known = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.config.model_type in FAMILIES
+        if is_causal and not (is_known or is_remote):
             raise UsageError(f"{self.key}: {self.name} is a {self.config.model_type}, not a causal language model")
         if not self.tokenizer.encode("a b", add_special_tokens=False):
             raise UsageError(f"{self.key}: {self.name} has no tokenizer files")
@@ -180,7 +217,8 @@ class ModelSources:
     def describe(self, lora_rank: int) -> list[str]:
         adapters = f", with LoRA of rank {lora_rank}" if lora_rank else ""
         others = [f"{role}: {source.name}" for role in ("critic", "teacher") if (source := getattr(self, role))]
-        return [f"model: {self.policy.name} ({self.policy.config.model_type}){adapters}", *others]
+        tower = ", with its vision tower" if self.policy.sees else ""
+        return [f"model: {self.policy.name} ({self.policy.config.model_type}){tower}{adapters}", *others]
 
 
 def _quantisation(config: Any, folder: Path) -> str | None:

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
+from spmd_rl.models.vision import text_model
+
 
 class DeltaShape(NamedTuple):
     """The gated delta layers of a hybrid."""
@@ -24,7 +26,7 @@ class ModelSpec:
     """Reads a family from its transformers config, which serves most. Probes at start check what it says."""
 
     # Matches the parameters of towers for other modalities. They never run on text, so a weight sync leaves them out.
-    tower_pattern = "visual|vision|audio|multi_modal"
+    tower_pattern = "visual|vision|audio|multi_modal|connector"
     hf_engine_obstacle: str | None = None  # why the hf engine cannot sample from it
     sequence_split_obstacle: str | None = None  # why its packed rows cannot be split among ranks
 
@@ -85,6 +87,8 @@ class ModelSpec:
         """The modules that are sharded, compiled and recomputed one by one."""
         if isinstance(module, nn.ModuleList):
             return list(module)
+        if getattr(module, "vision", None):  # a tower that runs stays whole: see engine/tower.py
+            return self.layers(text_model(module))
         return [layer for child in module.children() for layer in self.layers(child)]
 
     def packing_obstacle(self, model: Any) -> str | None:

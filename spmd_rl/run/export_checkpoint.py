@@ -11,6 +11,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import as_on_disk, load_model, saved_tensors, skeleton, trained_tensors
 from spmd_rl.models.lora import ADAPTER_FOLDER, adapter_tensors, add_adapters
 from spmd_rl.models.source import ModelSource
+from spmd_rl.models.vision import FAMILIES
 from spmd_rl.run.checkpoint import METADATA_FOLDER, Checkpoint
 from spmd_rl.run.export import BASE_NOTE, export_model
 from spmd_rl.storage import read_json, require_writable
@@ -25,6 +26,7 @@ def export(path: str, output: str, dtype_name: str, trust_remote_code: bool, bas
     require_writable(folder.parent, "OUTPUT_DIR")
     checkpoint = Checkpoint.named_by_user(path, "CHECKPOINT")
     source = ModelSource(ModelConfig(str(checkpoint.folder / METADATA_FOLDER), trust_remote_code))
+    source.sees = source.config.model_type in FAMILIES  # a checkpoint of the text model alone has that one's config
     dtype = source.config.dtype if dtype_name == "auto" else getattr(torch, dtype_name)
     source, model = _model_to_fill(checkpoint, source, base)
     tensors = saved_tensors(model)
@@ -59,6 +61,7 @@ def _model_to_fill(checkpoint: Checkpoint, saved: ModelSource, path: str | None)
     base = ModelSource(settings, f"the checkpoint holds only {held}, and needs --base-model")
     if not adapter and base.config.model_type == saved.config.model_type:
         raise UsageError(f"--base-model is for a LoRA run, and {checkpoint.folder} holds all weights itself")
+    base.sees = saved.sees
     base.fetch_weights()
     if base.fingerprint() != run["content of model.path"]:
         trained = "these adapters were trained on" if adapter else "this run started from"

@@ -16,7 +16,7 @@ from spmd_rl.usercode import source_file, sources_of
 Identity = dict[str, Any]
 TRAINING_TASKS = "content of data.train_files"
 _IMPORTS = "modules imported by "
-_ROW_KEYS = ("data.prompt_", "data.answer_key", "data.transform", "data.output_fields")
+_ROW_KEYS = ("data.prompt_", "data.answer_key", "data.image_key", "data.mm_", "data.transform", "data.output_fields")
 _SAMPLING_KEYS = ("model.", "rollout.", "trainer.seed", "data.max_", "data.apply_", "data.filter_", "data.truncation")
 _MCP_FILE = "rollout.multi_turn.mcp_config_path"  # may hold secrets, so only its hash is stored; it names no modules
 _USER_FILES = (

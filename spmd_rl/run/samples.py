@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from spmd_rl.images import thumbnails
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.storage import atomic_file, json_line
 from spmd_rl.types import Group
@@ -79,6 +80,8 @@ def sample_rows(group: Group, decode: Decode, is_trained: bool = True) -> Iterat
             del row["kept_tokens"]
         if is_split:
             row["sequences"] = [{"token_ids": each.token_ids, "mask": each.loss_mask} for each in trajectory.sequences]
+        if images := thumbnails(each.token_ids for each in trajectory.sequences):
+            row["images"] = images
         yield row
 
 

@@ -37,6 +37,8 @@ class Codec:
         """The tokens of a whole conversation. One that is far over `limit` raises before it is all encoded."""
         if len(messages) > limit:
             raise OutOfRoom(too_long(f"{len(messages)} messages", limit))
+        if any("images" in message for message in messages):
+            self.source.expect_images()
         try:
             self._check(messages, tools)
             text = self._chat.with_plain_tools(tools).render(self._chat.as_plain_text(messages))
@@ -46,7 +48,8 @@ class Codec:
         self._check_length(text, limit)
         parts = ["", *self._turn_ends.split(text), ""]  # turns and their ends alternate
         turns = zip(parts[::2], parts[1::2], parts[2::2], strict=False)
-        return [token for before, turn, end in turns for token in encode(before, turn + end)]
+        ids = [token for before, turn, end in turns for token in encode(before, turn + end)]
+        return self._chat.with_images(ids, messages)
 
     def continuation(
         self, last_token: int, answer: Message, messages: list[Message], tools: list[Any], limit: int
@@ -77,7 +80,7 @@ class Codec:
         thought = f"<think>\n{message[REASONING_FIELDS[0]]}\n</think>\n\n" if REASONING_FIELDS[0] in message else ""
         calls = [written_call(self._chat, **call["function"]) for call in message.get("tool_calls", ())]
         content = thought + "\n".join(filter(None, (message["content"], *calls)))
-        return {name: message[name] for name in ("role", "name") if name in message} | {"content": content}
+        return {name: message[name] for name in ("role", "name", "images") if name in message} | {"content": content}
 
     def _check(self, messages: list[Message], tools: list[Any]) -> None:
         """Refuses what the template would leave out without a word."""

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import PIL.Image
+
+from spmd_rl.images import MARK, Image, content_of
 from spmd_rl.thoughts import REASONING_FIELDS, split_thought
 from spmd_rl.types import Message
 
@@ -52,6 +55,43 @@ def read_text(content: Any, name: str) -> str:
     return text.encode(errors="replace").decode()  # a tokenizer refuses half of a character
 
 
+def read_content(message: Message, name: str) -> Message:
+    """The message's `content` as text, and any `images`: those of its parts, or those that it has for its marks."""
+    content = message.get("content")
+    if isinstance(content, list):
+        named = ((part, f"{name}.content[{number}]") for number, part in enumerate(content))
+        return content_of([read_image(*each) if is_image_part(each[0]) else _part(*each) for each in named])
+    text = read_text(content, f"{name}.content")
+    if not (images := expect(message.get("images") or [], list, f"{name}.images")):
+        return {"content": text}
+    if text.count(MARK) != len(images):
+        raise ValueError(f"{name} has {text.count(MARK)} {MARK} marks, and {len(images)} images")
+    return {"content": text, "images": [read_image(image, f"{name}.images") for image in images]}
+
+
+def with_images_read(message: Message) -> Message:
+    parts = message.get("content") if isinstance(message.get("content"), list) else ()
+    has_images = message.get("images") or any(map(is_image_part, parts or ()))
+    return message | read_content(message, "message") if has_images else message
+
+
+def is_image_part(part: Any) -> bool:
+    is_typed = isinstance(part, dict) and part.get("type") in ("image", "image_url")
+    return is_typed or isinstance(part, Image | PIL.Image.Image)
+
+
+def read_image(part: Any, name: str) -> Image:
+    """From OpenAI's or Anthropic's part. A client or a model may have written it, so no URL or path is ever opened."""
+    if isinstance(part, dict):
+        part = part.get("image_url") or part.get("source") or part.get("image")
+    if isinstance(part, dict):
+        part = f"data:;base64,{part['data']}" if "data" in part else part.get("url")
+    try:
+        return Image.read(part)
+    except ValueError as error:
+        raise ValueError(f"the image in {name}: {error}") from None
+
+
 def digests(before: bytes, messages: list[Message]) -> Iterator[bytes]:
     """After each message, a digest of the conversation so far. What clients respell on the way back is left out."""
     for message in messages:
@@ -61,7 +101,7 @@ def digests(before: bytes, messages: list[Message]) -> Iterator[bytes]:
 
 def _meaning(message: Message) -> list[Any]:
     if message["role"] != "assistant":
-        return [message["role"], message["content"]]
+        return [message["role"], message["content"], *(image.digest for image in message.get("images", ()))]
     thought, answer = split_thought(message["content"], starts_inside=False)
     calls = json.dumps([call["function"] for call in message.get("tool_calls", ())])
     return [message.get("reasoning_content", thought).strip(), answer.strip(), json.loads(calls, parse_float=_number)]
@@ -77,7 +117,9 @@ def _message(given: Any, name: str) -> Message:
     role = expect(expect(given, dict, name).get("role"), str, f"{name}.role")
     if role not in _ROLES:
         raise ValueError(f"{name}.role must be system, user, assistant or tool, not {role!r:.60}")
-    message: Message = {"role": _ROLES[role], "content": read_text(given.get("content"), f"{name}.content")}
+    message: Message = {"role": _ROLES[role], **read_content(given, name)}
+    if role == "assistant" and "images" in message:
+        raise ValueError(f"{name} is the assistant's, and cannot hold an image")
     if message["role"] == "tool":
         message["tool_call_id"] = read_text(given.get("tool_call_id"), f"{name}.tool_call_id")
         message |= {"name": read_text(given["name"], f"{name}.name")} if given.get("name") else {}
@@ -101,5 +143,5 @@ def _call(given: Any, name: str) -> dict[str, Any]:
 
 def _part(part: Any, name: str) -> str:
     if (kind := expect(part, dict, name).get("type")) != "text":
-        raise ValueError(f"{name} is of type {kind!r:.60}, and only text is supported")
+        raise ValueError(f"{name} is of type {kind!r:.60}, which is not supported here")
     return read_text(expect(part.get("text"), str, f"{name}.text"), name)

@@ -71,14 +71,16 @@ class _Server:
             raise UsageError(f"{where} has no tools")
         return tools
 
-    def function(self, tool: str) -> Callable[..., Awaitable[str]]:
-        async def call(**arguments: Any) -> str:
+    def function(self, tool: str) -> Callable[..., Awaitable[Any]]:
+        async def call(**arguments: Any) -> Any:
             try:
                 result = await self._current().call(tool, arguments, self._timeout)
             except SessionNotFoundError:  # an idle session has expired, so the call was not made
                 result = await self._current().call(tool, arguments, self._timeout)
             if result.is_error:
                 raise ToolFailure(_text_of(result))
+            if any(isinstance(block, types.ImageContent) for block in result.content):
+                return list(map(_block_part, result.content))
             return _text_of(result)
 
         return call
@@ -181,6 +183,12 @@ def _text_of(result: types.CallToolResult) -> str:
     if not result.content and result.structured_content is not None:
         return json.dumps(result.structured_content, ensure_ascii=False)
     return "\n".join(map(_block_text, result.content))
+
+
+def _block_part(block: types.ContentBlock) -> Any:
+    if isinstance(block, types.ImageContent):
+        return {"type": "image", "source": {"media_type": block.mime_type, "data": block.data}}
+    return _block_text(block)
 
 
 def _block_text(block: types.ContentBlock) -> str:

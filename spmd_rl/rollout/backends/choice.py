@@ -71,7 +71,7 @@ async def start_engine(
 
     kind = SGLangEngine if metadata.version("sglang").startswith("0.") else SessionEngine
     arguments = engine_arguments(config, model, device, dtype, limits, seed, from_disk)
-    engine = kind(arguments, model.spec, ranks, from_disk)
+    engine = kind(arguments, model.spec, ranks, from_disk, model.vision if model.sees else None)
     try:
         await engine.freeze_heaps()
     except BaseException:  # the job ended while the engine started, so nobody else will close it

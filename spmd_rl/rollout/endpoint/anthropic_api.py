@@ -92,9 +92,9 @@ def _messages(message: Any, name: str) -> list[Message]:
         return [{"role": role, "content": content}]
     blocks: dict[str, list[Json]] = {"text": [], "thinking": [], "tool_use": [], "tool_result": []}
     for block in expect(content, list, f"{name}.content"):
-        if (kind := str(expect(block, dict, f"a block of {name}").get("type"))) not in blocks:
-            raise ValueError(f"{name} has a block of type {kind!r:.60}; those supported are {', '.join(blocks)}")
-        blocks[kind].append(block)
+        if (kind := str(expect(block, dict, f"a block of {name}").get("type"))) not in (known := [*blocks, "image"]):
+            raise ValueError(f"{name} has a block of type {kind!r:.60}; those supported are {', '.join(known)}")
+        blocks["text" if kind == "image" else kind].append(block)
     results = [
         {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": block.get("content")}
         for block in blocks["tool_result"]

@@ -14,6 +14,7 @@ import torch
 from spmd_rl.errors import RunError
 from spmd_rl.models.instantiate import load_model, skeleton, some_of
 from spmd_rl.models.source import ModelSource
+from spmd_rl.rollout.backends.hf.images import showing_images
 from spmd_rl.rollout.backends.hf.token_choice import choose_token
 from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, Completion, Request
 from spmd_rl.runtime.status import Progress
@@ -113,7 +114,7 @@ class HFEngine:
             count = min(len(self._waiting), self.batch_size)
             self._running = [self._waiting.popleft() for _ in range(count)]
             try:
-                steps = _decode(self._model, self._running, self.source.decode, self.device)
+                steps = _decode(self._model, self._running, self.source, self.device)
                 while await asyncio.get_running_loop().run_in_executor(self._thread, next, steps, False):
                     self._hand_back()
                 self._hand_back()
@@ -140,7 +141,7 @@ class HFEngine:
 
 
 @torch.no_grad()
-def _decode(model: Any, batch: list[_Decoding], decode: Callable[..., str], device: torch.device) -> Iterator[bool]:
+def _decode(model: Any, batch: list[_Decoding], source: ModelSource, device: torch.device) -> Iterator[bool]:
     """Yields after each token. Equal prompts are prefilled once, and finished rows leave the cache."""
     if not (batch := [sequence for sequence in batch if not sequence.finish_reason]):
         return
@@ -149,11 +150,13 @@ def _decode(model: Any, batch: list[_Decoding], decode: Callable[..., str], devi
     ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
     rows = [prompts.index(tuple(sequence.request.prompt_ids)) for sequence in batch]
-    cache = None
+    with showing_images(model, source.vision if source.sees else None, prompts, ids) as images:
+        logits, cache = _forward(model, ids, mask, None, images)
+    last = images["position_ids"].amax((0, 2))[:, None] if "position_ids" in images else mask.sum(-1, keepdim=True) - 1
+    del images
     while True:
-        logits, cache = _forward(model, ids, mask, cache)
         for sequence, row in zip(batch, rows, strict=True):
-            _extend(sequence, logits[row], decode)
+            _extend(sequence, logits[row], source.decode)
         yield True
         if not (alive := [(s, row) for s, row in zip(batch, rows, strict=True) if not s.finish_reason]):
             return
@@ -163,15 +166,19 @@ def _decode(model: Any, batch: list[_Decoding], decode: Callable[..., str], devi
             cache.reorder_cache(torch.tensor(rows, device=device))
         mask = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
         ids = torch.tensor([sequence.token_ids[-1:] for sequence in batch], device=device)
+        last = last[rows] + 1
         rows = list(range(len(batch)))
+        logits, cache = _forward(model, ids, mask, cache, {"position_ids": last})
 
 
-def _forward(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+def _forward(
+    model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any, given: dict[str, Any]
+) -> tuple[torch.Tensor, Any]:
     accepted = inspect.signature(model.forward).parameters
     cache_name = next(name for name in _CACHE_NAMES if name in accepted)
     optional = {"position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
-    inputs = {name: value for name, value in optional.items() if name in accepted} | {cache_name: cache}
-    output = model(input_ids=ids, attention_mask=mask, use_cache=True, **inputs)
+    inputs = {name: value for name, value in (optional | given).items() if name in accepted} | {cache_name: cache}
+    output = model(**{"input_ids": ids} | inputs, attention_mask=mask, use_cache=True)
     return output.logits[:, -1], getattr(output, cache_name)
 
 

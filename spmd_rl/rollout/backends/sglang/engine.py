@@ -19,9 +19,11 @@ from sglang.srt.utils import MultiprocessingSerializer
 
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.models.spec import ModelSpec
+from spmd_rl.models.vision import Vision
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, NOT_FINITE, Completion, Request, SamplingParams
 from spmd_rl.rollout.backends.sglang.arguments import LOADER, engine_environment
+from spmd_rl.rollout.backends.sglang.images import prompt_arguments
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
 from spmd_rl.rollout.backends.sglang.patches.sampler import FusedEngine
 from spmd_rl.rollout.backends.sglang.shards import Rendezvous
@@ -42,14 +44,17 @@ class SGLangEngine:
 
     _launch: Any = FusedEngine
 
-    def __init__(self, arguments: dict[str, Any], spec: ModelSpec, tp_group: Ranks, from_disk: bool) -> None:
+    def __init__(
+        self, arguments: dict[str, Any], spec: ModelSpec, tp_group: Ranks, from_disk: bool, vision: Vision | None = None
+    ) -> None:
         self._tp_group = tp_group
         self._device = tp_group.device
         self._rendezvous = Rendezvous(tp_group)
         with engine_environment(self._rendezvous.environment):
             self._engine = self._launch(**self._rendezvous.arguments | arguments)
         atexit.unregister(self._engine.shutdown)  # it would kill all of the caller's children
-        self._towers = spec.tower_pattern
+        self._vision = vision
+        self._towers = "(?!)" if vision else spec.tower_pattern  # a tower that runs is audited with the rest
         self._remove_leftovers = util.Finalize(None, _remove_leftovers, [self._engine.port_args], exitpriority=0)
         self._manager = self._engine.tokenizer_manager
         self._version: int | None = 0 if from_disk else None
@@ -64,8 +69,8 @@ class SGLangEngine:
         if (version := self._version) is None:
             raise RunError(NO_WEIGHTS)
         output = await self._generate(
+            **await prompt_arguments(request.prompt_ids, self._vision),
             return_sampling_mask=request.sampling.renormalize,
-            input_ids=request.prompt_ids,
             sampling_params=_sampling_params(request),
             return_logprob=request.sampling.log_probs or _hides_nan(request.sampling),
         )
@@ -85,7 +90,8 @@ class SGLangEngine:
     async def prefill(self, prompt_ids: list[int]) -> None:
         """Fills the prefix cache. Requests that arrive together would all miss it."""
         if self._version is not None:
-            await self._engine.async_generate(input_ids=prompt_ids, sampling_params={"max_new_tokens": 0})
+            prompt = await prompt_arguments(prompt_ids, self._vision)
+            await self._engine.async_generate(**prompt, sampling_params={"max_new_tokens": 0})
 
     async def abort(self) -> None:
         self._manager.abort_request(abort_all=True)

@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from spmd_rl.parallel.buckets import Bucket, flatten, unflatten
+from spmd_rl.rollout.backends.sglang.patches.image_cache import forget_image_features
 from spmd_rl.rollout.backends.sglang.patches.sleep import finish_kernels_before_sleep
 
 _problems: list[str] = []
@@ -42,6 +43,7 @@ def handle_message(model: Any, messages: list[Message]) -> None:
     if request["action"] == "begin":
         _problems.clear()
         finish_kernels_before_sleep()
+        forget_image_features()
         for parameter in _text_parameters(model, request["towers"]).values():
             parameter.fill_(torch.nan)
     elif request["action"] == "load":

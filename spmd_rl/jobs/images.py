@@ -1,0 +1,31 @@
+"""Decides, once the rows have been checked, whether a job shows its models images, and refuses what then cannot work."""
+
+from spmd_rl.config.schema import Config
+from spmd_rl.errors import UsageError
+from spmd_rl.models.source import ModelSource
+from spmd_rl.models.vision import OPTIONS_KEY
+from spmd_rl.parallel.ranks import Ranks
+
+
+def settle_images(config: Config, sources: list[ModelSource], engine: str | None, ranks: Ranks) -> None:
+    """`sources` begins with the policy. Each rank has checked only its share of the rows."""
+    policy, *others = sources
+    policy.sees = any(ranks.gather(bool(policy.sees)))
+    if config.actor.freeze_vision_tower and not hasattr(policy.config, "vision_config"):
+        raise UsageError(f"actor.freeze_vision_tower would do nothing: {policy.name} has no vision tower")
+    if not policy.sees:
+        if config.data.mm_processor_kwargs:
+            raise UsageError(f"{OPTIONS_KEY} would do nothing: no row has an image, and model.use_vision_tower is off")
+        if config.data.image_key != "images":
+            raise UsageError(f"data.image_key: no row has an image in a column {config.data.image_key!r}")
+        return
+    processor = policy.vision.processor
+    if engine == "sglang" and (obstacle := policy.vision.family.sglang_obstacle):
+        raise UsageError(
+            f"model.path: the sglang engine cannot show images to {policy.name} ({policy.config.model_type}): "
+            f"{obstacle}. Set rollout.name=hf, which is many times slower"
+        )
+    for other in others:
+        other.sees = other.config.model_type == policy.config.model_type
+        if not other.sees or other.vision.processor.image_processor.to_dict() != processor.image_processor.to_dict():
+            raise UsageError(f"{other.key}: with images, {other.name} needs the model type and processor of model.path")
