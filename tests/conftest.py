@@ -27,7 +27,7 @@ def pytest_configure(config):
 
     from tests.support.jobs import Job
 
-    Job.may_fork = config.option.markexpr.startswith(("not ", "faults"))  # the first is the default suite
+    Job.may_fork = config.option.markexpr.startswith(("not ", "faults", "sglang"))  # the first is the default suite
     if not torch.version.cuda:  # jobs refuse to leave GPUs idle, unless those are hidden
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     config.option.loadscopereorder = False  # xdist would put the files with few tests last, however slow

@@ -21,6 +21,7 @@ import spmd_rl
 from spmd_rl import Task, TaskSource, UsageError
 from spmd_rl.in_memory import InMemory
 from spmd_rl.run.state import RunState
+from tests.support import tutorial
 from tests.support.jobs import ROOT, digit_rows, largest_difference, read_jsonl, run, small_run, steps_logged
 from tests.support.leftovers import nothing_left
 from tests.support.models import TEMPLATE, make_model, plain_greedy, plain_model
@@ -404,7 +405,9 @@ def notebook(tmp_path):
         manager.shutdown_kernel(now=True)
 
 
-def test_a_notebook_is_interrupted_and_resumes_with_its_functions_defined_again(notebook, unbroken, settings, tmp_path):
+def test_a_notebook_is_interrupted_and_resumes_with_its_functions_defined_again(
+    notebook, unbroken, settings, model, tmp_path
+):
     call = f"with nothing_left():\n    train({settings}, {ROWS})"
     notebook(f"{CELL}\nfrom tests.support.leftovers import nothing_left\nos.environ['HOLD'] = ''")
     error, output = notebook(call)
@@ -422,6 +425,12 @@ def test_a_notebook_is_interrupted_and_resumes_with_its_functions_defined_again(
     )
     assert error is None and "from a worker" in output, output
     assert notebook("print('holding', flush=True); import time; time.sleep(200)")[0] == "KeyboardInterrupt"
+
+    notebook(f"os.chdir({str(tmp_path)!r})")  # the example notebook, in the kernel that is warm already
+    for cell in tutorial.cells():
+        error, output = notebook(cell.replace(tutorial.MODEL, model).replace('steps": 10', 'steps": 1'))
+        assert error is None, output
+    assert (tmp_path / "runs.html").exists()
 
 
 def test_two_ranks_fail_together_share_a_curriculum_resume_it_and_get_the_same_results(settings, model, tmp_path):

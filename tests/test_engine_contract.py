@@ -30,6 +30,7 @@ from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_
 PROMPT = [1, 3, 9, 20, 31, 12, 4]
 GREEDY = SamplingParams(temperature=0)
 LIMIT = 512
+BURSTS = "rollout.decode_steps=5"
 
 
 def nccl_settings():
@@ -96,14 +97,18 @@ class Harness:
     params=[
         pytest.param((["rollout.name=hf"], "cpu"), id="hf"),
         pytest.param((SGLANG_ON_CPU, "cpu"), id="sglang-cpu", marks=pytest.mark.sglang),
+        pytest.param(([*SGLANG_ON_CPU, BURSTS], "cpu"), id="bursts-cpu", marks=pytest.mark.sglang),
+        pytest.param(([*SGLANG_ON_GPU, BURSTS], "cuda:0"), id="bursts-gpu", marks=pytest.mark.gpu),
         pytest.param((["rollout.name=hf"], "cuda:0"), id="hf-gpu", marks=pytest.mark.gpu),
         pytest.param((SGLANG_ON_GPU, "cuda:0"), id="sglang-gpu", marks=pytest.mark.gpu),
     ],
 )
 def started(request, tmp_path_factory):
+    if BURSTS in request.param[0] and metadata.version("sglang") != "0.5.17":
+        pytest.skip("bursts are a patch of 0.5.17")
     with leaving_nothing_behind(), join(Status(), collective_timeout=600) as ranks:
         with pytest.MonkeyPatch.context() as patch:
-            if request.param[0] is SGLANG_ON_CPU:  # so that the scheduler samples with the GPU's kernel
+            if SGLANG_ON_CPU[1] in request.param[0]:  # so that the scheduler samples with the GPU's kernel
                 patch.setenv("TRITON_INTERPRET", "1")
             harness = Harness(ranks, tmp_path_factory.mktemp("engine"), *request.param)
         with closing(harness.loop):
@@ -218,7 +223,33 @@ def test_penalties_count_only_the_response(harness, presence, frequency, repetit
     assert harness.one(sampling, 25).tokens.token_ids == expected
 
 
+def test_the_first_of_several_ends_holds(harness):
+    """In a burst of five, the cap and a stop string may both come after a stop token."""
+    free = harness.one(count=40).tokens.token_ids
+    for end in (n for n in range(1, 35) if free[n] not in free[:n]):
+        later = harness.source.decode(free[end + 1 : end + 3])
+        stop = (later,) * (later not in harness.source.decode(free[: end + 1]))
+        sampling = replace(GREEDY, stop_token_ids=frozenset([free[end]]), stop=stop)
+        for completion in harness.many([Request(PROMPT, count, sampling, 0) for count in (end + 2, 40)]):
+            assert (completion.tokens.token_ids, completion.finish_reason) == (free[: end + 1], "stop")
+
+
+def test_tokens_come_in_bursts_where_those_are_asked_for(harness):
+    if f"rollout.decode_steps={harness.config.rollout.decode_steps}" != BURSTS:
+        pytest.skip("no bursts")
+
+    async def streamed():
+        sampling = {"max_new_tokens": 101, "ignore_eos": True}
+        parts = await harness.engine._engine.async_generate(input_ids=PROMPT, sampling_params=sampling, stream=True)
+        return [part["meta_info"]["completion_tokens"] async for part in parts]
+
+    counts = harness.loop.run(streamed())
+    assert len(counts) > 2 and {count % 5 for count in counts} == {1}
+
+
 def test_a_sequence_may_fill_the_whole_limit(harness):
+    together = harness.many([Request([7] * (LIMIT - 3), 3, GREEDY, 0), Request(PROMPT, 12, GREEDY, 0)])
+    assert [len(completion.tokens.token_ids) for completion in together] == [3, 12]
     assert len(harness.one(count=2, prompt=[7] * (LIMIT - 2)).tokens.token_ids) == 2
 
 

@@ -202,7 +202,7 @@ def test_a_layout_trains_and_syncs(platform, digits, tmp_path, ranks, layout):
     own += ["trainer.total_training_steps=3", "rollout.update_weights_bucket_megabytes=1", "reward.num_workers=1"]
     own += layout.split()
     own += ["rollout.max_staleness=1", "rollout.max_logprob_gap=1"] * (ranks == 6)
-    run(*platform.train(digits, tmp_path, *own), ranks=ranks, env=TWO_SHARDS if ranks == 2 else {})
+    run(*platform.train(digits, tmp_path, *own), ranks=ranks, env=TWO_SHARDS if ranks == 2 else {}, is_cold=False)
     assert_followed_the_weights(platform, tmp_path, 3)
 
 
@@ -212,7 +212,9 @@ def test_a_killed_scheduler_ends_the_job(platform, digits, tmp_path, shards):
     if platform.is_gpu and shards > 1:
         pytest.skip("the shards notice each other's death through gloo, as on a CPU")
     own = ["trainer.total_training_steps=1000", f"rollout.tensor_model_parallel_size={shards}"]
-    job = Job(*platform.train(digits, tmp_path, *own), ranks=shards, env=TWO_SHARDS if shards > 1 else {})
+    job = Job(
+        *platform.train(digits, tmp_path, *own), ranks=shards, env=TWO_SHARDS if shards > 1 else {}, is_cold=False
+    )
     job.wait_until(lambda: 2 in steps_logged(tmp_path))
     processes = job.rank(shards - 1).children(recursive=True) + job.processes()
     next(process for process in processes if "sglang::scheduler" in " ".join(process.cmdline())).kill()

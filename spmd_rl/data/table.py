@@ -94,9 +94,6 @@ class Table:
     def file(self, row: int) -> DataFile:
         return self.files[self._file_of(row)]
 
-    def file(self, row: int) -> DataFile:
-        return self.files[self._file_of(row)]
-
     def is_spreadsheet(self, row: int) -> bool:
         return self.file(row).format in ("csv", "tsv")
 

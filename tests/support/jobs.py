@@ -33,7 +33,7 @@ def shared_data(name):
 class Job:
     """`fault` is (name in tests.support.faults, its arguments...), injected in each rank before the command.
 
-    In the default suite and that of faults it is forked (see preloaded.py), unless it is cold or has its own program.
+    In the suites that CI runs it is forked (see preloaded.py), unless it is cold or has its own program.
     One with its own environment is cold by default, since libraries read some variables when they are imported.
     """
 

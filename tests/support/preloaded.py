@@ -20,6 +20,8 @@ import psutil
 
 MODULES = ["torch.distributed.run", "spmd_rl.cli", *(f"spmd_rl.jobs.{name}" for name in ("check", "offline", "sft"))]
 MODULES += ["transformers.models.llama.modeling_llama", "torch.distributed.checkpoint", "pytest", "peft"]
+if os.environ.get("SGLANG_USE_CPU_ENGINE"):  # SGLang's own processes still start anew
+    MODULES += ["spmd_rl.rollout.backends.sglang.engine"]
 
 
 class Forked:

@@ -20,7 +20,7 @@ from spmd_rl.rollout.backends.protocol import EngineLimits
 
 LOADER = "spmd_rl.rollout.backends.sglang.patches.weight_loader.handle_message"
 # SGLang keeps the last few positions of its context, and a page of its cache, to itself.
-_SPARE_POSITIONS = 8
+SPARE_POSITIONS = 8
 _SPARE_CACHE = 256
 _LONG_CONTEXT = 3072
 
@@ -36,7 +36,7 @@ def engine_arguments(
 ) -> dict[str, Any]:
     if from_disk:
         _check_names(source)
-    context = limits.tokens_per_sequence + _SPARE_POSITIONS
+    context = limits.tokens_per_sequence + SPARE_POSITIONS
     arguments = {
         "model_path": str(source.folder),
         "trust_remote_code": source.trust_remote_code,
@@ -56,6 +56,8 @@ def engine_arguments(
     }
     if config.max_num_batched_tokens:
         arguments |= dict.fromkeys(("chunked_prefill_size", "max_prefill_tokens"), config.max_num_batched_tokens)
+    if config.decode_steps > 1:  # ours, for patches/launch.py; a burst takes the place of the overlap
+        arguments |= {"decode_steps": config.decode_steps, "disable_overlap_schedule": True}
     if device.type == "cuda":
         arguments["base_gpu_id"] = device.index
         arguments["enable_memory_saver"] = engine_sleeps(config) and not from_disk

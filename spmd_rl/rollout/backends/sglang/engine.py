@@ -25,7 +25,7 @@ from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, NOT_FINITE, Completion
 from spmd_rl.rollout.backends.sglang.arguments import LOADER, engine_environment
 from spmd_rl.rollout.backends.sglang.images import prompt_arguments
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
-from spmd_rl.rollout.backends.sglang.patches.sampler import FusedEngine
+from spmd_rl.rollout.backends.sglang.patches.launch import PatchedEngine
 from spmd_rl.rollout.backends.sglang.shards import Rendezvous
 
 
@@ -42,7 +42,7 @@ class SGLangEngine:
     All ranks of `tp_group` sleep and sync together. Only the first has SGLang's front end, and can sample.
     """
 
-    _launch: Any = FusedEngine
+    _launch: Any = PatchedEngine
 
     def __init__(
         self, arguments: dict[str, Any], spec: ModelSpec, tp_group: Ranks, from_disk: bool, vision: Vision | None = None
