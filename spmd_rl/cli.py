@@ -139,19 +139,26 @@ def export(
         run(checkpoint, output_dir, dtype, trust_remote_code, base_model)
 
 
-@_command("spmd_rl report checkpoints/spmd_rl/first checkpoints/spmd_rl/second")
+@_command("spmd_rl report checkpoints/spmd_rl/first --watch\nspmd_rl report checkpoints/spmd_rl/*")
 def report(
     run_dirs: Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Run folders, live or not.")],
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", help="By default report.html: in the run folder, or here for several."),
     ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep the file and the open page current.")] = False,
+    samples: Annotated[
+        str | None, typer.Option(metavar="FIRST-LAST", help="Hold the samples of these steps, of a long run.")
+    ] = None,
 ) -> None:
     """Plot and compare runs, and browse their samples, in one HTML file."""
-    from spmd_rl.run.report.page import write_report
+    from spmd_rl.run.report.page import watch_report, write_report
 
     with _usage_errors():
-        print(write_report(run_dirs, output))
+        if watch:
+            watch_report(run_dirs, output, samples)
+        else:
+            print(write_report(run_dirs, output, samples))
 
 
 @_command("spmd_rl keys warm\nspmd_rl keys lora rank")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles its imports again
-os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and tests run side by side
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 settings.register_profile(

@@ -1,8 +1,9 @@
-"""`spmd_rl report`, as a file and in a real browser."""
+"""`spmd_rl report`, as a file. test_report_page.py opens it in a browser."""
 
 import json
 import re
 import shutil
+import signal
 
 import pytest
 
@@ -10,7 +11,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.jobs.launch import launch
 from spmd_rl.run.report import content
 from spmd_rl.run.report.page import write_report
-from tests.support.jobs import read_jsonl, run, small_run, write_jsonl
+from tests.support.jobs import Job, read_jsonl, run, small_run, write_jsonl
 
 MARKUP = (
     "</script><script>document.title='run'</script><img src=x onerror=\"document.title='run'\"><!-- $script & \ud83d"
@@ -50,7 +51,7 @@ def test_a_live_run_is_reported_as_far_as_it_got_and_its_text_stays_data(trained
     [found], page = runs_in(live / "report.html"), (live / "report.html").read_text()
     rewards = [[row["step"], row["critic/score/mean"]] for row in read_jsonl(trained / "metrics.jsonl")[1:3]]
     assert found["metrics"]["critic/score/mean"] == rewards and sorted(found["samples"]) == ["1", "2"]
-    assert found["samples"]["2"][0]["turns"][1]["text"] == MARKUP
+    assert found["samples"]["2"][0]["turns"][0]["text"] == SAFE_MARKUP + " \\ud83d"
     assert page.count("<script") == 2 and "<img" not in page and "<b>live" not in page
 
 
@@ -61,7 +62,36 @@ def test_a_long_run_keeps_its_ends_and_spreads_the_rest(live, monkeypatch):
     monkeypatch.setattr(content, "_SAMPLE_BYTES", 90_000)
     samples = content.read_run(str(live))["samples"]
     assert sorted(map(int, samples)) == [1, 9, 17, 25, 33]
-    assert "[30,000 characters left out]" in samples["1"][0]["turns"][1]["text"]
+    assert "[30,000 characters left out]" in samples["1"][0]["turns"][0]["text"]
+    write_jsonl(live / "warnings.jsonl", [{"step": 6}])
+    assert {"1", "6", "33"} < set(content.read_run(str(live))["samples"])
+    assert sorted(runs_in(write_report([str(live)], None, "11-12"))[0]["samples"]) == ["11", "12"]
+
+
+def test_many_pass_rates_are_pooled_and_held_to_the_tasks_with_samples(live, monkeypatch):
+    write_jsonl(live / "samples/1.jsonl", [{"row": "a", "data_source": "sums"}])
+    draws = [[1, 4, 0.25], [1, 2, 1], [0, 0, None], [4, 4, 1], [3, 4, 0.5]]
+    lines = [{"step": n, "tasks": {"sums": [["a", *draw], ["b", *draw]]}} for n, draw in enumerate(draws, 1)]
+    write_jsonl(live / "pass_rates.jsonl", lines)
+    rates = [(1, 0.25, 0.25), (2, 0.5, 1), (4, 1, 1), (5, 0.75, 0.5)]
+    assert [task["rates"] for task in content.read_run(str(live))["tasks"]] == [rates, rates]
+    monkeypatch.setattr(content, "_PASS_RATE_BYTES", 10)
+    monkeypatch.setattr(content, "_PASS_RATE_POINTS", 2)
+    [task] = content.read_run(str(live))["tasks"]
+    assert task == {"data_source": "sums", "row": "a", "draws": 5, "rates": [(2, 0.333, 0.5), (5, 0.875, 0.75)]}
+
+
+def test_watching_follows_a_run_outlasts_its_move_and_ends_on_ctrl_c(live, tmp_path):
+    file = tmp_path / "watched.html"
+    job = Job("report", live, "--watch", "-o", file)
+    job.wait_until(lambda: "watching" in job.stderr)
+    assert runs_in(file)[0]["steps"] == 2 and 'data-refresh="3.0"' in file.read_text()
+    moved = live.rename(tmp_path / "moved")
+    job.wait_until(lambda: "the report stays as it was" in job.stderr)
+    write_jsonl(moved / "metrics.jsonl", [{"step": 3}])
+    moved.rename(live)
+    job.wait_until(lambda: runs_in(file)[0]["steps"] == 3).process.send_signal(signal.SIGINT)
+    assert job.wait().stdout.strip() == str(file) and 'data-refresh="0"' in file.read_text()
 
 
 def test_damaged_lines_and_files_cost_only_themselves(live):
@@ -77,53 +107,6 @@ def test_bad_arguments(trained):
     assert f"Runs inside it: {trained}" in run("report", trained.parent, code=2).stderr
     with pytest.raises(UsageError, match=r"must name a \.html file"):
         write_report([str(trained)], str(trained / "metrics.jsonl"))
-
-
-@pytest.fixture
-def page():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        page, problems = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("request", lambda request: request.url.endswith(".html") or problems.append(request.url))
-        yield page
-        assert problems == []
-
-
-@pytest.mark.browser
-def test_in_a_browser(page, trained, live, tmp_path):
-    page.goto(write_report([str(trained), str(live)], str(tmp_path / "both.html")).as_uri())
-    titles = " | ".join(page.locator("#charts figcaption").all_text_contents())
-    wanted = ("Reward", "Validation: default", "Response length", "Entropy", "KL: kl_loss", "Log-prob gap", SAFE_MARKUP)
-    assert all(title in titles for title in (*wanted, "Rank balance", "Seconds per phase: <b>live"))
-    reward, rows = page.locator("#charts figure").first, read_jsonl(trained / "metrics.jsonl")
-    assert reward.locator("path").count() == 2 and reward.locator("circle").count() == 3 + 2
-    assert f"first: {rows[3]['critic/score/mean']:.4g}" in reward.inner_text()
-    reward.locator("circle").first.hover(force=True)
-    assert f"first: {rows[1]['critic/score/mean']:.4g}" in reward.inner_text()
-    assert page.locator("#settings td").all_text_contents() == ["trainer.seed", "0", "7"]
-
-    page.select_option("#step", "2")
-    page.select_option("#group", index=1)
-    outputs = [row["output"] for row in read_jsonl(trained / "samples/2.jsonl")[4:]]
-    assert page.locator(".sample pre").all_text_contents() == outputs
-    page.select_option("#run", label="<b>live")
-    tools = page.locator(".turn[data-role=tool]")
-    assert tools.count() == 4 and tools.first.inner_text().startswith(f"tool: add\n{SAFE_MARKUP}")
-    assert page.title() == "spmd_rl report" and page.locator("img").count() == 0
-
-
-@pytest.mark.browser
-def test_a_run_without_a_step_yet(page, trained, tmp_path):
-    shutil.copy(trained / "run.json", tmp_path)
-    page.goto(write_report([str(tmp_path)], None).as_uri())
-    assert "No samples" in page.inner_text("body") and page.locator("figure").count() == 0
-
-
-@pytest.mark.browser
-def test_sft_beside_rl(page, trained, tmp_path):
-    write_jsonl(tmp_path / "metrics.jsonl", [{"step": 1, "train/loss": 2, "val/loss": 3}])
-    page.goto(write_report([str(trained), str(tmp_path)], str(tmp_path / "both.html")).as_uri())
-    assert {"Reward", "Loss: train", "Loss: val"} < set(page.locator("figcaption").all_text_contents())
+    for steps in ("9-3", "last"):
+        with pytest.raises(UsageError, match="--samples takes a step or a range"):
+            write_report([str(trained)], None, steps)

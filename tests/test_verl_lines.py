@@ -28,7 +28,7 @@ actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=32 actor_rollout_ref.actor.
 actor_rollout_ref.actor.fsdp_config.param_offload=False actor_rollout_ref.actor.fsdp_config.optimizer_offload=True
 actor_rollout_ref.rollout.tensor_model_parallel_size=2 actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.n=5
 actor_rollout_ref.ref.fsdp_config.param_offload=True algorithm.kl_ctrl.kl_coef=0.02 critic.optim.lr=2e-5
-trainer.critic_warmup=0 trainer.logger='["console","mlflow"]' trainer.n_gpus_per_node=8 trainer.nnodes=1
+trainer.critic_warmup=0 trainer.logger='["console","swanlab"]' trainer.n_gpus_per_node=8 trainer.nnodes=1
 """
 
 
@@ -45,7 +45,7 @@ def test_a_grpo_line_is_mapped_and_one_notice_says_the_rest():
         *("use_remove_padding", "ppo_micro_batch_size_per_gpu", "n_gpus_per_node", "nnodes")
     }
     assert [setting.name for setting in translation.unused] == ["algorithm.kl_ctrl.kl_coef", "critic.optim.lr"]
-    for words in ("rollout.name=vllm: our own engine", "actor.ppo_mini_batch_size=256", "there is no mlflow"):
+    for words in ("rollout.name=vllm: our own engine", "actor.ppo_mini_batch_size=256", "there is no swanlab"):
         assert words in translation.notice()
 
 

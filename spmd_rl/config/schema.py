@@ -6,7 +6,7 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass
 from functools import reduce
 from typing import Any
 
-LOGGERS = ("console", "tensorboard", "wandb")
+LOGGERS = ("console", "tensorboard", "wandb", "mlflow")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 _OUTPUT_FIELDS = ("token_counts", "finish_reasons", "token_ids", "log_probs")
 _TRUNCATIONS = ("error", "left", "right", "middle")

@@ -32,6 +32,7 @@ class RunFolder:
         self.samples = path / "samples"
         self.tensorboard = path / "tensorboard"
         self.wandb_id = path / "wandb_id.json"  # makes the jobs of one run continue one run in Weights & Biases
+        self.mlflow_id = path / "mlflow_id.json"
         self.traces = path / "traces"
         self.stop_file = path / "STOP"
         self.validation_due = path / ".validation_due"  # exists from the final export until the last validation ends

@@ -74,7 +74,7 @@ IMPLIED = {
 }
 LISTS = "data.train_files data.val_files data.path trainer.logger model.target_modules"  # which may come in quotes
 EMPTY_COUNTS = "trainer.max_actor_ckpt_to_keep trainer.logger data.val_files"  # for other keys null is unset
-OTHER_LOGGERS = ("mlflow", "swanlab", "vemlp_wandb", "clearml", "trackio", "rl_insight", "file")
+OTHER_LOGGERS = ("swanlab", "vemlp_wandb", "clearml", "trackio", "rl_insight", "file")
 _FORMATS = ("dummy_dtensor", "dummy_hf", "dummy_megatron", "dtensor", "hf", "megatron")
 VALUES: dict[str, dict[Any, Any]] = {
     "rollout.name": {"vllm": "auto", "trtllm": "auto", "sglang_async": "sglang"},
