@@ -15,7 +15,7 @@ demo bench-scale bench-learning released-fixtures: export CUDA_VISIBLE_DEVICES :
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 20
 
-install: .venv/installed ## Set up .venv from pinned versions
+install: .venv/installed .venv/torchao ## Set up .venv from pinned versions
 
 demo: install ## Teach SmolLM2-135M-Instruct sums on 2 ranks
 	$(BIN)/python examples/sums.py build/sums
@@ -97,6 +97,10 @@ docs: install ## Write docs/config.md from the schema
 
 released-fixtures: install ## Write tests/released/ again from the release that it pins
 	$(BIN)/python tests/released/make.py
+
+.venv/torchao: requirements/torchao.txt .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ -r $<
+	touch $@
 
 .venv/installed: requirements/dev.txt
 .venv-sglang/installed: requirements/sglang-cpu.txt

@@ -110,7 +110,7 @@ def test_a_critic_and_a_reward_model_count(shapes, tmp_path):
         ("7b", "", 8, "It should fit."),
         ("1.5b", "data.max_response_length=32000", 1, f"if you set {RECOMPUTE}."),
         ("1.5b", f"{BUDGET}65536", 1, f"if you set {BUDGET}null."),
-        ("7b", "", 1, f"if you use 2 GPUs and set {OFFLOAD}."),
+        ("7b", "", 1, f"if you set {OFFLOAD}."),
         ("72b", "", 64, f"if you set {ENGINE}4."),
         ("72b", f"data.max_response_length=32000 {ENGINE}8 {RECOMPUTE}", 64, f"if you set {SEQUENCE}2."),
         ("72b", "rollout.ranks=3", 64, f"if you set {ENGINE}4 rollout.ranks=0."),

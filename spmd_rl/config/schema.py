@@ -209,8 +209,9 @@ class RolloutConfig:
 
 @dataclass
 class OptimConfig:
-    lr: float = key(1e-6, "AdamW's peak learning rate.", least=0)
-    weight_decay: float = key(0.01, "AdamW's weight decay.", least=0)
+    optimizer: str = key("adamw", "[The optimizer](scaling.md#optimizers).", choices=("adamw", "adamw_8bit", "muon"))
+    lr: float = key(1e-6, "The peak learning rate.", least=0)
+    weight_decay: float = key(0.01, "Decoupled weight decay.", least=0)
     betas: list[float] = key([0.9, 0.999], "AdamW's two betas.", least=0, most=1)
     lr_warmup_steps: int = key(0, "Steps of linear warm-up.", least=0)
     lr_warmup_steps_ratio: float = key(0.0, "Warm-up as a share of all steps.", least=0, most=1)
@@ -225,12 +226,15 @@ class FrozenOffloadConfig:
 
 @dataclass
 class OffloadConfig(FrozenOffloadConfig):
-    optimizer_offload: bool = option(False, "Keep AdamW's moments, 8 bytes a parameter, in host memory.")
+    optimizer_offload: bool = option(False, "Keep the optimizer's moments in host memory.")
 
 
 @dataclass
 class FsdpConfig(OffloadConfig):
     fsdp_size: int = option(-1, "Shard each model over so many ranks, and copy it across; -1 is all.", least=-1)
+    reshard_after_forward: bool = option(
+        True, "With false, the policy [stays gathered](scaling.md#communication) for a whole update."
+    )
 
 
 @dataclass

@@ -10,6 +10,7 @@ from spmd_rl.config.schema import ActorConfig, CriticConfig
 from spmd_rl.console import warn
 from spmd_rl.engine.micro_batch import MicroBatch
 from spmd_rl.engine.optimizer import Optimizer
+from spmd_rl.engine.rules import choose_rules
 from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.errors import RunError
 from spmd_rl.metrics import Metrics
@@ -24,7 +25,8 @@ class Learner:
         self.model = model
         self.config = config
         is_offloaded = config.fsdp_config.optimizer_offload
-        self.optimizer = Optimizer(model.parameters, config.optim, model.trainers.shards, is_offloaded)
+        rules = choose_rules(model.model, config.optim.optimizer)
+        self.optimizer = Optimizer(model.parameters, rules, config.optim, model.trainers.shards, is_offloaded)
         self._ranks = model.trainers.dp_group
         self._max_skipped = max_skipped_updates
         self._skipped_in_a_row = 0

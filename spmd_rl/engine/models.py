@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from spmd_rl.config.schema import FrozenOffloadConfig, ModelConfig, OffloadConfig
+from spmd_rl.config.schema import FrozenOffloadConfig, FsdpConfig, ModelConfig, OffloadConfig
 from spmd_rl.console import warn
 from spmd_rl.engine.head import Head, LogProbHead, value_head
 from spmd_rl.engine.sharded_model import ShardedModel
@@ -20,6 +20,8 @@ from spmd_rl.parallel.topology import Trainers
 
 def keeps_gathered(offload: FrozenOffloadConfig, shards: int, trains_all: bool) -> bool:
     """Whether a model keeps its cast weights between micro-batches, which is faster but takes more memory."""
+    if isinstance(offload, FsdpConfig) and not offload.reshard_after_forward:
+        return True
     return shards == 1 and trains_all and not (offload.param_offload or offloads_optimizer(offload))
 
 

@@ -14,6 +14,7 @@ from spmd_rl.data.load import open_tasks, open_training_tasks, total_steps
 from spmd_rl.data.rows import TaskReader, Tokeniser
 from spmd_rl.data.tasks import TableSource
 from spmd_rl.engine.memory.budget import token_budget
+from spmd_rl.engine.rules import check_installed
 from spmd_rl.jobs.images import settle_images
 from spmd_rl.jobs.parts import build_updater, open_models
 from spmd_rl.models.instantiate import checkpoint_shapes
@@ -45,6 +46,7 @@ class TrainingJob(ABC):
         self.ranks = ranks
         self.reward_code: dict[str, str] = {}
         self.folder = RunFolder.of(config.trainer)
+        check_installed({"actor": config.actor.optim, "critic": config.critic.optim})
         self.sources = open_models(config)
         if config.model.lora_rank:
             checkpoint_shapes(self.sources, config.model)  # checks the adapters' settings
@@ -90,6 +92,7 @@ class TrainingJob(ABC):
             self.ranks, partial(find_start, self.folder, trainer, self.identity, self.total_steps)
         )
         if start.checkpoint and start.checkpoint.state["identity"] != self.identity:
+            start.checkpoint.check_optimizers(self.identity)
             start.checkpoint.check_fits(checkpoint_shapes(self.sources, self.config.model))
         return start
 

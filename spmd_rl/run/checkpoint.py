@@ -66,6 +66,16 @@ class Checkpoint:
     def step(self) -> int:
         return self.state["step"]
 
+    def check_optimizers(self, identity: dict[str, Any]) -> None:
+        """Refuses to go on with another optimizer, whose moments it does not hold."""
+        has_critics = "critic" in self.state and identity["algorithm.adv_estimator"] == "gae"
+        for key in ("actor.optim.optimizer", "critic.optim.optimizer")[: 1 + has_critics]:
+            if (stored := self.state["identity"].get(key, "adamw")) != identity[key]:
+                raise UsageError(
+                    f"{self.folder} holds the moments of {key}={stored}, which {identity[key]} cannot use. "
+                    "To change the optimizer, `spmd_rl export` the checkpoint, and start a new run from that model"
+                )
+
     def check_fits(self, models: dict[str, dict[str, torch.Tensor]]) -> None:
         """Refuses a model whose stored tensors have other names or shapes. `models` is keyed by the names' prefix."""
         try:

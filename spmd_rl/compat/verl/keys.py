@@ -78,6 +78,7 @@ OTHER_LOGGERS = ("swanlab", "vemlp_wandb", "clearml", "trackio", "rl_insight", "
 _FORMATS = ("dummy_dtensor", "dummy_hf", "dummy_megatron", "dtensor", "hf", "megatron")
 VALUES: dict[str, dict[Any, Any]] = {
     "rollout.name": {"vllm": "auto", "trtllm": "auto", "sglang_async": "sglang"},
+    "*.optim.optimizer": {"AdamW": "adamw", "AdamW8bit": "adamw_8bit", "Muon": "muon"},
     "rollout.multi_turn.format": {"qwen": "hermes", "qwen25": "hermes"},
     "trainer.logger": {"tracking": "wandb"},
     "trainer.resume_from_path": {False: None, "False": None},

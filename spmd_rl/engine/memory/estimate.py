@@ -53,13 +53,15 @@ class Memory:
         self._size = gpu_gib * _GIB
         self._plain = Footprint.of(skeleton(sources.policy).requires_grad_(False))
         # Each with the section of the config that may offload it.
-        self._models = [("actor", Footprint.of(add_adapters(skeleton(sources.policy), config.model)))]
+        policy = add_adapters(skeleton(sources.policy), config.model)
+        self._models = [("actor", Footprint.of(policy, config.actor.optim.optimizer))]
         if loads_reference(config):
             self._models.append(("ref", self._plain))
         if sources.teacher:
             self._models.append(("ref", Footprint.of(skeleton(sources.teacher).requires_grad_(False))))
         if sources.critic:
-            self._models.append(("critic", Footprint.of(with_value_head(skeleton(sources.critic)))))
+            critic = with_value_head(skeleton(sources.critic))
+            self._models.append(("critic", Footprint.of(critic, config.critic.optim.optimizer)))
         self._reward_bytes = 0
         if path := config.reward.reward_model.model_path:
             settings = ModelConfig(path, config.model.trust_remote_code)

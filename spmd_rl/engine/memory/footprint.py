@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from spmd_rl.engine.rules import moment_bytes
 from spmd_rl.models.spec import DeltaShape, ModelSpec
 
 _HEAD_BYTES = 2 << 30  # a chunk of logits, and its gradient
@@ -19,6 +20,8 @@ class Footprint:
     parameters: int
     trained: int
     gathered: int  # whole on a rank at once: the embeddings, the head and two layers
+    largest: int  # of the parts that FSDP reduces one at a time: a layer, or the embeddings with the head
+    moment_bytes: int
     layers: int
     layer_input: int
     layer_activations: int
@@ -29,7 +32,7 @@ class Footprint:
     keeps_gathered: bool = False
 
     @classmethod
-    def of(cls, model: Any) -> "Footprint":
+    def of(cls, model: Any, optimizer: str = "adamw") -> "Footprint":
         spec = ModelSpec.of(model.config)
         layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in spec.layers(model)]
         total = sum(parameter.numel() for parameter in model.parameters())
@@ -42,6 +45,8 @@ class Footprint:
             parameters=total,
             trained=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
             gathered=total - sum(layers) + 2 * max(layers, default=0),
+            largest=max([total - sum(layers), *layers]),
+            moment_bytes=moment_bytes(model, optimizer),
             layers=len(layers),
             layer_input=2 * spec.hidden_size,
             layer_activations=2 * (4 * spec.hidden_size + max(attention, 4 * delta_width) + mlp),
@@ -57,7 +62,7 @@ class Footprint:
 
     @property
     def moments(self) -> float:
-        return 8 * self.trained / self.shards
+        return self.moment_bytes / self.shards
 
     def kept(self, recomputes: bool) -> int:
         """The bytes per token that the forward pass keeps for the backward."""
@@ -65,20 +70,24 @@ class Footprint:
 
     def peak(self, tokens: int, kept: float, accumulates: bool = True) -> float:
         """The most bytes that an update adds to the weights and moments, with micro-batches of so many tokens."""
-        cast = 2 * (self.parameters if self.keeps_gathered else self.gathered)
-        gradients = 4 * self.trained / self.shards
         activations = tokens * (kept + self.layer_activations) + _HEAD_BYTES
+        # One part's gradients and a float32 copy to reduce; and its result, if that is added to another.
+        reduction = (10 if accumulates else 6) * min(self.largest, self.trained)
         if accumulates:
-            return cast + gradients + max(activations, self._reduction(accumulates))
-        return max(cast + activations, gradients + self._reduction(accumulates))  # gradients replace activations
+            return self._cast + self._gradients + max(activations, reduction)
+        return max(self._cast + activations, self._gradients + reduction)  # gradients replace activations
 
     def token_budget(self, free: float, kept: float) -> int:
-        """The largest micro-batch for so many free bytes, if the head, a reduction and a layer's backward coincide."""
-        reduction = self._reduction(accumulates=True)
-        fixed = self.peak(0, kept) + min(reduction, _HEAD_BYTES) + _SPARE_BYTES  # `peak` holds the larger of those two
+        """The largest micro-batch for so many free bytes, if the head, reductions and a layer's backward coincide."""
+        fixed = self._cast + self._gradients + _HEAD_BYTES + 10 * min(self.gathered, self.trained) + _SPARE_BYTES
         tokens = (free * _USABLE_SHARE - fixed) / (kept + self.layer_backward)
         return min(_MOST_TOKENS, int(tokens) // TOKEN_STEP * TOKEN_STEP)
 
-    def _reduction(self, accumulates: bool) -> int:
-        """The gathered weights' gradients and a float32 copy to reduce; and its result, if that is added to another."""
-        return (10 if accumulates else 6) * min(self.gathered, self.trained)
+    @property
+    def _cast(self) -> int:
+        return 2 * (self.parameters if self.keeps_gathered else self.gathered)
+
+    @property
+    def _gradients(self) -> float:
+        """While weights stay gathered, their gradients add up unsharded."""
+        return 4 * self.trained / (1 if self.keeps_gathered else self.shards)

@@ -12,6 +12,7 @@ _MOST_GPUS = 1024
 # In the order of their cost in time, each with its values from mild to strong. None changes the result.
 _REMEDIES: dict[str, tuple[Any, ...]] = {
     "actor.ppo_max_token_len_per_gpu": (None,),
+    "actor.fsdp_config.reshard_after_forward": (True,),
     "rollout.gpu_memory_utilization": (RolloutConfig().gpu_memory_utilization,),
     "rollout.free_cache_engine": (True,),
     "actor.fsdp_config.fsdp_size": (-1,),
