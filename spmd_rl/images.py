@@ -95,7 +95,8 @@ def content_of(parts: list[str | Image], separator: str = "\n") -> dict[str, Any
         return {"content": separator.join(map(str, parts))}
     content = ""
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
-        content += separator.join(map(str, run)).replace(MARK, "[image]") if is_text else MARK * len(list(run))
+        texts = list(map(str, run))
+        content += separator.join(texts).replace(MARK, "[image]") if is_text else MARK * len(texts)
     return {"content": content, "images": images}
 
 

@@ -76,7 +76,7 @@ def test_bad_settings_name_the_cause(url, message):
 
 
 def test_an_unknown_name_gets_the_nearest():
-    with pytest.raises(UsageError, match="data.path: reasoning_gym://leg_count: no such data set. .* leg_counting"):
+    with pytest.raises(UsageError, match=r"data.path: reasoning_gym://leg_count: no such data set. .* leg_counting"):
         Table(["reasoning_gym://leg_count"], "data.path", DataConfig(), Status().progress)
 
 

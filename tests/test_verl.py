@@ -292,7 +292,8 @@ def test_every_rule_of_rejection(helper):
             padded, flat = batch.random(0.5)
             theirs = helper.compute_rollout_rejection_mask(padded, batch.mask, name, threshold)[0]
             rules = rejection_rules(CorrectionConfig(rollout_rs=name, rollout_rs_threshold=threshold))
-            assert torch.equal(ours := accepted(flat, batch.lengths, rules), theirs[batch.trained] == 1)
+            ours = accepted(flat, batch.lengths, rules)
+            assert torch.equal(ours, theirs[batch.trained] == 1)
             shares.append(float(ours.float().mean()))
         assert 0.05 < sum(shares) / len(shares) < 0.95, name
 

@@ -25,7 +25,7 @@ class AdvantageEstimator:
     def __init__(
         self, config: AlgorithmConfig, overlong: OverlongConfig, room: Callable[[int], int], rewards: Iterable[str] = ()
     ) -> None:
-        """`room` gives the longest response that may follow a prompt of a given length. `rewards` names those in use."""
+        """`room` gives the longest response that may follow a prompt of a given length. `rewards` are those in use."""
         self.config = config
         self._reward_names = list(rewards)
         self._overlong = overlong

@@ -152,7 +152,9 @@ class Tokeniser:
         if not self.uses_template:
             is_text = len(task.messages) == 1 and "images" not in task.messages[0]
             if not is_text and self.config.apply_chat_template is False:
-                raise RowError("data.apply_chat_template=false is for text, and this prompt has several messages or images")
+                raise RowError(
+                    "data.apply_chat_template=false is for text, and this prompt has several messages or images"
+                )
             if not is_text:
                 raise RowError("the model has no chat template for these messages: set model.custom_chat_template")
             return _checked(task.messages[0]["content"])

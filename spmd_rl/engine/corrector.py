@@ -14,7 +14,7 @@ from spmd_rl.parallel.ranks import Ranks
 
 
 class Corrector:
-    """Compares the engine's log-probs with the trainer's: those before the first update, or in bypass mode the present."""
+    """Compares the engine's log-probs with the trainer's: from before the first update, or in bypass mode now."""
 
     def __init__(self, config: CorrectionConfig, actor: ActorConfig, ranks: Ranks) -> None:
         self.config = config

@@ -4,6 +4,7 @@ The tower belongs to FSDP's root, so running it needs no collective, and each ra
 """
 
 import re
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -106,7 +107,7 @@ def _spans(row: PackedRow, sequence: int) -> list[tuple[int, int, Image]]:
     tree = row.varlen.tree
     codes = np.minimum(tree.token_ids[tree.paths[sequence]], 0)
     edges = np.flatnonzero(np.diff(codes, prepend=0, append=0)).tolist()
-    return [(a, b, row.images[-1 - codes[a]]) for a, b in zip(edges, edges[1:], strict=False) if codes[a]]
+    return [(a, b, row.images[-1 - codes[a]]) for a, b in pairwise(edges) if codes[a]]
 
 
 def _grid_positions(vision: Vision, row: PackedRow) -> Tensor:

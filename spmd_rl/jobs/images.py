@@ -1,4 +1,4 @@
-"""Decides, once the rows have been checked, whether a job shows its models images, and refuses what then cannot work."""
+"""Decides, once the rows are checked, whether a job shows its models images, and refuses what then cannot work."""
 
 from spmd_rl.config.schema import Config
 from spmd_rl.errors import UsageError

@@ -119,7 +119,8 @@ class Vision:
         """M-RoPE's (3, length). An image's tokens share a time, and the text goes on after its longer side."""
         positions = np.tile(np.arange(length), (3, 1))
         for start, end, image in spans:
-            assert (grid := self.layout(image).grid)
+            grid = self.layout(image).grid
+            assert grid
             positions[:, start:end] = positions[0, start] + np.indices((1, *grid)).reshape(3, -1)
             positions[:, end:] -= end - start - max(grid)
         return positions
@@ -129,7 +130,7 @@ class Vision:
             return self._process(image)
 
     def _run_processor(self, image: Image) -> Any:
-        # It has the limits on pixels from when it was loaded. Its defaults for a call would override some other options.
+        # It has the limits on pixels from when it was loaded. Its defaults for a call would override the other options.
         options = {name: value for name, value in self._options.items() if not name.endswith("_pixels")}
         inputs = {"text": [self.processor.image_token], "images": [[image.pixels()]]}
         return self.processor(**inputs, **options, add_special_tokens=False, return_tensors="pt")
