@@ -5,7 +5,7 @@ from typing import Any
 
 # Resolved on first use, so that `--help` and reward workers never import torch.
 _NAMES = {
-    "api": "train sft generate evaluate Run",
+    "api": "train sft dpo generate evaluate Run",
     "types": "Task TaskResult TaskSource",
     "errors": "UsageError RunError Stopped OutOfRoom",
     "batch": "DataProto",

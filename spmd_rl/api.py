@@ -58,6 +58,11 @@ def sft(*settings: Argument, data: Any = None, val_data: Any = None) -> Run:
     return Run(launch("sft", settings, _data(train_files=data, val_files=val_data)).path.absolute())
 
 
+def dpo(*settings: Argument, data: Any = None, val_data: Any = None) -> Run:
+    """Trains `model.path` to prefer `chosen` to `rejected` in `data`. It resumes as `train` does."""
+    return Run(launch("dpo", settings, _data(train_files=data, val_files=val_data)).path.absolute())
+
+
 def generate(*settings: Argument, data: Any = None, episode: Function | None = None) -> Any:
     """Returns a pyarrow Table of the rows, each with its `responses`. With `data.output_path` it writes that too."""
     given = _data(path=data) | _episode(episode)
@@ -66,8 +71,8 @@ def generate(*settings: Argument, data: Any = None, episode: Function | None = N
 
 def evaluate(
     *settings: Argument, data: Any = None, rewards: Rewards | None = None, episode: Function | None = None
-) -> dict[str, Any]:
-    """Scores the `responses` in `data`, sampling them first if it has none, and returns the figures."""
+) -> dict[Any, Any]:
+    """Scores the `responses` in `data`, or samples them first. Returns the figures; for a run folder, those by step."""
     return launch("eval", settings, _data(path=data) | _rewards(rewards) | _episode(episode))
 
 

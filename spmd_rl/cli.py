@@ -73,10 +73,16 @@ def train(settings: Settings = None) -> None:
     _launch("train", settings)
 
 
-@_command(f"spmd_rl sft {_MODEL} data.train_files=chats.jsonl", _TRAINING_KEYS)
+@_command(f"spmd_rl sft {_MODEL} data.train_files=chats.jsonl", f"{_TRAINING_KEYS} data.min_score")
 def sft(settings: Settings = None) -> None:
     """Train model.path to say the assistant's turns in data.train_files. Resumes as `train` does."""
     _launch("sft", settings)
+
+
+@_command(f"spmd_rl dpo {_MODEL} data.train_files=pairs.jsonl", f"{_TRAINING_KEYS} dpo.beta")
+def dpo(settings: Settings = None) -> None:
+    """Train model.path to prefer `chosen` to `rejected` in data.train_files. Resumes as `train` does."""
+    _launch("dpo", settings)
 
 
 @_command(
@@ -113,7 +119,8 @@ def generate(settings: Settings = None) -> None:
 
 
 @_command(
-    f"spmd_rl eval data.path=out.jsonl\nspmd_rl eval {_MODEL} data.path=my.csv",
+    f"spmd_rl eval data.path=out.jsonl\nspmd_rl eval {_MODEL} data.path=my.csv\n"
+    "spmd_rl eval checkpoints/spmd_rl/default  # each of a run's snapshots",
     f"data.path model.path data.output_path {_REWARD_KEYS} {_SAMPLING_KEYS}",
     name="eval",
 )

@@ -64,7 +64,7 @@ def test_a_column_of_blobs_stays_out_of_a_ranks_own_memory(ranks, tmp_path, monk
     monkeypatch.setattr("spmd_rl.data.table.BATCH_BYTES", 1 << 18)
     blobs = [os.urandom(1 << 16) for _ in range(200)]
     rows = pa.table({"prompt": ["a"] * 200, "responses": [["b"]] * 200, "blob": blobs})
-    pq.write_table(rows, tmp_path / "a.parquet")
+    pq.write_table(rows, tmp_path / "a.parquet", row_group_size=20)  # a page is read whole
     tracemalloc.start()
     try:
         tasks = source(ranks, tmp_path / "a.parquet")

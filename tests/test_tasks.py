@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import spmd_rl
 from spmd_rl.config.load import load_config
 from spmd_rl.data.load import open_training_tasks
 from spmd_rl.data.mixture import deal
@@ -129,6 +130,25 @@ def test_the_curriculum_keeps_the_shares_and_forgets_other_rows(load, digits, ca
     assert other.weight(0) == 1 and "starts anew" in capsys.readouterr().err
 
 
+def test_each_source_has_its_own_rewards(model, tmp_path, here):
+    """Only the rows that the grader sees need a ground truth, or a source that it can judge."""
+    rows = [{"question": "1", "data_source": "taco"}, {"question": "2", "answer": "2", "data_source": "lab.org/sums"}]
+    rows = [row | {"responses": ["2", "three"]} for row in (*rows, {"question": "3", "data_source": "other"})]
+    (tmp_path / "own.py").write_text("def length(solution_str, **_): return len(solution_str)\ndef one(**_): return 1")
+    own = {"path": str(tmp_path / "own.py")}
+    reward = {"custom_reward_function": own | {"name": "one"}, "functions": {"length": own | {"name": "length"}}}
+    reward |= {"weights": {"length": 0}, "sources": {"lab.org/sums": {"grader": 2, "length": 0.1}}, "num_workers": 1}
+    figures = spmd_rl.evaluate({"reward": reward}, "reward.sources.taco.length=1", data=rows)
+    scores = {name.partition("/")[2]: value for name, value in figures.items() if name.startswith("test_score")}
+    assert scores == pytest.approx({"taco": 3, "lab.org/sums": 1.3, "other": 1})
+    assert figures["pass@1/lab.org/sums"] == 0.5 and "reward_extra/custom/taco" not in figures
+    line = small_run(model, write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "run")
+    with pytest.raises(UsageError, match="no row has the data_source tacos; they have taco, "):
+        here("check", *line, "reward.sources.tacos.custom=1")
+    with pytest.raises(UsageError, match=r"reward.sources.taco.style: there is no such reward"):
+        here("check", *line, "reward.sources.taco.style=1")
+
+
 def _train(ranks, lines):
     for line in lines:
         job_on(ranks, "train", line)
@@ -168,7 +188,7 @@ def test_two_ranks_and_a_resume_on_one_draw_what_an_unbroken_run_does(model, fil
             own = [sample for sample in step if sample["row"] in rows]
             expected = {
                 "reward/mean": fmean(sample["score"] for sample in own),
-                "response_length/mean": fmean(len(sample["token_ids"]) for sample in own),
+                "response_length/mean": fmean(len(sample["response_ids"]) for sample in own),
                 "uniform_groups": fmean(a["score"] == b["score"] for a, b in zip(own[::2], own[1::2], strict=True)),
                 "share": len(own) / len(step),
             }

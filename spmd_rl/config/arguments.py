@@ -14,6 +14,7 @@ from spmd_rl.config.yaml_text import parse_yaml
 from spmd_rl.errors import UsageError
 
 Argument = str | os.PathLike[str] | Mapping[str, Any]
+_URL_WITH_QUERY = re.compile(r"([\[,]\s*)(\w+://[^\s,\]']*\?[^\s,\]']*)")  # in a list, PyYAML would stop at the ?
 
 
 def read_settings(arguments: Sequence[Argument]) -> list[Setting]:
@@ -96,7 +97,7 @@ def _parse_value(name: str, text: str) -> Any:
     if is_quoted or text.lower() in ("", "null", "none"):
         return parse_yaml(text, name) if is_quoted else None
     if kind == list[str] and text[0] == "[" and text[-1] == "]":
-        return parse_yaml(text, name, as_text=True)
+        return parse_yaml(_URL_WITH_QUERY.sub(r"\1'\2'", text), name, as_text=True)
     if kind in (str, str | None, list[str]):
         return text
     if text[0] == "{":  # Hydra's {a:1} has no space after the colon

@@ -33,7 +33,8 @@ def check_config(config: Config, command: str) -> None:
     if not problems:
         problems += [*_shared_problems(config), *_turn_problems(config.rollout), *reward_problems(config)]
         problems += (_offline_problems if command in ("generate", "eval") else _train_problems)(config, command)
-        problems += _sft_problems(config) if command == "sft" else ()
+        problems += _supervised_problems(config, command) if command in ("sft", "dpo") else ()
+        problems += _other_commands_keys(config, command)
     if problems:
         raise UsageError("\n".join(problems))
 
@@ -103,12 +104,21 @@ def _turn_problems(rollout: RolloutConfig) -> Iterator[str]:
         yield "with rollout.ignore_eos no turn would end, so rollout.multi_turn would do nothing"
 
 
-def _sft_problems(config: Config) -> Iterator[str]:
+def _other_commands_keys(config: Config, command: str) -> Iterator[str]:
+    if config.data.min_score is not None and command != "sft":
+        yield f"data.min_score is for sft, not {command}"
+    if (config.dpo.beta is None) == (command == "dpo"):
+        yield "dpo.beta must be a number" if command == "dpo" else f"dpo.beta is for dpo, not {command}"
+    if command == "dpo" and config.actor.loss_agg_mode != "token-mean":
+        yield "actor.loss_agg_mode has no place in dpo, whose loss is a mean over pairs"
+
+
+def _supervised_problems(config: Config, command: str) -> Iterator[str]:
     if config.data.truncation in ("left", "middle"):
-        yield "sft can cut a conversation only at its end: data.truncation=right"
+        yield f"{command} can cut a conversation only at its end: data.truncation=right"
     for name in changed_keys(config):
         if name.startswith(_NOT_IN_SFT):
-            yield f"{name} has no place in sft; leave it at its default"
+            yield f"{name} has no place in {command}; leave it at its default"
 
 
 def _train_problems(config: Config, command: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from spmd_rl.config.derived import loads_reference, reward_weights
+from spmd_rl.config.derived import loads_reference, reward_weights, source_weights
 from spmd_rl.config.keys import DEFAULTS
 from spmd_rl.config.schema import Config, leaves
 from spmd_rl.config.variants import variant_conditions, variant_problems
@@ -47,17 +47,25 @@ def algorithm_problems(config: Config) -> Iterator[str]:
 
 
 def reward_problems(config: Config) -> Iterator[str]:
-    in_use = reward_weights(config.reward, config.rollout)
+    in_use = source_weights(config.reward, config.rollout, None)
     for name, function in config.reward.functions.items():
         if name in BUILT_IN_REWARDS:
             yield f"reward.functions.{name}: the names {', '.join(BUILT_IN_REWARDS)} are taken"
         if not function.path:
             yield f"reward.functions.{name} needs a path"
-    for name, weight in config.reward.weights.items():
-        if name not in in_use:
-            yield f"reward.weights.{name}: there is no such reward. In use: {', '.join(in_use)}"
+    yield from _weight_problems("reward.weights", config.reward.weights, list(in_use))
+    for source, weights in config.reward.sources.items():
+        yield from _weight_problems(f"reward.sources.{source}", weights, list({**in_use, "grader": 1}))
+        if not weights:
+            yield f"reward.sources.{source} names no reward"
+
+
+def _weight_problems(key: str, weights: dict[str, float], known: list[str]) -> Iterator[str]:
+    for name, weight in weights.items():
+        if name not in known:
+            yield f"{key}.{name}: there is no such reward. In use: {', '.join(known)}"
         if not math.isfinite(weight):
-            yield f"reward.weights.{name} must be a finite number, not {weight}"
+            yield f"{key}.{name} must be a finite number, not {weight}"
 
 
 def _conditions(config: Config) -> list[tuple[str, object, str]]:

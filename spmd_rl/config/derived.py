@@ -40,7 +40,7 @@ def batches_under_way(rollout: RolloutConfig) -> int:
 
 
 def needs_reference(config: Config) -> bool:
-    return config.actor.use_kl_loss or config.algorithm.use_kl_in_reward
+    return config.actor.use_kl_loss or config.algorithm.use_kl_in_reward or bool(config.dpo.beta)
 
 
 def loads_reference(config: Config) -> bool:
@@ -49,7 +49,16 @@ def loads_reference(config: Config) -> bool:
 
 
 def reward_weights(reward: RewardConfig, rollout: RolloutConfig) -> dict[str, float]:
-    """The weight of each reward in use. A user's main reward replaces the grader, unless the grader has a weight."""
+    """The weight of each reward in use, for any source."""
+    of_sources = {name: weight for own in reward.sources.values() for name, weight in own.items()}
+    common = source_weights(reward, rollout, None)
+    return common | {name: weight for name, weight in of_sources.items() if not common.get(name)}
+
+
+def source_weights(reward: RewardConfig, rollout: RolloutConfig, source: str | None) -> dict[str, float]:
+    """The rewards of one source. A user's main reward replaces the grader, unless the grader has a weight."""
+    if source in reward.sources:
+        return reward.sources[source]
     custom = reward.custom_reward_function.path
     model = reward.reward_model.model_path
     group = reward.custom_group_function.path

@@ -78,6 +78,8 @@ def _merge(translation: Translation, command: str, given: Mapping[str, Any]) -> 
     merged = pickle.loads(_pickled_defaults())
     if command in ("generate", "eval"):
         merged.rollout.n = 1
+    if command == "dpo":
+        merged.dpo.beta = 0.1
     try:
         for name, value in (*translation.defaults.items(), *(setting[:2] for setting in translation.settings)):
             _assign(merged, name, value)

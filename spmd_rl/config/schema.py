@@ -111,6 +111,9 @@ class DataConfig:
     mm_processor_kwargs: dict[str, Any] = key({}, "Passed to the model's image processor: `{max_pixels: 262144}`.")
     prompt_template: str | None = key(None, "Text around a plain prompt, which replaces `{prompt}` in it.")
     transform: TransformConfig = section(TransformConfig)
+    min_score: float | None = key(
+        None, "`sft`: train on [the `responses` of `eval`](supervised.md#rejection-sampling) that score this or more."
+    )
     apply_chat_template: bool | None = key(
         None, "False gives the model a prompt's text as it is, [as TRL does](trl.md#data); so does `dpo` by default."
     )
@@ -315,6 +318,11 @@ class DistillationConfig:
 
 
 @dataclass
+class DpoConfig:
+    beta: float | None = key(None, "`dpo`: how firmly the policy is held to its start; 0.1 by default.", above=0)
+
+
+@dataclass
 class CorrectionConfig:
     rollout_is: str | None = key(
         None, "Weight all tokens by importance, not only those of older weights.", choices=("token", "sequence")
@@ -398,6 +406,9 @@ class RewardConfig:
         {}, "More reward functions: `{NAME: {path, name, reward_kwargs}}`."
     )
     weights: dict[str, float] = key({}, "By [name](data.md#several-rewards); 1 by default.")
+    sources: dict[str, dict[str, float]] = key(
+        {}, "A data source's [own rewards](tasks.md#rewards-by-source), with their weights: `{SOURCE: {NAME: 1}}`."
+    )
     overlong_buffer: OverlongConfig = section(OverlongConfig)
     timeout: float = option(30.0, "Seconds that one call of a reward function may take.", above=0)
     num_workers: int | None = option(None, "Processes per rank and function: its cores, up to 8.", least=1)
@@ -446,6 +457,7 @@ class Config:
     critic: CriticConfig = section(CriticConfig)
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
     distillation: DistillationConfig = section(DistillationConfig)
+    dpo: DpoConfig = section(DpoConfig)
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
 

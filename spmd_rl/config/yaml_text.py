@@ -68,6 +68,8 @@ def parse_yaml(text: str, source: str, as_text: bool = False) -> Any:
         hint = " (YAML allows no tabs here: use spaces)" if "\\t" in str(error.problem) else ""
         if "escape" in str(error.problem):
             hint = " (use single quotes around text with backslashes)"
+        if "'?'" in str(error.problem):
+            hint = " (inside brackets, put quotes around text with a ?)"
         raise UsageError(f"{source}, line {line}: {error.problem}{hint}") from error
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         raise UsageError(f"{source} is not valid YAML: {error}") from None

@@ -21,7 +21,7 @@ class ConversationReader(TaskReader):
     def _task(self, task_id: int | str, row: dict[str, Any]) -> Task:
         """A task whose last message is an assistant's that is trained on."""
         task = super()._task(task_id, row)
-        messages = _with_system(self._with_answer(task), row)
+        messages = with_system(self._with_answer(task), row)
         turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         if not turns or turns[0] == 0:
             raise RowError("sft needs an assistant's message after the prompt, or an answer column (data.answer_key)")
@@ -30,7 +30,7 @@ class ConversationReader(TaskReader):
             raise RowError(
                 "every assistant's message is marked as not to be trained on. data.transform can drop the row"
             )
-        task.messages = _with_joined_calls(map(_with_parsed_arguments, messages[: trained[-1] + 1]))
+        task.messages = with_calls_parsed(messages[: trained[-1] + 1])
         return task
 
     def _with_answer(self, task: Task) -> list[Message]:
@@ -66,8 +66,11 @@ class ConversationTokeniser(Tokeniser):
 
     def group(self, draw: int, task: Task) -> Group:
         """The conversation as a trajectory of one sequence, without log-probs or a score."""
-        sequence = Sequence(*self.tokens_and_mask(task))[: self.limit]
+        sequence = self.sequence(*self.tokens_and_mask(task))
         return Group(draw, task, sequence.token_ids[: sequence.loss_mask.index(1)], [Trajectory([sequence])])
+
+    def sequence(self, ids: list[int], mask: list[int]) -> Sequence:
+        return Sequence(ids, mask)[: self.limit]
 
     def render(self, task: Task) -> Any:
         return self.tokens_and_mask(task)[0]
@@ -82,6 +85,9 @@ class ConversationTokeniser(Tokeniser):
             ids, mask = self._write(chat, task.messages)
         except Exception as error:
             raise RowError(f"the chat template refuses the conversation: {error}") from error
+        return self.checked(ids, mask)
+
+    def checked(self, ids: list[int], mask: list[int]) -> tuple[list[int], list[int]]:
         is_cut = self.config.truncation == "right" and not self.config.filter_overlong_prompts
         if is_cut and 1 not in mask[: self.limit]:
             raise RowError(f"the assistant says nothing within the limit of {self.limit} tokens")
@@ -110,7 +116,7 @@ def _is_trained(message: Message) -> bool:
     return all(as_flag(message[name], f"{name} of a message") for name in _TRAIN_FLAGS if name in message)
 
 
-def _with_system(messages: list[Message], row: dict[str, Any]) -> list[Message]:
+def with_system(messages: list[Message], row: dict[str, Any]) -> list[Message]:
     key, system = first_present(row, ("system", "system_prompt"))
     if is_blank(system):
         return messages
@@ -145,10 +151,10 @@ def _functions(entries: Any, key: str) -> list[dict[str, Any]]:
     return [entry if "function" in entry else {"type": "function", "function": entry} for entry in entries]
 
 
-def _with_joined_calls(messages: Iterable[Message]) -> list[Message]:
+def with_calls_parsed(messages: Iterable[Message]) -> list[Message]:
     """Joins calls to the assistant's message right before them: some formats store each as a message of its own."""
     joined: list[Message] = []
-    for message in messages:
+    for message in map(_with_parsed_arguments, messages):
         is_bare_call = "tool_calls" in message and not message["content"]
         if (
             is_bare_call

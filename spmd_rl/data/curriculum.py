@@ -45,8 +45,12 @@ class Curriculum(Mixture):
     def metrics(self) -> dict[str, float]:
         """Shares of all tasks."""
         rates = np.fromiter(self._pass_rates.values(), float)
-        counts = {"seen": len(rates), "solved": np.sum(rates >= 1 - _NEAR), "unsolved": np.sum(rates <= _NEAR)}
-        return {f"curriculum/{name}": int(count) / self.size for name, count in counts.items()}
+        counts: dict[str, Any] = {
+            "seen": len(rates),
+            "solved": np.sum(rates >= 1 - _NEAR),
+            "unsolved": np.sum(rates <= _NEAR),
+        }
+        return {f"curriculum/{name}": float(count) / self.size for name, count in counts.items()}
 
     def describe(self, scored_by: Callable[[str], str] | None = None) -> list[str]:
         line = f"  drawn by recent pass rate, where a score of {self._config.pass_score:g} passes"

@@ -19,9 +19,14 @@ _IMAGE_PARTS = ("image", "image_url", "input_image")
 _STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|loss|weight)["']\s*:""", re.IGNORECASE)
 
 
+def is_text(value: Any) -> bool:
+    """Whether it is plain text, and not chat messages, which may be stored as text too."""
+    return isinstance(value, str) and not _STORED_MESSAGES.match(value)
+
+
 def to_messages(prompt: Any, key: str, template: str | None) -> list[Message]:
     """The prompt as chat messages. `template` goes around plain text, and not around stored messages."""
-    if isinstance(prompt, str) and _STORED_MESSAGES.match(prompt):
+    if isinstance(prompt, str) and not is_text(prompt):
         prompt = structured(prompt, key)
     if not prompt or (isinstance(prompt, str) and not prompt.strip()):
         raise RowError(f"field {key} is empty")

@@ -39,6 +39,8 @@ class TaskReader:
     is_graded: bool = False
     may_write_prompt: bool = False  # a custom episode does
     find_problem: Callable[[Task], str | None] | None = None  # a grader's own check
+    has_grader: Callable[[str], bool] = lambda source: True  # other sources need no truth, and pass no such check
+    why_dropped = "dropped by data.transform"
 
     def __post_init__(self) -> None:
         transform = self.config.transform
@@ -63,9 +65,9 @@ class TaskReader:
     def _task(self, task_id: int | str, row: dict[str, Any]) -> Task:
         source = lookup(row, "data_source")
         source = "default" if source is MISSING or source in (None, "") else str(source).strip()
-        task = Task(self._messages(row), self._truth(row), task_id, source, _extra_info(row), row)
+        task = Task(self._messages(row), self._truth(row, source), task_id, source, _extra_info(row), row)
         self._check_interaction(task.extra_info)
-        if self.find_problem and (problem := self.find_problem(task)):
+        if self.find_problem and self.has_grader(source) and (problem := self.find_problem(task)):
             raise RowError(problem)
         return task
 
@@ -94,12 +96,13 @@ class TaskReader:
             raise _no_column(row, self.config.prompt_key, "data.prompt_key")
         return to_messages(prompt, key, self.config.prompt_template)
 
-    def _truth(self, row: dict[str, Any]) -> Any:
+    def _truth(self, row: dict[str, Any], source: str) -> Any:
+        needs_truth = self.needs_truth and self.has_grader(source)
         key, truth = first_present(row, answer_keys(self.config))
         is_named = self.is_graded and self.config.answer_key != "answer"  # a typo in the name must be noticed
-        if truth is MISSING and (self.needs_truth or is_named):
+        if truth is MISSING and (needs_truth or is_named):
             raise _no_column(row, self.config.answer_key, "data.answer_key, or give a reward function")
-        if self.needs_truth and isinstance(truth, dict):
+        if needs_truth and isinstance(truth, dict):
             graders = "a reward.custom_reward_function can grade, or reward.grader=code if it holds tests"
             raise RowError(f"field {key} is a struct, which only {graders}")
         return None if truth is MISSING else truth
@@ -136,7 +139,8 @@ class Tokeniser:
         roles = self.chat.ignored_roles.intersection(message["role"] for message in task.messages)
         notes = [f"with a {role} message that the chat template leaves out" for role in sorted(roles)]
         if self.reads_conversations:
-            return notes
+            is_unread = self.config.min_score is None and not is_blank(lookup(task.row, "scores"))
+            return notes + ["with scored `responses`, which sft reads only with data.min_score"] * is_unread
         if task.messages[-1]["role"] == "assistant":
             notes.append("whose prompt ends with an assistant's message, which the model will see")
         columns = [name for name in _SFT_COLUMNS if not is_blank(lookup(task.row, name))]

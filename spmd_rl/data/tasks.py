@@ -46,7 +46,7 @@ class _Survey:
     longest: int = 0
     problem: str = ""
 
-    def keep(self, row: int, task: Task, table: Table) -> None:
+    def keep(self, row: int, task: Task, table: Table, has_grader: bool) -> None:
         self.sources[task.data_source] += 1
         asked = "\n".join(message["content"].strip() for message in task.messages if message["role"] == "user")
         asked += "".join(image.digest for message in task.messages for image in message.get("images", ()))
@@ -57,7 +57,9 @@ class _Survey:
             self._doubt("garbled", row)
         if isinstance(name := lookup(task.row, "split"), str) and (split := split_of(name)):
             self.splits[split] += 1
-        if is_empty_truth(task.ground_truth) and "reasoning_gym" not in task.extra_info:  # whose scorers may need none
+        if not has_grader or "reasoning_gym" in task.extra_info:  # whose scorers may need no truth
+            return
+        if is_empty_truth(task.ground_truth):
             self._doubt("empty truth", row)
         elif _DECIMAL_COMMA.fullmatch(texts[0]) and table.is_spreadsheet(row):
             self._doubt("decimal comma", row)
@@ -181,15 +183,15 @@ class TableSource(TaskSource):
         try:
             for row in rows:
                 if (task := self._reader.read(row, self.table[row], self.table.file(row))) is None:
-                    survey.notes["dropped by data.transform"] += 1
+                    survey.notes[self._reader.why_dropped] += 1
                 elif self.tokeniser and not task.messages:
                     survey.notes["without a prompt"] += 1
-                    survey.keep(row, task, self.table)
+                    self._keep(row, task, survey)
                 elif self.tokeniser:
                     texts.append(self.tokeniser.render(task))
                     tasks[row] = task
                 elif stored_trajectories(task, self.table[row]):
-                    survey.keep(row, task, self.table)
+                    self._keep(row, task, survey)
                 else:
                     survey.notes["without responses"] += 1
             if self.tokeniser and texts:
@@ -197,6 +199,9 @@ class TableSource(TaskSource):
                     self._measure(row, tasks[row], ids, self.tokeniser, survey)
         except RowError as error:
             survey.problem = f"{self.table.locate(row)}: {error}"
+
+    def _keep(self, row: int, task: Task, survey: _Survey) -> None:
+        survey.keep(row, task, self.table, self._reader.has_grader(task.data_source))
 
     def _measure(self, row: int, task: Task, ids: list[int], tokeniser: Tokeniser, survey: _Survey) -> None:
         fitted = tokeniser.fit(ids)
@@ -207,7 +212,7 @@ class TableSource(TaskSource):
         if fitted:
             survey.notes.update(tokeniser.doubts(task))
             survey.longest = max(survey.longest, len(fitted))
-            survey.keep(row, task, self.table)
+            self._keep(row, task, survey)
 
     def _warn_of_doubts(self, surveys: list[_Survey]) -> None:
         count, places = self._doubted("garbled", surveys)
@@ -224,7 +229,7 @@ class TableSource(TaskSource):
     def _check_truths(self, surveys: list[_Survey]) -> None:
         """Refuses, or warns of, ground truths that the built-in grader cannot judge."""
         table = self.table
-        if others := list(filter(needs_own_reward, self.data_sources)):
+        if others := list(filter(needs_own_reward, filter(self._reader.has_grader, self.data_sources))):
             raise UsageError(
                 f"{table.key}: the built-in grader checks maths, and cannot judge the data_source {', '.join(others)}. "
                 "Set reward.custom_reward_function.path, or reward.grader=code to run the model's code against tests"

@@ -39,6 +39,16 @@ class Learner:
             self._backward(objective(micro, metrics))
         return metrics.reduce(self._ranks.gather).to_dict()
 
+    @torch.no_grad()
+    def evaluate(self, micro_batches: list[MicroBatch], objective: Objective) -> dict[str, float]:
+        """The objective's metrics, without a gradient."""
+        metrics = Metrics()
+        for micro in micro_batches:
+            objective(micro, metrics)
+            self._ranks.status.progress()
+        self.model.release_gathered()
+        return metrics.reduce(self._ranks.gather).to_dict()
+
     def step(self, lr: float) -> float:
         """Takes an optimizer step, and returns the gradient's norm."""
         norm = self.optimizer.step(lr, self.config.grad_clip)

@@ -16,6 +16,7 @@ from spmd_rl.engine.flops import usage_metrics
 from spmd_rl.engine.learner import Learner
 from spmd_rl.engine.micro_batch import MicroBatch, to_device
 from spmd_rl.engine.optimizer import learning_rate
+from spmd_rl.engine.preference import PreferenceLoss
 from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.metrics import average
 from spmd_rl.models.lora import adapters_off
@@ -59,6 +60,21 @@ class Updater:
             metrics = self.actor.sft_step(micro_batches, self._lr(self.actor, step))
             return metrics | usage_metrics(self.policy, micro_batches, 1, start)
 
+    def dpo_step(self, mini_batch: MiniBatch, beta: float, step: int | None) -> dict[str, float]:
+        """Without a step it only measures, and the metrics' names have no prefix."""
+        micro_batches = self._prepare(mini_batch)
+        self._add_reference(micro_batches)
+        start = time.perf_counter()
+        with self.policy.on_device(is_training=step is not None):
+            loss = PreferenceLoss(self.policy, beta, mini_batch.trajectories // 2, micro_batches)
+            if step is None:
+                return self.actor.evaluate(micro_batches, loss)
+            with self._phase("update_actor"):
+                lr = self._lr(self.actor, step)
+                metrics = self.actor.accumulate(micro_batches, loss) | {"grad_norm": self.actor.step(lr), "lr": lr}
+            usage = usage_metrics(self.policy, micro_batches, 1, start)
+        return {f"train/{name}": value for name, value in metrics.items()} | usage
+
     def log_likelihood(self, mini_batch: MiniBatch) -> float:
         """The summed log-probs of the trained tokens of all ranks."""
         micro_batches = self._prepare(mini_batch)
@@ -99,14 +115,17 @@ class Updater:
                 self.actor.frozen_pass(later, squares=estimator.has_token_baseline)
         if normalises:
             self.actor.corrector.normalise(later)
-        if self.reference:
-            as_reference = adapters_off(self.policy.model) if self.reference is self.policy else nullcontext()
-            with self._phase("ref"), as_reference:
-                _add_outputs("reference", self.reference, _flat(steps))
+        self._add_reference(_flat(steps))
         for name, model in (("teacher", self.teacher), ("values", self.critic and self.critic.model)):
             if model:
                 with self._phase(name):
                     _add_outputs(name, model, _flat(steps))
+
+    def _add_reference(self, micro_batches: list[MicroBatch]) -> None:
+        if self.reference:
+            as_reference = adapters_off(self.policy.model) if self.reference is self.policy else nullcontext()
+            with self._phase("ref"), as_reference:
+                _add_outputs("reference", self.reference, micro_batches)
 
     def _add_token_advantages(self, estimator: AdvantageEstimator, micro_batches: list[MicroBatch]) -> dict[str, float]:
         rows = _joined([micro.rows for micro in micro_batches])

@@ -14,13 +14,14 @@ from spmd_rl.config.schema import Config
 from spmd_rl.console import say, say_here, show
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.in_memory import noting_changes
+from spmd_rl.run.snapshots import with_run_settings
 from spmd_rl.runtime.cleanup import leaving_nothing_behind
 from spmd_rl.runtime.environment import prepare_environment
 from spmd_rl.runtime.signals import caught_signals
 from spmd_rl.runtime.status import Status
 
 Job = Callable[..., Any]  # takes the config, the ranks and the event loop
-_JOBS = {"train": "train:train", "sft": "sft:sft", "check": "check:check"}
+_JOBS = {"train": "train:train", "sft": "sft:sft", "dpo": "dpo:dpo", "check": "check:check"}
 _JOBS |= {"generate": "offline:generate", "eval": "offline:evaluate", "doctor": "doctor:doctor"}
 
 
@@ -39,6 +40,7 @@ def launch(
     if threading.current_thread() is not threading.main_thread():
         raise UsageError("a job needs the process's signals, so it must be started from the main thread")
     try:
+        settings = with_run_settings(settings) if command == "eval" else settings
         config, translation = load_translated(settings, "check" if command == "doctor" else command, given)
     except UsageError as error:
         if not (exit and "RANK" in os.environ):

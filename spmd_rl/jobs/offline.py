@@ -1,7 +1,9 @@
 """`spmd_rl generate` and `spmd_rl eval`: one pass over the rows, which can be resumed where it has an output."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,11 @@ from spmd_rl.data.responses import has_responses, needs_sampling
 from spmd_rl.data.rows import Tokeniser
 from spmd_rl.data.table import Table
 from spmd_rl.data.tasks import TableSource
+from spmd_rl.errors import UsageError
 from spmd_rl.jobs.images import settle_images
 from spmd_rl.jobs.parts import reward_code, scored_by, start_rewards, task_reader
 from spmd_rl.models.chat import QUESTION
+from spmd_rl.models.instantiate import stored_weights
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
@@ -24,11 +28,13 @@ from spmd_rl.rollout.agent.setup import EpisodeSetup
 from spmd_rl.rollout.backends.choice import check_model, choose_engine, tp_size
 from spmd_rl.rollout.episode import EpisodeFunction
 from spmd_rl.rollout.settings import sampling_settings
+from spmd_rl.rollout.weight_sync import WeightSync
 from spmd_rl.rollout.worker import RolloutWorker
 from spmd_rl.run.identity import output_identity
 from spmd_rl.run.output_file import OutputFile
 from spmd_rl.run.output_rows import added_columns
 from spmd_rl.run.results import Results
+from spmd_rl.run.snapshots import as_run_folder, models_by_step, table_by_step
 from spmd_rl.runtime.event_loop import BackgroundLoop
 from spmd_rl.thoughts import opens_thought
 from spmd_rl.types import Group, Task
@@ -42,8 +48,17 @@ def generate(config: Config, ranks: Ranks, loop: BackgroundLoop, episode: Episod
     job.run()
 
 
-def evaluate(config: Config, ranks: Ranks, loop: BackgroundLoop) -> dict[str, Any]:
-    return OfflineJob(config, ranks, loop, is_graded=True).run()
+def evaluate(config: Config, ranks: Ranks, loop: BackgroundLoop) -> dict[Any, Any]:
+    """Returns the figures, or for a run folder those of each step that has a model."""
+    if not (run := as_run_folder(config.model.path)):
+        return OfflineJob(config, ranks, loop, is_graded=True).run()
+    if config.data.output_path:
+        raise UsageError(f"data.output_path holds one model's responses. Set model.path to one, such as {run.model}")
+    models = ranks.on_first(lambda: models_by_step(run))  # a live run may add one at any time
+    config.model.path = str(models[max(models)])
+    figures = OfflineJob(config, ranks, loop, is_graded=True).run_each(models)
+    say(table_by_step(figures))
+    return figures
 
 
 class OfflineJob:
@@ -75,6 +90,7 @@ class OfflineJob:
         self._tasks = TableSource(table, task_reader(config, self.episodes, is_graded), tokeniser, ranks, seed=0)
         if source:
             settle_images(config, [source], self._engine_name, ranks)
+        self._sees = source.sees if source else False
         rewards = start_rewards(config, topology, loop) if is_graded else None
         if rewards:
             adds_template = data.apply_chat_template is None and bool(tokeniser and tokeniser.uses_template)
@@ -103,8 +119,25 @@ class OfflineJob:
                 return self._results.run_into(self.output, self._sweep, self.identity, self._config.data.overwrite)
             return self._results.run(self._sweep)
 
+    def run_each(self, models: dict[int, Path]) -> dict[int, dict[str, Any]]:
+        """The figures of each of a run's exported models, which one engine takes in turn."""
+        if not self._settings:
+            raise UsageError("data.path has `responses` already, so every step's model would get the same figures")
+        config = self._config
+        worker = self._worker
+        worker.start_engine(self._engine_name, [(self._tasks.size, self._settings)], 0, from_disk=False)
+        weight_sync = WeightSync(worker.engine, worker.loop, config.rollout, worker.topology)
+        figures = {}
+        with worker.ending_episodes():
+            for step, folder in models.items():
+                say(f"step {step}: {folder}")
+                source = ModelSource(replace(config.model, path=str(folder), use_vision_tower=self._sees))
+                weight_sync.sync(stored_weights(source, worker.topology.world.device), step)
+                figures[step] = replace(self._results).run(self._sweep)
+        return figures
+
     def _sweep(self, todo: np.ndarray) -> Iterator[Group]:
-        if self._settings:
+        if self._settings and not self._worker.engine:
             done = self._tasks.size - len(todo)
             self._worker.start_engine(self._engine_name, [(len(todo), self._settings)], done, from_disk=True)
         new_group = partial(self._tasks.group, n=self._config.rollout.n)

@@ -4,7 +4,7 @@ import math
 
 from spmd_rl.algorithms.choice import policy_loss
 from spmd_rl.algorithms.estimator import AdvantageEstimator
-from spmd_rl.config.derived import loads_reference, needs_reference, reward_weights, wanted_length
+from spmd_rl.config.derived import loads_reference, needs_reference, reward_weights, source_weights, wanted_length
 from spmd_rl.config.schema import Config
 from spmd_rl.data.rows import TaskReader
 from spmd_rl.engine.actor import Actor
@@ -49,13 +49,14 @@ def task_reader(
         is_graded=is_graded,
         may_write_prompt=episodes is not None and bool(config.rollout.custom_episode.path),
         find_problem=problem_with_tests if needs_tests else None,
+        has_grader=lambda source: "grader" in source_weights(config.reward, config.rollout, source),
     )
 
 
 def start_rewards(config: Config, topology: Topology, loop: BackgroundLoop) -> Rewards | None:
     if not topology.takes_prompts:
         return None
-    weights = reward_weights(config.reward, config.rollout)
+    weights = source_weights(config.reward, config.rollout, None)
     with topology.world.status.waiting():  # a reward model may be downloaded
         rewards = Rewards(config.reward, weights, config.model.trust_remote_code, topology.world)
     loop.closers.append(rewards.close)
@@ -70,7 +71,7 @@ def reward_code(rewards: Rewards | None, ranks: Ranks) -> dict[str, str]:
 
 
 def scored_by(config: Config, data_source: str) -> str:
-    rewards = describe_rewards(config.reward, reward_weights(config.reward, config.rollout), data_source)
+    rewards = describe_rewards(config.reward, source_weights(config.reward, config.rollout, data_source), data_source)
     return f"the episode, or else {rewards}" if config.rollout.custom_episode.path else rewards
 
 

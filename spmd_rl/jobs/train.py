@@ -1,16 +1,19 @@
 """`spmd_rl train`."""
 
 import time
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
 from spmd_rl.algorithms.choice import describe_algorithm, group_filter, policy_loss, skips_zero_advantages
 from spmd_rl.algorithms.estimator import AdvantageEstimator
 from spmd_rl.columns import to_batch
-from spmd_rl.config.derived import batches_under_way, reward_weights
+from spmd_rl.config.derived import batches_under_way, reward_weights, source_weights
 from spmd_rl.config.schema import Config
 from spmd_rl.console import warn
 from spmd_rl.data.rows import Tokeniser
+from spmd_rl.data.tasks import TableSource
+from spmd_rl.errors import UsageError
 from spmd_rl.jobs.parts import reward_code, scored_by, start_rewards, task_reader
 from spmd_rl.jobs.training import TrainingJob
 from spmd_rl.parallel.dims import ParallelDims
@@ -64,6 +67,7 @@ class Trainer(TrainingJob):
         self.tokeniser = Tokeniser.for_prompts(self.episodes.chat, config.data, rollout.max_model_len)
         read = partial(task_reader, config, self.episodes, is_graded=True)
         self.open_tasks(read(is_training=True), read(), self.tokeniser)
+        self._check_reward_sources()
         rewards = start_rewards(config, self.topology, loop)
         self.reward_code = reward_code(rewards, ranks)
         if rewards:
@@ -73,15 +77,16 @@ class Trainer(TrainingJob):
         if self.val_tasks and config.reward.custom_group_function.path and self.val_settings.n == 1 < self.settings.n:
             self._validate_without_group_function(rewards)
         self.worker = RolloutWorker(rollout, self.topology, loop, self.episodes, rewards)
-        weights = reward_weights(config.reward, rollout)
+        weights = partial(source_weights, config.reward, rollout)
         self.reviewer = Reviewer(config.algorithm, weights, config.data.train_batch_size, rollout.n, ranks)
         self._warn()
 
     def step(self, step: int) -> dict[str, float]:
         began = time.perf_counter()
         rollout = self.collector.collect(version=step - 1)
-        metrics = self.reviewer.review(rollout) | task_metrics(rollout, self.tasks, self.ranks)
+        metrics = self.reviewer.review(rollout)
         self.collector.report(rollout)
+        metrics |= task_metrics(rollout, self.tasks, self.ranks)
         self.weight_sync.sleep()
         groups = self.estimator.per_trajectory(rollout.groups)
         skips = skips_zero_advantages(self.config)
@@ -138,6 +143,12 @@ class Trainer(TrainingJob):
             f"each of {batch} prompts x {config.rollout.n} samples and {updates} update(s)",
             f"tokens: {self.settings.max_response_length} per response, {self.sources.max_length} with its prompt",
         ]
+
+    def _check_reward_sources(self) -> None:
+        """Refuses a source that no row has. Those of a user's TaskSource are not known in advance."""
+        known = self.tasks.data_sources + (self.val_tasks.data_sources if self.val_tasks else Counter())
+        if isinstance(self.tasks, TableSource) and (unknown := self.config.reward.sources.keys() - known.keys()):
+            raise UsageError(f"reward.sources: no row has the data_source {min(unknown)}; they have {', '.join(known)}")
 
     def _validate_without_group_function(self, rewards: Rewards | None) -> None:
         notice = "reward.custom_group_function is left out of validation, where rollout.val_kwargs.n=1 gives no group"

@@ -117,6 +117,13 @@ def as_on_disk(
         yield from spec.names_on_disk(model, merge_adapters(model, fetch(list(layer)))).items()
 
 
+def stored_weights(source: ModelSource, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+    """What a trainer that had loaded the model would give an engine."""
+    model = load_model(source)
+    tensors = saved_tensors(model)
+    return as_on_disk(model, tensors, lambda names: {name: tensors[name].detach().to(device) for name in names})
+
+
 def some_of(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 

@@ -70,7 +70,7 @@ class Judge:
                 problem = f"HTTP {error.status}: {error.message}"
                 if error.status < 500 and error.status not in (408, 409, 429):
                     break
-                if (asked := (error.headers or {}).get("Retry-After", "")).isdecimal():
+                if error.headers and (asked := error.headers.get("Retry-After", "")).isdecimal():
                     pause = max(pause, int(asked))
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
                 problem = f"{type(error).__name__}: {error}"

@@ -6,7 +6,7 @@ The group function and TRL's functions are called once a group has ended, and al
 import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from spmd_rl.compat.verl.rewards import is_maths, verl_rule
 from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
@@ -36,21 +36,21 @@ _OTHER_PROMPTS = (
 
 class Rewards:
     def __init__(self, config: RewardConfig, weights: dict[str, float], trust_remote_code: bool, ranks: Ranks) -> None:
-        """`weights` names the rewards in use."""
-        self._weights = weights
+        """`weights` names the rewards of all sources that reward.sources does not list."""
+        self._common = _Sum.of(weights, config)
+        self._by_source = {source: _Sum.of(own, config, is_own=True) for source, own in config.sources.items()}
+        in_use = set(weights).union(*config.sources.values())
         self._config = config
         self._causes = Causes(ranks.store)
         self.skips_groups_of_one = False  # for the group function
         self.max_steps = 0  # for TRL's `trainer_state`
         self._by_group = {"group"}
-        from_python = [name for name, function in config.functions.items() if isinstance(function.path, InMemory)]
-        self._main = next((name for name in (*_MAIN, *from_python) if name in weights), None)
         self._scorers = {
             name: Scorer(config, function, key, is_for_groups=name == "group")
             for name, (function, key) in _functions(config).items()
-            if name in self._weights
+            if name in in_use
         }
-        runs_code = config.grader == "code" and "grader" in weights
+        runs_code = config.grader == "code" and "grader" in in_use
         self._code = CodeGrader(config.code, ranks.status.progress) if runs_code else None
         path = config.reward_model.model_path
         self._model = RewardModel(path, trust_remote_code, ranks.device) if path else None
@@ -97,9 +97,10 @@ class Rewards:
 
     async def score(self, task: Task, trajectory: Trajectory, from_episode: Any = None) -> Score:
         in_thought = trajectory.starts_in_thought
+        own = self._sum(task)
 
         async def part(name: str) -> Score:
-            if name == "episode" or (name == self._main and from_episode is not None):
+            if name == "episode" or (name == own.main and from_episode is not None):
                 score = as_score(0 if from_episode is None else from_episode, trajectory.text, in_thought)
                 return self._reported("episode", score)
             if self._code and name == "grader" and not is_maths(task.data_source):
@@ -107,23 +108,24 @@ class Rewards:
             scorer = self._model if self._model and name == "model" else self._scorers[name]
             return self._reported(name, await scorer.score(task, trajectory))
 
-        is_replaced = self._main if from_episode is not None else None
-        names = [name for name in self._in_use(task) if name not in self._by_group or name == is_replaced]
+        is_replaced = own.main if from_episode is not None else None
+        names = [name for name in own.weights if name not in self._by_group or name == is_replaced]
         parts = [await part(names[0])] if len(names) == 1 else await asyncio.gather(*map(part, names))
         total = Score(0.0, None if names else final_answer(trajectory.text, in_thought))
         for name, score in zip(names, parts, strict=True):
-            total = self._add(total, name, score)
+            total = own.add(total, name, score)
         return total
 
     async def score_group(self, group: Group) -> None:
         """Adds the parts that take a whole group. A group from a checkpoint may have them already."""
         skipped = "group" if self.skips_groups_of_one and len(group.trajectories) == 1 else None
-        names = [name for name in self._in_use(group.task) if name in self._by_group and name != skipped]
+        own = self._sum(group.task)
+        names = [name for name in own.weights if name in self._by_group and name != skipped]
         todo = {name: left for name in names if (left := [t for t in group.trajectories if _awaits(t.score, name)])}
         calls = (self._scorers[name].score_group(group, left, self.max_steps) for name, left in todo.items())
         for (name, trajectories), scores in zip(todo.items(), await asyncio.gather(*calls), strict=True):
             for trajectory, score in zip(trajectories, scores, strict=True):
-                trajectory.score = self._add(trajectory.score, name, self._reported(name, score))
+                trajectory.score = own.add(trajectory.score, name, self._reported(name, score))
         for trajectory in group.trajectories if todo else ():
             details = trajectory.score.reward_details
             if trajectory.score.value is not None and all(each["score"] is None for each in details.values()):
@@ -138,8 +140,8 @@ class Rewards:
         await self.score_group(Group(0, task, [], [trajectory]))
         return trajectory.score
 
-    def _in_use(self, task: Task) -> list[str]:
-        return list(self._weights)
+    def _sum(self, task: Task) -> "_Sum":
+        return self._by_source.get(task.data_source, self._common)
 
     def _reported(self, name: str, part: Score) -> Score:
         """The part, with its name in any failure. A cause that is new is shown."""
@@ -149,19 +151,33 @@ class Rewards:
         self._causes.report(headline, part.detail)
         return replace(part, detail=f"reward {name}: {part.detail}")
 
-    def _add(self, total: Score, name: str, part: Score) -> Score:
+
+class _Sum(NamedTuple):
+    """The rewards of a source."""
+
+    weights: dict[str, float]
+    main: str | None
+
+    @classmethod
+    def of(cls, weights: dict[str, float], config: RewardConfig, is_own: bool = False) -> "_Sum":
+        """Where a source's own rewards have no main one, the first function among them is."""
+        functions = [name for name, each in config.functions.items() if isinstance(each.path, InMemory)]
+        functions = [name for name in weights if name in config.functions] if is_own else functions
+        return cls(weights, next((name for name in (*_MAIN, *functions) if name in weights), None))
+
+    def add(self, total: Score, name: str, part: Score) -> Score:
         own = {"failure": part.detail} if part.failure else part.metrics | part.reward_details
         details = total.reward_details | {name: own | {"score": part.value}}
         if total.value is None or part.value is None:
             return replace(part if total.value is not None and part.failure else total, reward_details=details)
-        if name == self._main:
-            is_alone = self._weights == {name: 1}
-            entries = {entry: value for entry, value in part.metrics.items() if entry not in self._weights}
+        if name == self.main:
+            is_alone = self.weights == {name: 1}
+            entries = {entry: value for entry, value in part.metrics.items() if entry not in self.weights}
             metrics = part.metrics if is_alone else {"acc": part.value, **entries, name: part.value}
         else:
             metrics = {name: part.value} | {f"{name}/{entry}": value for entry, value in part.metrics.items()}
-        answer = part.answer if name == (self._main or next(iter(self._weights))) else total.answer
-        value = total.value + self._weights[name] * part.value
+        answer = part.answer if name == (self.main or next(iter(self.weights))) else total.answer
+        value = total.value + self.weights[name] * part.value
         return Score(value, answer, total.metrics | metrics, reward_details=details)
 
 

@@ -15,9 +15,9 @@ from spmd_rl.models.instantiate import NamedTensors, is_text_part, with_towers
 from spmd_rl.models.lora import save_adapter_config, save_adapters
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.run.snapshots import NOTE
 from spmd_rl.storage import publish
 
-NOTE = "spmd_rl.json"  # says which step of a run the folder holds
 BASE_NOTE = "base_model.json"  # in a checkpoint that holds only a model's text part, says where the whole one is
 SHARD_BYTES = 2 << 30
 

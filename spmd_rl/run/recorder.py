@@ -14,12 +14,12 @@ from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.console import say, warn
 from spmd_rl.errors import NothingToLearn, Stopped, UsageError
 from spmd_rl.run.checkpoint import Checkpoint
-from spmd_rl.run.export import NOTE
 from spmd_rl.run.folder import RunFolder, read_record
 from spmd_rl.run.health import Health
 from spmd_rl.run.loggers import Loggers
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.run.progress import headline, progress
+from spmd_rl.run.snapshots import NOTE
 from spmd_rl.run.state import RunState
 
 _DEFAULT_SAVE_SECONDS = 1800

@@ -11,11 +11,11 @@ from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import some_of
 from spmd_rl.run.checkpoint import Checkpoint, list_checkpoints, step_of
-from spmd_rl.run.export import NOTE
 from spmd_rl.run.folder import NEW_FOLDER, RunFolder, read_record, sample_files
 from spmd_rl.run.identity import Identity, differences
 from spmd_rl.run.manifest import FORMAT_VERSION, Checksums, Verify
 from spmd_rl.run.metrics import MetricsLog
+from spmd_rl.run.snapshots import NOTE
 from spmd_rl.run.upgrade import warn_of_upgrade, why_rows_differ
 from spmd_rl.storage import atomic_file, write_json
 

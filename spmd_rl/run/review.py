@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from itertools import compress, takewhile
 
 import numpy as np
@@ -22,8 +23,9 @@ _WITH_RANGE = ("critic/score", "response_length", "prompt_length", "rollout/stal
 
 class Reviewer:
     def __init__(
-        self, config: AlgorithmConfig, weights: dict[str, float], batch_size: int, n: int, ranks: Ranks
+        self, config: AlgorithmConfig, weights: Callable[[str], dict[str, float]], batch_size: int, n: int, ranks: Ranks
     ) -> None:
+        """`weights` gives the rewards of a data source."""
         self._filter = config.filter_groups
         self._weights = weights
         self._batch_size = batch_size
@@ -64,8 +66,8 @@ class Reviewer:
         own = Metrics()
         for group in rollout.groups:
             _observe(group, rollout.version, own)
-            if len(self._weights) > 1:
-                _observe_parts(group, self._weights, own)
+            if len(weights := self._weights(group.task.data_source)) > 1:
+                _observe_parts(group, weights, own)
         for group in rollout.groups + rollout.dropped:
             own["rollout/entropy"].merge(_surprise(group))
         for group in rollout.groups + rollout.dropped if self._filter.enable else ():

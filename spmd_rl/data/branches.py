@@ -1,0 +1,130 @@
+"""Rows with several responses to one prompt: the pairs of `dpo`, and the scored responses that `sft` keeps."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from spmd_rl.data.columns import first_present, is_blank, lookup, prompt_keys, structured
+from spmd_rl.data.conversations import ConversationTokeniser, with_calls_parsed, with_system
+from spmd_rl.data.files import DataFile
+from spmd_rl.data.limits import RowError
+from spmd_rl.data.messages import is_text, to_messages
+from spmd_rl.data.responses import stored_trajectories
+from spmd_rl.data.rows import TaskReader, Tokeniser
+from spmd_rl.types import Group, Message, Task, Trajectory
+
+SIDES = ("chosen", "rejected")
+
+
+@dataclass
+class Branches(Task):
+    """A prompt, and the responses to train on. They have no tokens yet."""
+
+    responses: list[Trajectory] = field(default_factory=list)
+    is_raw: bool = False  # text that goes without the chat template
+
+
+class ScoredReader(TaskReader):
+    why_dropped = "dropped by data.transform, or with no finished response of data.min_score"
+
+    def read(self, task_id: int | str, stored: dict[str, Any], file: DataFile | None = None) -> Task | None:
+        if not (task := super().read(task_id, stored, file)):
+            return None
+        responses = stored_trajectories(task, task.row)
+        scores = structured(lookup(task.row, "scores"), "scores")
+        are_numbers = isinstance(scores, list) and all(isinstance(score, int | float | None) for score in scores)
+        if not are_numbers or len(scores) != len(responses):
+            raise RowError("data.min_score needs `scores` with a number for each of `responses`, as `eval` writes")
+        least = self.config.min_score
+        kept = [each for each, score in zip(responses, scores, strict=True) if score is not None and score >= least]
+        kept = [_with_whole_thought(each) for each in kept if each.finish_reason != "length"]
+        return Branches(**vars(task), responses=kept) if kept else None
+
+
+class PairReader(TaskReader):
+    """TRL's preference data: text or messages, with the prompt in a column or at the start of both sides."""
+
+    def _task(self, task_id: int | str, row: dict[str, Any]) -> Task:
+        sides = [lookup(row, side) for side in SIDES]
+        for name, side in zip(SIDES, sides, strict=True):
+            if is_blank(side.strip() if isinstance(side, str) else side):
+                raise RowError(f"a pair needs a `{name}` side; the row has {', '.join(filter(row.get, row))}")
+        key, prompt = first_present(row, prompt_keys(self.config))
+        is_raw = all(map(is_text, sides)) and (is_blank(prompt) or is_text(prompt))
+        split = _split_texts if all(map(is_text, sides)) else _split_messages
+        prompt, responses = split(prompt, *sides)
+        task = super()._task(task_id, row | {key or self.config.prompt_key: prompt})
+        if is_raw := is_raw and not self.config.apply_chat_template:
+            return Branches(**vars(task), responses=responses, is_raw=is_raw)
+        if self.config.apply_chat_template is False:
+            raise RowError("data.apply_chat_template=false is for text, and this pair has chat messages")
+        task.messages = with_calls_parsed(with_system(task.messages, row))
+        return Branches(**vars(task), responses=responses)
+
+
+@dataclass
+class BranchTokeniser(ConversationTokeniser):
+    def __post_init__(self) -> None:
+        """Raw text needs no chat template."""
+
+    def group(self, draw: int, task: Task) -> Group:
+        """A trajectory for each response, in order. The trainer computes what they share once."""
+        sequences = [self.sequence(*each) for each in self._branches(task)]
+        return Group(draw, task, [], [Trajectory([sequence]) for sequence in sequences])
+
+    def render(self, task: Task) -> Any:
+        return max((ids for ids, _ in self._branches(task)), key=len)
+
+    def _branches(self, task: Task) -> list[tuple[list[int], list[int]]]:
+        assert isinstance(task, Branches)
+        if task.is_raw:
+            return self._raw(task.messages[0]["content"], [each.text for each in task.responses])
+        if not self.uses_template:
+            raise RowError("the model has no chat template for these messages: set model.custom_chat_template")
+        context = replace(task, messages=[message | {"loss": False} for message in task.messages])
+        conversations = (_to_last_answer(each.transcript(context)) for each in task.responses)
+        return [self.tokens_and_mask(replace(task, messages=messages)) for messages in conversations]
+
+    def _raw(self, prompt: str, texts: list[str]) -> list[tuple[list[int], list[int]]]:
+        """As in TRL, each text is encoded with its prompt, and counts from where any departs from the prompt's ids."""
+        end = self.chat.source.tokenizer.eos_token or ""
+        plain = Tokeniser(self.chat, replace(self.config, apply_chat_template=False), self.limit)
+        encoded = plain.encode([prompt, *(prompt + text.removesuffix(end) + end for text in texts)])
+        shared = max(1, len(os.path.commonprefix(encoded)))  # noqa: RUF071  # nothing predicts the first token
+        return [self.checked(ids, [0] * shared + [1] * (len(ids) - shared)) for ids in encoded[1:]]
+
+
+def _split_texts(prompt: Any, chosen: str, rejected: str) -> tuple[Any, list[Trajectory]]:
+    start = 0
+    if is_blank(prompt):
+        prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071
+        start = len(prompt)
+        if not prompt.strip():
+            raise RowError("there is no prompt, and `chosen` and `rejected` do not begin with the same one")
+    return prompt, [Trajectory(text=side[start:]) for side in (chosen, rejected)]
+
+
+def _split_messages(prompt: Any, *stored: Any) -> tuple[Any, list[Trajectory]]:
+    """Sides that begin before the answer hold the whole prompt, whatever a column repeats of it."""
+    if any(map(is_text, stored)):
+        raise RowError("one side of the pair is text, and the other is chat messages")
+    sides = [[side] if isinstance(side, dict) else side for side in stored]
+    chosen, rejected = (to_messages(side, name, None) for side, name in zip(sides, SIDES, strict=True))
+    start = 0
+    if is_blank(prompt) or chosen[0]["role"] != "assistant":
+        pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+        start = next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(chosen), len(rejected)) - 1)
+        prompt = chosen[:start]
+    if not prompt or {chosen[start]["role"], rejected[start]["role"]} != {"assistant"}:
+        raise RowError("`chosen` and `rejected` must be the assistant's answers to the same prompt")
+    return prompt, [Trajectory(messages=with_calls_parsed(side[start:])) for side in (chosen, rejected)]
+
+
+def _with_whole_thought(response: Trajectory) -> Trajectory:
+    """Where the chat template opened the thought, a stored response lacks its start."""
+    return replace(response, text=f"<think>\n{response.text}") if response.starts_in_thought else response
+
+
+def _to_last_answer(messages: list[Message]) -> list[Message]:
+    answers = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    return messages[: max(answers, default=0) + 1]
