@@ -1,0 +1,202 @@
+"""Images as people store them, and whole jobs on them."""
+
+import base64
+import io
+import json
+
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from transformers import AutoImageProcessor
+
+import spmd_rl
+from spmd_rl.config.schema import DataConfig
+from spmd_rl.data.rows import TaskReader
+from spmd_rl.errors import UsageError
+from spmd_rl.images import Image
+from spmd_rl.run.export_checkpoint import export
+from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
+from tests.support.jobs import largest_difference, read_jsonl, run, small_run, weights, write_jsonl
+from tests.support.vision import Plain, encoded, make_seeing_model, picture
+
+A, B = picture(0), picture(1, (16, 32))
+URL = f"data:image/png;base64,{base64.b64encode(encoded(A)).decode()}"
+ROOM = ["data.max_prompt_length=60", "data.max_response_length=5", "rollout.n=3", "trainer.total_training_steps=2"]
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    return make_seeing_model(tmp_path_factory.mktemp("seeing"), "qwen3_vl")
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    """Two rows with equal ids and different images, one with two images, and one with none."""
+    for name, image in {"a": A, "b": B, "c": picture(2)}.items():
+        image.save(tmp_path / f"{name}.png")
+    rows = [("<image>it", ["a.png"]), ("<image>it", ["c.png"]), ("<image>or<image>", ["b.png", "a.png"]), ("no", [])]
+    return write_jsonl(
+        tmp_path / "rows.jsonl", [{"prompt": text, "images": files, "answer": "1"} for text, files in rows]
+    )
+
+
+def asked(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+def test_every_stored_form_gives_the_same_message(tmp_path):
+    A.save(path := tmp_path / "a.png")
+    text = {"type": "text", "text": "it"}
+    stored = [A, encoded(A), str(path), {"bytes": encoded(A), "path": None}, {"bytes": None, "path": str(path)}, URL]
+    rows = [{"prompt": "<image>it", "images": [each]} for each in stored]
+    rows += [{"prompt": "it", "Image": str(path)}, {"prompt": "<image>it", "images": json.dumps([str(path)])}]
+    rows += [{"prompt": asked({"type": "image"}, text), "images": [A]}]
+    parts = [{"type": "image", "image": str(path)}, {"type": "image_url", "image_url": {"url": URL}}]
+    rows += [{"prompt": asked(part, text)} for part in parts]
+    for row in rows:
+        [message] = TaskReader(DataConfig(), True, False).read(0, row).messages
+        assert message["content"] == "<image>it" and np.array_equal(message["images"][0].pixels(), A), row
+
+
+def test_pixels_are_what_a_viewer_shows():
+    def shown(image, kind="PNG", **options):
+        return np.array(Image.read(encoded(image, kind, **options)).pixels()).astype(int)
+
+    (exif := PIL.Image.Exif())[0x0112] = 6  # to be turned clockwise
+    assert np.array_equal(shown(A, exif=exif), np.rot90(np.array(A), -1))
+    assert shown(PIL.Image.new("RGBA", (2, 2), (0, 0, 0, 0)))[0, 0].tolist() == [255, 255, 255]
+    assert shown(PIL.Image.new("LA", (2, 2), (0, 51)))[0, 0].tolist() == [204, 204, 204]
+    assert shown(PIL.Image.new("I;16", (2, 2), 257 * 100))[0, 0].tolist() == [100, 100, 100]
+    assert abs(shown(PIL.Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG")[0, 0] - [0, 255, 255]).max() < 3
+
+
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [
+        (["nowhere.png"], r"image 1 \(nowhere.png\): there is no such file"),
+        ([encoded(A)[:-200]], "image 1: it is broken"),
+        ([b"text"], "it is no image"),
+        ([], "the prompt has 1 <image> marks, and the column 'images' has 0"),
+        (["http://127.0.0.1:9/a.png"], "never fetched"),
+        ([encoded(PIL.Image.new("1", (9000, 9000)))], "9000 x 9000 pixels, and the limit is 64,000,000"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_image_names_its_row(seeing, images, message):
+    rows = [{"prompt": "<image>", "images": each} for each in ([A], images)]
+    with pytest.raises(UsageError, match=f"row 1: .*{message}"):
+        spmd_rl.generate(f"model.path={seeing}", data=rows)
+
+
+def test_a_text_model_refuses_images(model, pictures):
+    with pytest.raises(UsageError, match=r"row 0.*cannot be shown images"):
+        spmd_rl.generate(f"model.path={model}", data=pictures)
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        pytest.param([], id="hf"),
+        pytest.param(SGLANG_ON_CPU, id="sglang", marks=pytest.mark.sglang),
+        pytest.param(SGLANG_ON_GPU, id="gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_engine_and_trainer_agree_while_the_tower_trains(pictures, tmp_path, engine):
+    is_gpu = engine is SGLANG_ON_GPU
+    shape = {"hidden_size": 256, "head_dim": 128, "initializer_range": 0.04} if is_gpu else {}
+    start = make_seeing_model(tmp_path / "start", "qwen3_vl", {"hidden_size": 128} if is_gpu else {}, **shape)
+    run("train", *small_run(start, pictures, tmp_path / "run"), *ROOM, *engine, ranks=1 if engine else 2)
+    gaps = [row["rollout/logprob_gap"] for row in read_jsonl(tmp_path / "run/metrics.jsonl")]
+    assert len(gaps) == 2 and max(gaps) < (0.05 if is_gpu else 1e-4)
+    before, after = weights(start), weights(tmp_path / "run/model")
+    assert before.keys() == after.keys()
+    assert any(not torch.equal(before[name], after[name].float()) for name in before if "visual" in name)
+    assert Plain(tmp_path / "run/model").prompt("it", A)["pixel_values"].shape[0] == 24
+    assert any(row.get("images") for row in read_jsonl(tmp_path / "run/samples/1.jsonl"))
+
+
+@pytest.mark.parametrize("setting", ["actor.freeze_vision_tower=true", "model.lora_rank=2", "rollout.max_staleness=1"])
+def test_a_run_resumes_and_its_checkpoint_exports(seeing, pictures, tmp_path, here, setting):
+    line = [*small_run(seeing, pictures, tmp_path / "run"), *ROOM, setting, "actor.use_kl_loss=true"]
+    here("train", *line, "trainer.total_training_steps=1")
+    assert "goes on after step 1" in here("train", *line).err
+    export(str(tmp_path / "run"), str(tmp_path / "export"), "auto", False, None)
+    assert largest_difference(tmp_path / "export", tmp_path / "run/model") < 1e-6
+    assert AutoImageProcessor.from_pretrained(tmp_path / "export", backend="pil").patch_size == 4
+    before, after = weights(seeing), weights(tmp_path / "export")
+    is_same = all(torch.equal(before[name], after[name]) for name in before if "visual" in name)
+    assert is_same == ("freeze" in setting)
+
+
+def test_sft_generate_and_eval_equal_plain_transformers(seeing, tmp_path):
+    rows = [{"prompt": "<image>it", "images": [{"bytes": encoded(image)}], "answer": "7"} for image in (A, B)]
+    pq.write_table(pa.Table.from_pylist(rows), data := tmp_path / "rows.parquet")
+    plain = Plain(seeing)
+    prompts = [plain.prompt(image, "it")["input_ids"][0].tolist() for image in (A, B)]
+
+    def log_probs(row, response):
+        return plain.log_probs(prompts[row] + response, [(A, B)[row]], len(prompts[row]))
+
+    settings = [f"model.path={seeing}", "data.max_response_length=4"]
+    trained = spmd_rl.sft(*settings, f"trainer.default_local_dir={tmp_path}/run", "data.train_batch_size=2", data=data)
+    answer = plain.processor.tokenizer.convert_tokens_to_ids(["7", "</s>"])
+    expected = -torch.cat([log_probs(row, answer) for row in (0, 1)]).mean().item()
+    assert trained.metrics[0]["train/loss"] == pytest.approx(expected, abs=1e-4)
+    table = spmd_rl.generate(*settings, "data.output_fields=[token_ids,log_probs]", data=data)
+    for row, found in enumerate(table.to_pylist()):
+        assert found["log_probs"][0] == pytest.approx(log_probs(row, found["token_ids"][0]).tolist(), abs=1e-4)
+    assert spmd_rl.evaluate(*settings, "reward.num_workers=1", data=data)["rows/default"] == 2
+
+
+TOOL = """
+from tests.support.vision import picture
+
+def look():
+    "Takes a photo."
+    return ["here", picture(5)]
+"""
+PARSER = "def parse(text, tools=None): return [{'name': 'look', 'arguments': {}}]"
+
+
+def test_a_tools_image_reaches_the_model(seeing, digits, tmp_path, here):
+    (tmp_path / "tool.py").write_text(TOOL)
+    (tmp_path / "parser.py").write_text(PARSER)
+    own = ["enable=true", f"function_tool_path={tmp_path}/tool.py", f"format={tmp_path}/parser.py:parse"]
+    own = [f"rollout.multi_turn.{each}" for each in (*own, "max_assistant_turns=2")]
+    own += [
+        f"rollout.stop_token_ids={list(range(5, 30))}",
+        "data.max_response_length=80",
+        "model.use_vision_tower=true",
+    ]
+    here("train", *small_run(seeing, digits, tmp_path / "run"), *ROOM, *own)
+    for row in read_jsonl(tmp_path / "run/metrics.jsonl"):
+        assert row["rollout/logprob_gap"] < 1e-4 and (row["tools/calls"], row["tools/errors"]) == (1, 0)
+    [shown] = read_jsonl(tmp_path / "run/samples/1.jsonl")[0]["images"]
+    assert PIL.Image.open(io.BytesIO(base64.b64decode(shown.partition(",")[2]))).size == (24, 16)
+
+
+def test_real_clients_send_images_and_no_address_is_fetched(seeing, digits, tmp_path):
+    anthropic, openai = pytest.importorskip("anthropic"), pytest.importorskip("openai")
+    counts = []
+
+    async def agent(episode):
+        def content(url):
+            return asked({"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "it"})
+
+        async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
+            reply = await client.chat.completions.create(model="m", messages=content(URL), max_tokens=2)
+            with pytest.raises(openai.BadRequestError, match="never fetched"):
+                await client.chat.completions.create(model="m", messages=content("http://127.0.0.1:9/a.png"))
+        source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(encoded(B)).decode()}
+        async with anthropic.AsyncAnthropic(base_url=episode.anthropic_base_url, api_key=episode.api_key) as client:
+            await client.messages.create(model="m", messages=asked({"type": "image", "source": source}), max_tokens=2)
+        counts.append(reply.usage.prompt_tokens)
+        return len(counts) % 2
+
+    line = [*small_run(seeing, digits, tmp_path), *ROOM, "model.use_vision_tower=true", "data.train_batch_size=1"]
+    [row] = spmd_rl.train(*line, "trainer.total_training_steps=1", "reward.num_workers=1", episode=agent).metrics
+    assert counts == [Plain(seeing).prompt(A, "it")["input_ids"].shape[1]] * 3
+    assert row["rollout/logprob_gap"] < 1e-4 and row["actor/grad_norm"] > 0
