@@ -18,7 +18,7 @@ from spmd_rl.data.rows import TaskReader
 from spmd_rl.errors import UsageError
 from spmd_rl.images import Image
 from spmd_rl.run.export_checkpoint import export
-from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
+from tests.support.engines import HYBRID_KERNELS, SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import largest_difference, read_jsonl, run, small_run, weights, write_jsonl
 from tests.support.vision import Plain, encoded, make_seeing_model, picture
 
@@ -106,9 +106,10 @@ def test_a_text_model_refuses_images(model, pictures):
 )
 def test_engine_and_trainer_agree_while_the_tower_trains(pictures, tmp_path, engine):
     is_gpu = engine is SGLANG_ON_GPU
+    env = HYBRID_KERNELS if engine is SGLANG_ON_CPU else None
     shape = {"hidden_size": 256, "head_dim": 128, "initializer_range": 0.04} if is_gpu else {}
     start = make_seeing_model(tmp_path / "start", "qwen3_vl", {"hidden_size": 128} if is_gpu else {}, **shape)
-    run("train", *small_run(start, pictures, tmp_path / "run"), *ROOM, *engine, ranks=1 if engine else 2)
+    run("train", *small_run(start, pictures, tmp_path / "run"), *ROOM, *engine, ranks=1 if engine else 2, env=env)
     gaps = [row["rollout/logprob_gap"] for row in read_jsonl(tmp_path / "run/metrics.jsonl")]
     assert len(gaps) == 2 and max(gaps) < (0.05 if is_gpu else 1e-4)
     before, after = weights(start), weights(tmp_path / "run/model")

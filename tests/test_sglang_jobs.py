@@ -13,8 +13,8 @@ from spmd_rl.errors import UsageError
 from spmd_rl.models.source import ModelSource
 from spmd_rl.rollout.backends.protocol import EngineLimits
 from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
-from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU, TWO_SHARDS
-from tests.support.jobs import ROOT, Job, read_jsonl, run, small_run, steps_logged
+from tests.support.engines import HYBRID_KERNELS, SGLANG_ON_CPU, SGLANG_ON_GPU, TWO_SHARDS
+from tests.support.jobs import Job, read_jsonl, run, small_run, steps_logged
 from tests.support.models import (
     GPU_HYBRID_SHAPE,
     GPU_SHAPE,
@@ -25,8 +25,6 @@ from tests.support.models import (
     plain_model,
 )
 from tests.support.next_digit import NextDigit, rewards
-
-HYBRID_KERNELS = {"PYTHONPATH": f"{ROOT}/tests/sglang_hybrid_kernels:{ROOT}", "SGLANG_MAMBA_CONV_DTYPE": "float32"}
 
 
 class Platform:

@@ -2,6 +2,8 @@
 
 import os
 
+from tests.support.jobs import ROOT
+
 SGLANG_ON_CPU = [
     "rollout.name=sglang",
     "rollout.engine_kwargs={attention_backend: torch_native, max_total_tokens: 4096, "
@@ -9,4 +11,6 @@ SGLANG_ON_CPU = [
 ]
 # SPMD_RL_TEST_CONFIG names a YAML file for a host on which SGLang's defaults do not run.
 SGLANG_ON_GPU = ["rollout.name=sglang", *filter(None, [os.environ.get("SPMD_RL_TEST_CONFIG")])]
+# On a CPU, SGLang cannot import its Qwen3.5, or the processor of any Qwen-VL, without these.
+HYBRID_KERNELS = {"PYTHONPATH": f"{ROOT}/tests/sglang_hybrid_kernels:{ROOT}", "SGLANG_MAMBA_CONV_DTYPE": "float32"}
 TWO_SHARDS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}  # on a CPU, SGLang wants a core named for each
