@@ -15,6 +15,7 @@ from itertools import compress
 from typing import Any
 
 Message = dict[str, Any]
+ROUTE_DTYPE = "int16"  # of an expert's number in `routed_experts`
 
 
 @dataclass
@@ -75,6 +76,8 @@ class Sequence:
     log_probs: list[float] = per_token("float32", fill=math.nan)  # the engine's
     weight_version: list[int] = per_token("int32", fill=0)  # the step whose weights sampled the token
     kept_tokens: list[int] = per_token("int32", fill=0)  # with rollout.renormalize: how many it was drawn from
+    # With routing replay: the experts that it visited in the engine, as the bytes of an array of (layers, top-k).
+    routed_experts: list[bytes] = per_token("object", fill=b"")
 
     def __post_init__(self) -> None:
         for name, declared in TOKEN_ARRAYS.items():

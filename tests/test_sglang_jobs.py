@@ -145,8 +145,11 @@ def test_a_mixture_of_experts_trains_and_syncs(platform, digits, tmp_path):
     shape = GPU_SHAPE | {"head_dim": 128, "moe_intermediate_size": 128}
     start = sensitive_model(tmp_path / "start", "qwen3-moe", **shape if platform.is_gpu else {})
     own = [f"model.path={start}", f"data.val_files={digits}", f"trainer.validation_data_dir={tmp_path}/val"]
-    run(*platform.train(digits, tmp_path, *own, "actor.optim.lr=1e-2", "trainer.total_training_steps=2"), ranks=1)
+    own += ["actor.optim.lr=1e-2", "trainer.total_training_steps=2", "rollout.enable_rollout_routing_replay=true"]
+    run(*platform.train(digits, tmp_path, *own), ranks=1)
     assert_followed_the_weights(platform, tmp_path, 2)
+    for row in read_jsonl(tmp_path / "metrics.jsonl")[1:]:
+        assert row["moe/replayed"] == 1 and row["moe/router_disagreement"] < (0.2 if platform.is_gpu else 0.01)
 
 
 @pytest.mark.parametrize(("name", "has_tower"), [("qwen3.5", True), ("qwen3.5", False), ("qwen3-next", False)])

@@ -16,7 +16,14 @@ from spmd_rl.text import LOST_BACKSLASH
 _PLACEMENT_ARGUMENTS = {"tp_size", "pp_size", "nnodes", "node_rank", "dist_init_addr", "base_gpu_id"}
 _CONTROL = re.compile(rf"[\x00-\x08\x0b\x0c\x0e-\x1f]|[\x85\u2028\u2029](?=[a-z])|{LOST_BACKSLASH.pattern}")
 _NOT_IN_SFT = (
-    *("rollout.temperature", "rollout.ranks", "algorithm.", "actor.policy_loss", "actor.custom_loss"),
+    *(
+        "rollout.temperature",
+        "rollout.ranks",
+        "rollout.enable_rollout_routing_replay",
+        "algorithm.",
+        "actor.policy_loss",
+        "actor.custom_loss",
+    ),
     *("actor.ppo_epochs", "actor.ppo_mini_batch_size", "actor.use_kl_loss", "actor.entropy_coeff"),
 )
 

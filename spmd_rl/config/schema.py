@@ -202,6 +202,9 @@ class RolloutConfig:
     update_weights_bucket_megabytes: int = option(512, "Size of one weight transfer.", least=1)
     engine_kwargs: dict[str, Any] = option({}, "SGLang: arguments passed to `sglang.Engine`.")
     max_logprob_gap: float = option(0.2, "Stop when the mean log-prob gap is larger.", above=0)
+    enable_rollout_routing_replay: bool = key(
+        False, "Train through [the experts](moe.md#replay) that the engine chose."
+    )
     max_staleness: int = key(0, "Steps that a response may lag the weights; 0 is strictly on-policy.", least=0)
     ranks: int = option(0, "In `train`, the last so many ranks only sample; with 0 all do both.", least=0)
     tensor_model_parallel_size: int = option(1, "SGLang: ranks that share one engine.", least=1)
@@ -280,6 +283,7 @@ class ActorConfig:
     kl_loss_coef: float = key(0.001, "Weight of the KL term.", least=0)
     kl_loss_type: str = key("low_var_kl", "The KL term's estimator.", choices=_KL_FORMS)
     ulysses_sequence_parallel_size: int = option(1, "Ranks that split each sequence, for all models.", least=1)
+    expert_parallel_size: int = option(1, "Ranks that split each layer's [experts](moe.md), for all models.", least=1)
     share_prefix: bool = option(True, "Compute a prompt once for the samples that share it.")
     use_torch_compile: bool = option(True, "Compile the layers and the head, on a GPU.")
     max_skipped_updates: int = option(3, "Stop at this many non-finite gradients in a row.", least=1)

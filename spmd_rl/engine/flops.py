@@ -7,6 +7,7 @@ import torch
 from spmd_rl.engine.micro_batch import MicroBatch
 from spmd_rl.engine.packing import PackedRow
 from spmd_rl.engine.sharded_model import ShardedModel
+from spmd_rl.models.experts import split_parameters
 
 # Dense bfloat16 TFLOP/s from the vendor's data sheets. The first match counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "B200": 2250}
@@ -18,6 +19,7 @@ def usage_metrics(model: ShardedModel, micro_batches: list[MicroBatch], epochs: 
     rows = [micro.packed for micro in micro_batches if len(micro.weights)]
     tokens = sum(ranks.gather(sum(len(row.token_ids) for row in rows)))
     metrics: dict[str, float] = {"perf/computed_tokens": tokens, "perf/micro_batches": len(micro_batches)}
+    metrics |= model.routing.metrics(model.trainers.everyone) if model.routing else {}
     if model.device.type == "cuda":
         torch.cuda.synchronize()
         seconds = time.perf_counter() - start
@@ -31,7 +33,8 @@ def _training_flops(sharded: ShardedModel, rows: list[PackedRow]) -> float:
     decoder = sharded.spec.decoder(sharded.model)
     tables = {f"{name}.weight" for name, module in decoder.named_modules() if isinstance(module, torch.nn.Embedding)}
     multiplied = ((name, parameter) for name, parameter in decoder.named_parameters() if name not in tables)
-    body = sum(_per_token(parameter) * sharded.spec.active_share(name) for name, parameter in multiplied)
+    parts = split_parameters(decoder)
+    body = sum(_per_token(each) * parts.get(name, 1) * sharded.spec.active_share(name) for name, each in multiplied)
     head = _per_token(sharded.model.get_output_embeddings().weight)
     return sum(body * len(row.token_ids) + head * len(row.targets) for row in rows)
 

@@ -64,7 +64,8 @@ class Learner:
 
     def tensor_state(self) -> dict[str, Any]:
         """The live tensors by name, to save from or load into."""
-        return {"model": self.model.trained_tensors, "optimizer": self.optimizer.moments}
+        moments = {kind: self.model.as_whole(by_name) for kind, by_name in self.optimizer.moments.items()}
+        return {"model": self.model.trained_tensors, "optimizer": moments}
 
     def counters(self) -> dict[str, int]:
         return {"updates": self.optimizer.updates, "skipped_in_a_row": self._skipped_in_a_row}

@@ -9,8 +9,10 @@ from spmd_rl.algorithms.losses import policy_aggregation, token_weights
 from spmd_rl.balance.distribute import MiniBatch
 from spmd_rl.batch import DataProto
 from spmd_rl.config.schema import ActorConfig
-from spmd_rl.engine.packing import PackedRow, dummy_row, number_images, pack
+from spmd_rl.engine.packing import PackedRow, dummy_row, number_images, pack, routes_of
 from spmd_rl.types import TOKEN_ARRAYS
+
+_NUMBERS = [name for name, declared in TOKEN_ARRAYS.items() if declared["dtype"] != "object"]
 
 
 @dataclass
@@ -22,7 +24,7 @@ class MicroBatch:
     lengths: torch.Tensor  # trained tokens per sequence
     weights: torch.Tensor  # of each token in the loss
     policy_weights: torch.Tensor  # the same in the policy's loss, which may have an aggregation of its own
-    # Every array of Sequence, and "advantages". Before the first update, models add their "old", "reference" and
+    # Sequence's arrays of numbers, and "advantages". Before the first update, models add their "old", "reference" and
     # "teacher" log-probs, and the critic's "values" and "returns".
     arrays: dict[str, torch.Tensor]
 
@@ -47,12 +49,18 @@ def to_device(
         return torch.tensor(np.asarray(values, TOKEN_ARRAYS[name]["dtype"]), device=device)
 
     advantages = rows.batch["advantage"].repeat_interleave(counts).to(device)
-    ids, images = number_images(columns["token_ids"], list(rows.non_tensor_batch["image_tokens"]))
     return MicroBatch(
-        pack(ids, masks, device, config.share_prefix)._replace(images=images) if masks else dummy_row(1, 4, device),
+        _packed(rows, config.share_prefix, device) if masks else dummy_row(1, 4, device),
         rows=dict(rows.batch.items()),
         lengths=counts.to(device),
         weights=weights(config.loss_agg_mode),
         policy_weights=weights(policy_aggregation(config)),
-        arrays={name: trained(name) for name in TOKEN_ARRAYS} | {"advantages": advantages},
+        arrays={name: trained(name) for name in _NUMBERS} | {"advantages": advantages},
     )
+
+
+def _packed(rows: DataProto, share_prefix: bool, device: torch.device) -> PackedRow:
+    columns = {name: list(column) for name, column in rows.non_tensor_batch.items()}
+    ids, images = number_images(columns["token_ids"], columns["image_tokens"])
+    row = pack(ids, columns["loss_mask"], device, share_prefix)
+    return row._replace(images=images, routes=routes_of(row.varlen.tree, columns["routed_experts"], device))

@@ -8,9 +8,11 @@ import torch
 from spmd_rl.config.schema import FrozenOffloadConfig, FsdpConfig, ModelConfig, OffloadConfig
 from spmd_rl.console import warn
 from spmd_rl.engine.head import Head, LogProbHead, value_head
+from spmd_rl.engine.routing import Routing
 from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.engine.tower import freeze_tower, ready_tower
 from spmd_rl.errors import UsageError
+from spmd_rl.models.experts import experts_by_layer
 from spmd_rl.models.instantiate import compute_dtype, load_model, with_value_head
 from spmd_rl.models.lora import add_adapters
 from spmd_rl.models.source import ModelSource
@@ -36,11 +38,15 @@ class ModelLoader:
     compiles: bool
     recomputes: bool
     freezes_tower: bool = False
+    replays_routing: bool = False
     _has_warned: bool = False
 
     def policy(self, source: ModelSource, config: ModelConfig, offload: OffloadConfig, seed: int) -> ShardedModel:
         model = add_adapters(self._load(source), config, seed)
-        return self._shard(freeze_tower(model) if self.freezes_tower else model, source, offload)
+        policy = self._shard(freeze_tower(model) if self.freezes_tower else model, source, offload)
+        if experts_by_layer(model):
+            policy.routing = Routing(model, self.replays_routing, policy.device)
+        return policy
 
     def frozen(self, source: ModelSource, offload: FrozenOffloadConfig) -> ShardedModel:
         return self._shard(self._load(source).requires_grad_(False), source, offload)

@@ -8,6 +8,7 @@ import torch
 
 from spmd_rl.balance.tree import PrefixTree, build_tree
 from spmd_rl.images import Image, ImageToken
+from spmd_rl.types import ROUTE_DTYPE
 
 
 class VarlenMetadata:
@@ -35,6 +36,7 @@ class PackedRow(NamedTuple):
     targets: torch.Tensor
     varlen: VarlenMetadata
     images: tuple[Image, ...] = ()  # the places of the first have the id -1, those of the second -2, and so on
+    routes: torch.Tensor | None = None  # for each token, the experts that the engine chose in all layers, or -1
 
 
 def pack(
@@ -61,6 +63,16 @@ def number_images(
     for ids, tokens in zip(numbered, image_tokens, strict=True):
         ids[ids < 0] = [-1 - numbers.setdefault(token.image, len(numbers)) for token in tokens]
     return numbered, tuple(numbers)
+
+
+def routes_of(tree: PrefixTree, routes: Sequence[np.ndarray], device: torch.device) -> torch.Tensor | None:
+    """The `routes` of a PackedRow. A token that sequences share follows the one whose segment it lies in."""
+    own = [route for row, added in tree.segments for route in routes[row][:-1][-added:]]
+    if not (known := next(filter(None, own), None)):
+        return None
+    unknown = b"\xff" * len(known)
+    numbers = np.frombuffer(b"".join(route or unknown for route in own), ROUTE_DTYPE)
+    return torch.tensor(numbers.reshape(len(own), -1), device=device)
 
 
 def dummy_row(sequences: int, length: int, device: torch.device) -> PackedRow:

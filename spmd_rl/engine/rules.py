@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from spmd_rl.config.schema import OptimConfig
 from spmd_rl.errors import UsageError
-from spmd_rl.models.experts import is_fused_experts
+from spmd_rl.models.experts import is_fused_experts, split_parameters
 from spmd_rl.models.spec import ModelSpec
 from spmd_rl.parallel.ranks import Ranks
 
@@ -124,8 +124,11 @@ def choose_rules(model: Any, optimizer: str) -> dict[str, Rule]:
 
 def moment_bytes(model: Any, optimizer: str) -> int:
     rules = choose_rules(model, optimizer)
-    moments = (rule.moments(model.get_parameter(name).shape).values() for name, rule in rules.items())
-    return sum(shape.numel() * dtype.itemsize for own in moments for shape, dtype in own)
+    parts = split_parameters(model)
+    moments = {name: rule.moments(model.get_parameter(name).shape).values() for name, rule in rules.items()}
+    return sum(
+        shape.numel() * dtype.itemsize * parts.get(name, 1) for name in moments for shape, dtype in moments[name]
+    )
 
 
 def check_installed(optims: Mapping[str, OptimConfig]) -> None:

@@ -11,14 +11,17 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from spmd_rl.engine.expert_parallel import among_all_experts, send_tokens_to_experts
 from spmd_rl.engine.gated_delta import accept_pieces
 from spmd_rl.engine.head import Head, LogProbHead
 from spmd_rl.engine.memory.offload import OffloadedWeights
 from spmd_rl.engine.packing import PackedRow
 from spmd_rl.engine.pieces import Pieces
 from spmd_rl.engine.probe import check_delta_kernel, check_head, packing_obstacle
+from spmd_rl.engine.routing import Routing
 from spmd_rl.engine.tower import decode_with_images
 from spmd_rl.engine.ulysses import Whole, split_among
+from spmd_rl.models.experts import experts_by_layer, keep_own_experts, split_parameters
 from spmd_rl.models.instantiate import as_on_disk, compute_dtype, saved_tensors, trained_tensors
 from spmd_rl.models.lora import adapter_tensors
 from spmd_rl.models.spec import ModelSpec
@@ -51,6 +54,8 @@ class ShardedModel:
         self._layers = self.spec.layers(model)
         for layer in self.spec.delta_layers(model):
             accept_pieces(layer)
+        self.routing: Routing | None = None  # a policy with experts is given one
+        self._split = split_parameters(keep_own_experts(model, trainers.ep_group.rank, trainers.ep_group.size))
         self._root = _Root(model)
         self._shard()
         # Taken now: while a forward runs, the modules hold gathered copies under the same names.
@@ -60,13 +65,19 @@ class ShardedModel:
         self.parameters: dict[str, Any] = {name: p for name, p in parameters.items() if p.requires_grad}
         self.packing_obstacle = self._probe()
         self._offloaded = OffloadedWeights(parameters) if is_offloaded else None
-        self._tensors = tensors | (self._offloaded.on_host if self._offloaded else {})
+        self._tensors = self.as_whole(tensors | (self._offloaded.on_host if self._offloaded else {}))
         self.trained_tensors = {name: self._tensors[name] for name in trained}
         self._adapters = adapter_tensors(self._tensors)
 
     def on_device(self, is_training: bool = False) -> AbstractContextManager[None]:
         """Brings offloaded weights to the device. Every pass and optimizer step must lie inside this."""
         return self._offloaded.on_device(is_training) if self._offloaded else nullcontext()
+
+    def as_whole(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """The tensors by parameter name, with this rank's experts seen as a part of all."""
+        return tensors | {
+            name: among_all_experts(tensors[name], self.trainers) for name in self._split if name in tensors
+        }
 
     def speed_up(self, compile_layers: bool, recompute: bool) -> None:
         if compile_layers:
@@ -93,7 +104,11 @@ class ShardedModel:
             own = map(split.own, (row.targets, *per_target))
             return tuple(map(split.joined, self._head(hidden, self.model.get_output_embeddings(), *own, **options)))
 
-        return self._root(work)
+        if not self.routing:
+            return self._root(work)
+        routes = None if row.routes is None else split_among(self.trainers.sp_group, len(row.routes)).own(row.routes)
+        with self.routing.following(routes):
+            return self._root(work)
 
     def expect_more(self, more: bool) -> None:
         """Tells FSDP whether another micro-batch follows, so that it reshards and reduces only after the last."""
@@ -127,20 +142,23 @@ class ShardedModel:
         shard = tensor.to_local().to(self.device).to(dtype)
         if self.trainers.shards.size == 1:
             return shard
-        mesh = self.trainers.mesh
-        placements = tensor.placements
-        return DTensor.from_local(shard, mesh, placements, shape=tensor.shape, stride=tensor.stride()).full_tensor()
+        layout = tensor.device_mesh, tensor.placements
+        return DTensor.from_local(shard, *layout, shape=tensor.shape, stride=tensor.stride()).full_tensor()
 
     def _shard(self) -> None:
         """Casts and shards one layer at a time, so that no rank holds the whole model in float32."""
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (*self._layers, self._root):
+        experts = [module for _, module in experts_by_layer(self.model).values() if self._split]
+        for module in experts:
+            send_tokens_to_experts(module, self.trainers.ep_group)
+        for module in (*experts, *self._layers, self._root):
             for parameter in module.parameters():
                 if not isinstance(parameter, DTensor):
                     dtype = torch.float32 if parameter.requires_grad else self.dtype
                     parameter.data = parameter.data.to(self.device).to(dtype)
             reshard = module is not self._root and not self.keeps_gathered
-            fully_shard(module, mesh=self.trainers.mesh, mp_policy=precision, reshard_after_forward=reshard)
+            mesh = self.trainers.own_experts_mesh if module in experts else self.trainers.mesh
+            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
             self.trainers.everyone.status.progress()
 
     def _decode(self, row: PackedRow, packed: bool) -> torch.Tensor:

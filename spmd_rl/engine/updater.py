@@ -99,6 +99,8 @@ class Updater:
             self.estimator.kl_coef = state["kl_coef"]
 
     def _prepare(self, step: MiniBatch) -> list[MicroBatch]:
+        if self.policy.routing:
+            self.policy.routing.reset()  # the probe for the token budget has counted too
         settings = self.actor.config, self.max_response_length, self._ranks.device
         return [to_device(rows, step, *settings) for rows in step.micro_batches]
 
@@ -162,7 +164,7 @@ class Updater:
 def _add_outputs(name: str, model: ShardedModel, micro_batches: list[MicroBatch]) -> None:
     with model.on_device():
         for micro in micro_batches:
-            micro.arrays[name] = micro.counted(model.predict(micro.packed)[0])
+            micro.arrays[name] = micro.counted(model.predict(micro.packed._replace(routes=None))[0])
             model.trainers.everyone.status.progress()
         model.release_gathered()
 

@@ -12,7 +12,11 @@ from spmd_rl.engine.critic import Critic
 from spmd_rl.engine.memory.budget import check_budget
 from spmd_rl.engine.models import ModelLoader
 from spmd_rl.engine.updater import Updater
+from spmd_rl.errors import UsageError
+from spmd_rl.models.experts import experts_by_layer
+from spmd_rl.models.instantiate import skeleton
 from spmd_rl.models.source import ModelSource, ModelSources
+from spmd_rl.parallel.dims import EP_KEY
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology, Trainers
 from spmd_rl.reward.code_tests import problem_with_tests
@@ -20,6 +24,8 @@ from spmd_rl.reward.rewards import Rewards, describe_rewards
 from spmd_rl.rollout.agent.setup import EpisodeSetup
 from spmd_rl.runtime.event_loop import BackgroundLoop
 from spmd_rl.user_modules import fingerprint_sources
+
+_REPLAY_KEY = "rollout.enable_rollout_routing_replay"
 
 
 def open_models(config: Config) -> ModelSources:
@@ -30,6 +36,13 @@ def open_models(config: Config) -> ModelSources:
     critic = policy if config.algorithm.adv_estimator == "gae" else None
     critic = policy.companion(config.critic.model.path, "critic.model.path", length) or critic
     teacher = policy.companion(config.distillation.teacher_path, "distillation.teacher_path", length)
+    wants_experts = {
+        EP_KEY: config.actor.expert_parallel_size > 1,
+        _REPLAY_KEY: config.rollout.enable_rollout_routing_replay,
+    }
+    for key in filter(wants_experts.get, wants_experts):
+        if not experts_by_layer(skeleton(policy)):
+            raise UsageError(f"{key}: {policy.name} has no experts that transformers keeps as stacked matrices")
     return ModelSources(policy, critic, teacher, length)
 
 
@@ -81,6 +94,7 @@ def build_updater(
     recomputes = config.model.enable_gradient_checkpointing
     load = ModelLoader(trainers, config.rollout.temperature, config.actor.use_torch_compile, recomputes)
     load.freezes_tower = config.actor.freeze_vision_tower
+    load.replays_routing = config.rollout.enable_rollout_routing_replay
     policy = load.policy(sources.policy, config.model, config.actor.fsdp_config, config.trainer.seed)
     reference = load.frozen(sources.policy, config.ref.fsdp_config) if loads_reference(config) else policy
     teacher = load.frozen(sources.teacher, config.ref.fsdp_config) if sources.teacher else None

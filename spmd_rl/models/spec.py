@@ -36,7 +36,8 @@ class ModelSpec:
         self.heads: int = self._given("num_attention_heads") or 0  # 0 without attention
         self.kv_heads: int = self._given("num_key_value_heads") or self.heads
         self.head_size: int = self._given("head_dim") or self.hidden_size // max(1, self.heads)
-        self.active_experts: int = self._given("num_experts_per_tok") or 0  # that one token visits
+        self.experts: int = self._given("num_experts", "num_local_experts", "n_routed_experts") or 0  # in a layer
+        self.active_experts: int = self._given("num_experts_per_tok", "top_k_experts") or 0  # that one token visits
         self.delta: DeltaShape | None = None
         self.logit_softcap: float | None = self._given("final_logit_softcapping")
         # For unpacked rows. transformers' default silently drops an attention soft cap, and `eager` keeps it.
@@ -109,8 +110,7 @@ class ModelSpec:
         """The share of that parameter which one token uses."""
         if re.search(self.tower_pattern, name):
             return 0
-        experts = self._given("num_experts", "num_local_experts", "n_routed_experts")
-        return self.active_experts / experts if experts and ".experts." in name else 1
+        return self.active_experts / self.experts if self.experts and ".experts." in name else 1
 
     def names_on_disk(self, model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """One layer's tensors as a checkpoint holds them. transformers fuses and renames some in memory."""

@@ -8,6 +8,7 @@ from spmd_rl.errors import UsageError
 from spmd_rl.models.spec import ModelSpec
 
 TP_KEY = "rollout.tensor_model_parallel_size"
+EP_KEY = "actor.expert_parallel_size"
 SP_KEY = "actor.ulysses_sequence_parallel_size"
 
 
@@ -20,11 +21,12 @@ class ParallelDims:
     tp_size: int = 1
     fsdp_size: int = -1
     sp_size: int = 1
+    ep_size: int = 1
 
     @classmethod
     def of(cls, rollout: RolloutConfig, actor: ActorConfig, ranks: int) -> "ParallelDims":
         sizes = rollout.tensor_model_parallel_size, actor.fsdp_config.fsdp_size, actor.ulysses_sequence_parallel_size
-        return cls(ranks, rollout.ranks, *sizes)
+        return cls(ranks, rollout.ranks, *sizes, actor.expert_parallel_size)
 
     @property
     def trainers(self) -> int:
@@ -60,6 +62,7 @@ class ParallelDims:
             f"{self.tp_size} share an engine": self.tp_size > 1,
             f"{self.shards} share a copy of the weights": self.shards < self.trainers,
             f"{self.sp_size} share a sequence": self.sp_size > 1,
+            f"{self.ep_size} split a layer's experts": self.ep_size > 1,
         }
         return "".join(f"; {text}" for text, applies in parts.items() if applies)
 
@@ -78,6 +81,7 @@ class ParallelDims:
             (TP_KEY, self.tp_size, len(self.rollout_ranks), "sample"),
             ("actor.fsdp_config.fsdp_size", self.shards, self.trainers, "train"),
             (SP_KEY, self.sp_size, self.trainers, "train"),
+            (EP_KEY, self.ep_size, self.shards, "share a copy of the weights"),
         ):
             if count % size:
                 yield f"{key}={size} must divide the number of ranks that {role}, which is {count}"
@@ -89,6 +93,9 @@ class ParallelDims:
                 yield f"{key}={size} must divide the {spec.heads} attention heads of the {spec.config.model_type} model"
         if policy.kv_heads % self.tp_size and self.tp_size % policy.kv_heads:
             yield f"{TP_KEY}={self.tp_size} must divide the model's {policy.kv_heads} KV heads, or be a multiple"
+        for spec in (policy, *others):
+            if spec.experts % self.ep_size:
+                yield f"{EP_KEY}={self.ep_size} must divide the {spec.experts} experts of a layer"
         if policy.delta and policy.delta.key_heads % self.tp_size:
             yield f"{TP_KEY}={self.tp_size} must divide the {policy.delta.key_heads} key heads of the delta layers"
         for spec in (policy, *others) if self.sp_size > 1 else ():

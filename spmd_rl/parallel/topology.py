@@ -19,15 +19,36 @@ class Trainers:
     replicas: Ranks  # hold the same shard
     sp_group: Ranks  # split the tokens of the same micro-batches
     dp_group: Ranks  # one rank of each sp_group, so a sum over them counts a sample once
+    ep_group: Ranks  # of `shards`, those that split each layer's experts
+    expert_shards: Ranks  # of `shards`, those that have the same experts
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        device = self.everyone.device.type
+        return self._fsdp_mesh(self.shards, self._grid.reshape(self.replicas.size, -1))
+
+    @cached_property
+    def own_experts_mesh(self) -> DeviceMesh:
+        """That over which FSDP shards this rank's experts."""
+        return self._fsdp_mesh(self.expert_shards, self._grid[:, :, self.ep_group.rank])
+
+    @cached_property
+    def all_experts_mesh(self) -> DeviceMesh:
+        """A layer's experts are cut along its second dimension, and each part again along the third."""
+        groups = {"replicas": self.replicas, "ep": self.ep_group, "shards": self.expert_shards}
+        return self._mesh(groups, self._grid.transpose(0, 2, 1))
+
+    @property
+    def _grid(self) -> np.ndarray:
+        return np.arange(self.everyone.size).reshape(self.replicas.size, -1, self.ep_group.size)
+
+    def _fsdp_mesh(self, shards: Ranks, grid: np.ndarray) -> DeviceMesh:
         if self.replicas.size == 1:
-            return DeviceMesh.from_group(self.shards.compute, device)
-        grid = np.arange(self.everyone.size).reshape(-1, self.shards.size).tolist()
-        groups = [self.replicas.compute, self.shards.compute]
-        return DeviceMesh.from_group(groups, device, grid, mesh_dim_names=("replicas", "shards"))
+            return DeviceMesh.from_group(shards.compute, self.everyone.device.type)
+        return self._mesh({"replicas": self.replicas, "shards": shards}, grid)
+
+    def _mesh(self, groups: dict[str, Ranks], grid: np.ndarray) -> DeviceMesh:
+        computes = [group.compute for group in groups.values()]
+        return DeviceMesh.from_group(computes, self.everyone.device.type, grid.tolist(), mesh_dim_names=tuple(groups))
 
 
 class Topology:
@@ -47,7 +68,9 @@ class Topology:
         trainers = np.arange(dims.trainers)
         copies = trainers.reshape(-1, dims.shards)
         sp_groups = trainers.reshape(-1, dims.sp_size)
-        found = list(map(own_row, (trainers[None], copies, copies.T, sp_groups, sp_groups.T)))
+        ep_groups = trainers.reshape(len(copies), -1, dims.ep_size)
+        experts = ep_groups.reshape(-1, dims.ep_size), ep_groups.transpose(0, 2, 1).reshape(-1, ep_groups.shape[1])
+        found = list(map(own_row, (trainers[None], copies, copies.T, sp_groups, sp_groups.T, *experts)))
         self.trainers = Trainers(*filter(None, found)) if all(found) else None
         self.tp_group = own_row(np.array(dims.rollout_ranks).reshape(-1, dims.tp_size))
 

@@ -36,17 +36,19 @@ class Sampler:
         seed = derive_seed(self.settings.seed, self._draw, self._index, self.calls)
         self.calls += 1
         while (left := end - len(sequence)) > 0:
+            known = [*sequence.routed_experts[:-1], b""].index(b"") if params.routes else 0
             try:
                 with self._stopped_clock():
-                    completion = await self.gate.generate(Request(list(sequence.token_ids), left, params, seed))
+                    completion = await self.gate.generate(Request(list(sequence.token_ids), left, params, seed, known))
             except Exception as error:
                 self.error = error
                 raise
             count = self._stop_across_pause(sequence, start, completion.tokens.token_ids, params.stop)
+            sequence.extend(completion.tokens if count is None else completion.tokens[:count])
+            routes = completion.routes[: len(sequence) - known]
+            sequence.routed_experts[known : known + len(routes)] = routes
             if count is not None:
-                sequence.extend(completion.tokens[:count])
                 return "stop"
-            sequence.extend(completion.tokens)
             if completion.finish_reason != "abort":
                 return completion.finish_reason
         return "length"

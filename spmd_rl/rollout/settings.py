@@ -42,6 +42,7 @@ def sampling_settings(
         stop=tuple(rollout.stop),
         log_probs=log_probs,
         renormalize=rollout.renormalize and log_probs,
+        routes=rollout.enable_rollout_routing_replay and log_probs,
     )
     total = source.max_length(wanted_length(rollout, data), rollout.max_model_len)
     return SamplingSettings(rollout.n, params, data.max_response_length, total, seed)

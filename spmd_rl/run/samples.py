@@ -76,6 +76,7 @@ def sample_rows(group: Group, decode: Decode, is_trained: bool = True) -> Iterat
         }
         if any(map(math.isnan, response.log_probs)):  # validation asks for none
             del row["log_probs"], row["weight_versions"]
+        del row["routed_experts"]
         if not any(response.kept_tokens):
             del row["kept_tokens"]
         if is_split:

@@ -189,7 +189,10 @@ class Rig:
 def whole_gradients(model):
     """In one gather: one for each parameter would be most of a tiny model's collectives."""
     shards = model.trainers.shards.gather({n: p.grad.to_local().cpu().numpy() for n, p in model.parameters.items()})
-    return {name: torch.from_numpy(np.concatenate([shard[name] for shard in shards])) for name in model.parameters}
+    size = model.trainers.ep_group.size
+    by_expert = [shard for ep_rank in range(size) for shard in shards[ep_rank::size]]
+    parts = {name: by_expert if ".experts." in name else shards for name in model.parameters}
+    return {name: torch.from_numpy(np.concatenate([shard[name] for shard in parts[name]])) for name in parts}
 
 
 def relative_error(actual, expected):

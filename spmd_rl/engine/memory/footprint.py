@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from spmd_rl.engine.rules import moment_bytes
+from spmd_rl.models.experts import split_parameters
 from spmd_rl.models.spec import DeltaShape, ModelSpec
 
 _HEAD_BYTES = 2 << 30  # a chunk of logits, and its gradient
@@ -36,14 +37,16 @@ class Footprint:
         spec = ModelSpec.of(model.config)
         layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in spec.layers(model)]
         total = sum(parameter.numel() for parameter in model.parameters())
+        parts = split_parameters(model)  # a rank gathers only its own experts, but has a shard of the size of all
+        whole = {each: each.numel() * parts.get(name, 1) for name, each in model.named_parameters()}
         keys = spec.kv_heads * spec.head_size
         mlp = 3 * spec.mlp_width + 2 * spec.active_experts * spec.hidden_size
         delta = spec.delta or DeltaShape(0, 0, 0, 0, 0, 0)
         delta_width = delta.value_heads * (2 * delta.key_size + delta.value_size)  # of its queries, keys and values
         attention = 2 * spec.heads * spec.head_size + 2 * keys
         return cls(
-            parameters=total,
-            trained=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+            parameters=sum(whole.values()),
+            trained=sum(count for parameter, count in whole.items() if parameter.requires_grad),
             gathered=total - sum(layers) + 2 * max(layers, default=0),
             largest=max([total - sum(layers), *layers]),
             moment_bytes=moment_bytes(model, optimizer),

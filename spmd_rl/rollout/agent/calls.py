@@ -107,6 +107,7 @@ class Calls:
         call.end = len(call.sequence)
         call.answer = self._answer(call)
         if call.parent and len(call.parent.sequence) == call.parent.end:
+            call.parent.sequence.routed_experts[-1] = call.sequence.routed_experts[call.parent.end - 1]
             call.parent.sequence.extend(call.sequence[call.parent.end :])
             call.sequence = call.parent.sequence
         else:
@@ -160,7 +161,10 @@ class Calls:
             self._refuse(str(error))
         if len(ids) >= limit:
             self._refuse(too_long(f"{len(ids)} tokens", limit))
-        return Call(request, seen, parent, self._sampler.context(ids), len(ids), self.refusal)
+        sequence = self._sampler.context(ids)
+        if parent:
+            sequence.routed_experts[: parent.end] = parent.sequence.routed_experts[: parent.end]
+        return Call(request, seen, parent, sequence, len(ids), self.refusal)
 
     def _context(self, request: ChatRequest, seen: list[bytes], limit: int) -> tuple[Call | None, list[int]]:
         """The latest call that the request continues, if any, and the ids to sample after."""

@@ -1,7 +1,7 @@
 """What an engine is asked, and what it answers. Token ids go in and come out; text never does."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -21,6 +21,7 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     log_probs: bool = True
     renormalize: bool = False  # log-probs are among the tokens that top-p and top-k keep, which `kept_tokens` counts
+    routes: bool = False  # asks for the experts that each token visits
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Request:
     max_tokens: int
     sampling: SamplingParams
     seed: int
+    routes_from: int = 0  # the first token of the prompt whose experts are wanted
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Completion:
 
     tokens: Sequence
     finish_reason: str  # "stop", "length" or "abort"
+    routes: list[bytes] = field(default_factory=list)  # from `routes_from` up to the last token, which was no input
 
     @classmethod
     def of(cls, token_ids: list[int], finish_reason: str, version: int, **arrays: list[Any]) -> "Completion":

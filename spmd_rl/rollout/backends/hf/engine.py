@@ -6,7 +6,8 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from spmd_rl.errors import RunError
 from spmd_rl.models.instantiate import load_model, skeleton, some_of
 from spmd_rl.models.source import ModelSource
 from spmd_rl.rollout.backends.hf.images import showing_images
+from spmd_rl.rollout.backends.hf.routes import noting_routes, routes_by_row
 from spmd_rl.rollout.backends.hf.token_choice import choose_token
 from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, Completion, Request
 from spmd_rl.runtime.status import Progress
@@ -35,6 +37,7 @@ class _Decoding:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     kept_tokens: list[int] = field(default_factory=list)
+    routes: list[bytes] = field(default_factory=list)  # of the prompt too
     finish_reason: str | None = None
 
 
@@ -137,7 +140,7 @@ class HFEngine:
                 log_probs = each.log_probs if each.request.sampling.log_probs else []
                 completion = Completion.of(each.token_ids, each.finish_reason, self._version, log_probs=log_probs)
                 completion.tokens.kept_tokens = each.kept_tokens
-                each.result.set_result(completion)
+                each.result.set_result(replace(completion, routes=each.routes[each.request.routes_from :]))
 
 
 @torch.no_grad()
@@ -145,6 +148,13 @@ def _decode(model: Any, batch: list[_Decoding], source: ModelSource, device: tor
     """Yields after each token. Equal prompts are prefilled once, and finished rows leave the cache."""
     if not (batch := [sequence for sequence in batch if not sequence.finish_reason]):
         return
+    with noting_routes(model) if any(each.request.sampling.routes for each in batch) else nullcontext({}) as chosen:
+        yield from _steps(model, batch, source, device, chosen)
+
+
+def _steps(
+    model: Any, batch: list[_Decoding], source: ModelSource, device: torch.device, chosen: dict[int, Any]
+) -> Iterator[bool]:
     prompts = list(dict.fromkeys(tuple(sequence.request.prompt_ids) for sequence in batch))
     width = max(map(len, prompts))
     ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=device)
@@ -155,7 +165,10 @@ def _decode(model: Any, batch: list[_Decoding], source: ModelSource, device: tor
     last = images["position_ids"].amax((0, 2))[:, None] if "position_ids" in images else mask.sum(-1, keepdim=True) - 1
     del images
     while True:
+        routes = routes_by_row(chosen, source.spec.config.num_hidden_layers, len(ids)) if chosen else None
         for sequence, row in zip(batch, rows, strict=True):
+            if routes:
+                sequence.routes += routes[row][-len(sequence.request.prompt_ids) :]  # without the padding
             _extend(sequence, logits[row], source.decode)
         yield True
         if not (alive := [(s, row) for s, row in zip(batch, rows, strict=True) if not s.finish_reason]):

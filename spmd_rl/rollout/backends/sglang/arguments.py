@@ -56,6 +56,8 @@ def engine_arguments(
     }
     if config.max_num_batched_tokens:
         arguments |= dict.fromkeys(("chunked_prefill_size", "max_prefill_tokens"), config.max_num_batched_tokens)
+    if config.enable_rollout_routing_replay and not from_disk:
+        arguments["enable_return_routed_experts"] = True
     if config.decode_steps > 1:  # ours, for patches/launch.py; a burst takes the place of the overlap
         arguments |= {"decode_steps": config.decode_steps, "disable_overlap_schedule": True}
     if device.type == "cuda":

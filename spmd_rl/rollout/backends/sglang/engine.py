@@ -2,15 +2,18 @@
 
 import asyncio
 import atexit
+import base64
 import difflib
 import gc
 import inspect
 import math
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from multiprocessing import util
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import sglang
 import torch
 from sglang.srt.managers import io_struct
@@ -27,6 +30,7 @@ from spmd_rl.rollout.backends.sglang.images import prompt_arguments
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
 from spmd_rl.rollout.backends.sglang.patches.launch import PatchedEngine
 from spmd_rl.rollout.backends.sglang.shards import Rendezvous
+from spmd_rl.types import ROUTE_DTYPE
 
 
 def check_engine_kwargs(names: list[str]) -> None:
@@ -53,6 +57,7 @@ class SGLangEngine:
         with engine_environment(self._rendezvous.environment):
             self._engine = self._launch(**self._rendezvous.arguments | arguments)
         atexit.unregister(self._engine.shutdown)  # it would kill all of the caller's children
+        self._spec = spec
         self._vision = vision
         self._towers = "(?!)" if vision else spec.tower_pattern  # a tower that runs is audited with the rest
         self._remove_leftovers = util.Finalize(None, _remove_leftovers, [self._engine.port_args], exitpriority=0)
@@ -70,6 +75,8 @@ class SGLangEngine:
             raise RunError(NO_WEIGHTS)
         output = await self._generate(
             **await prompt_arguments(request.prompt_ids, self._vision),
+            return_routed_experts=request.sampling.routes,
+            routed_experts_start_len=request.routes_from,
             return_sampling_mask=request.sampling.renormalize,
             sampling_params=_sampling_params(request),
             return_logprob=request.sampling.log_probs or _hides_nan(request.sampling),
@@ -81,7 +88,8 @@ class SGLangEngine:
             raise RunError(NOT_FINITE)
         log_probs = log_probs if request.sampling.log_probs else []
         arrays = _among_kept(details, len(token_ids)) if request.sampling.renormalize else {"log_probs": log_probs}
-        return Completion.of(token_ids, _finish_reason(request, token_ids, details), version, **arrays)
+        completion = Completion.of(token_ids, _finish_reason(request, token_ids, details), version, **arrays)
+        return replace(completion, routes=_routes(details.get("routed_experts") or "", self._spec))
 
     async def _generate(self, **fields: Any) -> Any:
         """As `async_generate`, which cannot ask for the sampling mask."""
@@ -198,6 +206,13 @@ def _among_kept(details: dict[str, Any], count: int) -> dict[str, list[Any]]:
         return {}
     masks = details["output_token_sampling_mask"][:count]
     return {"log_probs": details["output_token_sampling_logprobs"][:count], "kept_tokens": list(map(len, masks))}
+
+
+def _routes(encoded: str, spec: ModelSpec) -> list[bytes]:
+    if not encoded:
+        return []
+    numbers = np.frombuffer(base64.b64decode(encoded), np.int32).astype(ROUTE_DTYPE)
+    return [token.tobytes() for token in numbers.reshape(-1, spec.config.num_hidden_layers * spec.active_experts)]
 
 
 def _hides_nan(sampling: SamplingParams) -> bool:
