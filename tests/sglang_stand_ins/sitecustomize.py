@@ -1,7 +1,7 @@
 """Import-only stand-ins for two GPU packages that SGLang imports, and does not compute with, on a CPU."""
 
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 
@@ -26,8 +26,19 @@ class _Module(ModuleType):
         return _Uncallable(name, (), {})
 
 
+class _Unpinned(SourceFileLoader):
+    """SGLang pins the memory in which it records experts, and torch cannot without a GPU."""
+
+    def get_code(self, name):
+        return self.source_to_code(self.get_source(name).replace("pin_memory=True", "pin_memory=False"), self.path)
+
+
 class _Finder:
     def find_spec(self, name, path=None, target=None):
+        if name == "sglang.srt.state_capturer.base":
+            spec = PathFinder.find_spec(name, path)
+            spec.loader = _Unpinned(name, spec.origin)
+            return spec
         if name.partition(".")[0] in ("sgl_kernel", "torchvision"):
             return ModuleSpec(name, self, is_package=True)
         return None
@@ -39,4 +50,4 @@ class _Finder:
         pass
 
 
-sys.meta_path.append(_Finder())
+sys.meta_path.insert(0, _Finder())
