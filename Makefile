@@ -8,7 +8,7 @@ ARGS ?=
 CORE_TESTS := $(patsubst %,tests/test_%.py,algorithms batch checkpoints config engine_contract gradients layouts lora offline train)
 unexport PYTHONDONTWRITEBYTECODE
 # .venv has the CPU build of torch, which a job accepts beside GPUs only if they are hidden.
-demo bench-scale bench-learning released-fixtures: export CUDA_VISIBLE_DEVICES :=
+demo bench-scale bench-learning bench-curriculum released-fixtures: export CUDA_VISIBLE_DEVICES :=
 
 .PHONY: $(shell sed -n 's/^\([a-z-]*\):.*/\1/p' Makefile)
 
@@ -85,12 +85,16 @@ bench-agent: $(filter $(GPU_BIN)/%,$(PYTHON)) ## An agent's shared history, and 
 
 bench-scale: install ## A million rows, planning for 1,024 ranks, slow tools and the sandbox; needs no GPU
 	$(BIN)/python -m benchmarks.ranks
+	$(BIN)/python -m benchmarks.traffic
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 	$(BIN)/python -m benchmarks.episodes
 	$(BIN)/python -m benchmarks.sandbox
 
 bench-learning: install ## Each example algorithm on a small task, 3 seeds; draws docs/algorithms.png
 	$(BIN)/python -m benchmarks.learning
+
+bench-curriculum: install ## The samples that the curriculum saves on tasks of mixed difficulty, 3 seeds
+	$(BIN)/python -m benchmarks.curriculum
 
 docs: install ## Write docs/config.md from the schema
 	$(BIN)/python -m tests.support.config_page > docs/config.md

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import spmd_rl
+from benchmarks import traffic
 from spmd_rl.errors import UsageError
 from spmd_rl.run.export_checkpoint import export
 from tests.support import gradients
@@ -71,13 +72,14 @@ def job(folder, digits, run, steps, more=""):
     return [*small_run(folder, digits, run), *own]
 
 
-def everything(ranks, folders, digits, root):
+def everything(ranks, folders, dense, digits, root):
     share_process_groups()
     moe = folders["qwen3-moe"]
     found = {case: Rig(ranks, folders[case[0]], case[1].split()).gradient(make_groups(), 104) for case in LAYOUTS}
     rig = Rig(ranks, moe, [f"{EXPERTS}4", f"{SEQUENCE}2", REPLAY, RECOMPUTE])
     found["idle"] = rig.gradient(with_routes(make_groups(), first_two), 4096), rig.metrics
     found["held"] = rig.policy.model.model.layers[0].mlp.experts.down_proj.shape[0]
+    found["traffic"] = traffic.count(ranks, folders | {"llama": dense})
     for steps, layout in enumerate(RELAY_RACE, 1):
         job_on(ranks, "train", job(moe, digits, root / "race", steps, layout))
     job_on(ranks, "train", job(moe, digits, root / "lora", 2, f"{EXPERTS}2 model.lora_rank=2"))
@@ -85,14 +87,20 @@ def everything(ranks, folders, digits, root):
 
 
 @pytest.fixture(scope="module")
-def launched(folders, digits, tmp_path_factory):
+def launched(folders, model, digits, tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
-    return on_ranks(4, everything, folders, digits, root)[0], root
+    return on_ranks(4, everything, folders, model, digits, root)[0], root
 
 
 @pytest.mark.parametrize("case", LAYOUTS, ids=" ".join)
 def test_split_experts_give_the_plain_gradient(launched, folders, case):
     assert relative_error(launched[0][case], plain_gradient(folders[case[0]], make_groups())) < 1e-4
+
+
+def test_the_formula_for_traffic_is_within_10_percent_of_the_bytes_counted(launched):
+    kinds = [(kind, *counts[1:]) for layout in launched[0]["traffic"] for kind, counts in layout.items()]
+    assert len({kind for kind, _, _ in kinds}) == 4
+    assert all(formula == pytest.approx(sent, rel=0.1) for _, sent, formula in kinds)
 
 
 def test_ranks_whose_experts_get_no_token_go_along(launched, folders, monkeypatch):

@@ -1,7 +1,7 @@
 """`check --gpus`, against peaks that `make bench` measured on one H200."""
 
 import pytest
-from transformers import Qwen2Config
+from transformers import Qwen2Config, Qwen3MoeConfig
 
 from benchmarks.workloads import CASES, SHAPES
 from spmd_rl.config.load import load_config
@@ -122,6 +122,19 @@ def test_a_critic_and_a_reward_model_count(shapes, tmp_path):
 def test_advice(shapes, shape, settings, gpus, advice):
     config = load_config([f"model.path={shapes / shape}", *settings.split()], "check")
     assert advice in Sizing(config, Memory(config, open_models(config), 80)).describe(gpus)
+
+
+def test_the_example_of_a_30b_mixture_fits_8_gpus_and_the_advice_finds_a_layout(tmp_path):
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "head_dim": 128, "max_position_embeddings": 40960}
+    Qwen3MoeConfig(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, **sizes).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+
+    def describe(*settings):
+        config = load_config(["examples/gsm8k.yaml", *settings, f"model.path={tmp_path}"], "check")
+        return Sizing(config, Memory(config, open_models(config), 80)).describe(8)
+
+    assert "It should fit" in describe("examples/moe.yaml") and f"if you set {ENGINE}4." in describe()
+    assert "all-to-all" in describe("examples/moe.yaml", "actor.expert_parallel_size=8")
 
 
 def test_the_command_needs_no_data_and_no_weights(shapes):

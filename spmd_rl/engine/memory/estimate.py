@@ -1,13 +1,15 @@
 """Estimates a run's memory per GPU in each phase, from its models' configs, with every sequence at its full length."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from transformers import AutoModel
 
 from spmd_rl.balance import ceildiv
-from spmd_rl.config.derived import batches_under_way, engine_sleeps, loads_reference, max_sequences
+from spmd_rl.config.derived import batches_under_way, engine_sleeps, loads_reference, max_sequences, needs_reference
 from spmd_rl.config.schema import Config, FrozenOffloadConfig, ModelConfig
 from spmd_rl.engine.memory.footprint import Footprint
+from spmd_rl.engine.memory.traffic import Passes, sync_traffic, update_traffic
 from spmd_rl.engine.models import keeps_gathered, offloads_optimizer
 from spmd_rl.models.instantiate import skeleton, with_value_head
 from spmd_rl.models.lora import add_adapters
@@ -54,6 +56,7 @@ class Memory:
         self._plain = Footprint.of(skeleton(sources.policy).requires_grad_(False))
         # Each with the section of the config that may offload it.
         policy = add_adapters(skeleton(sources.policy), config.model)
+        self._policy = policy
         self._models = [("actor", Footprint.of(policy, config.actor.optim.optimizer))]
         if loads_reference(config):
             self._models.append(("ref", self._plain))
@@ -92,6 +95,21 @@ class Memory:
         sync = max(resident, beside_engine + weights if sleeps else sampling) + in_transit
         fits = at_once >= min(_FEWEST_SEQUENCES, wanted) and max(update, sync) <= self.usable_gib * _GIB
         return Estimate(sampling / _GIB, update / _GIB, sync / _GIB, fits, at_once, wanted, tokens)
+
+    def traffic(self, config: Config, gpus: int, micro_batch: int) -> tuple[Counter[str], float]:
+        """The bytes that a trainer sends in a step for the policy and its reference, and the policy's FLOPs on it."""
+        dims = ParallelDims.of(config.rollout, config.actor, gpus)
+        tokens = self._step_tokens(config, dims)
+        updates = config.data.train_batch_size // (config.actor.ppo_mini_batch_size or config.data.train_batch_size)
+        keeps = keeps_gathered(config.actor.fsdp_config, dims.shards, not config.model.lora_rank)
+        passes = Passes(ceildiv(tokens, micro_batch), tokens, keeps, config.model.enable_gradient_checkpointing)
+        frozen = skeleton(self.sources.policy).requires_grad_(False)
+        per_update = [update_traffic(self._policy, dims, passes)] * config.actor.ppo_epochs
+        per_update += [update_traffic(frozen, dims, replace(passes, keeps_gathered=False))] * needs_reference(config)
+        spec = self.sources.policy.spec
+        active = sum(each.numel() * spec.active_share(name) for name, each in frozen.named_parameters())
+        sent = sum(per_update * updates, sync_traffic(self._plain.parameters, dims))
+        return sent, 6 * active * tokens * updates * config.actor.ppo_epochs
 
     def _update(self, config: Config, dims: ParallelDims, models: list[_Placed], held: float) -> tuple[float, int]:
         """The peak on a trainer that holds so many bytes already, and the tokens of its micro-batches."""

@@ -9,6 +9,10 @@ from spmd_rl.engine.memory.estimate import Memory
 from spmd_rl.parallel.dims import SP_KEY, TP_KEY, ParallelDims
 
 _MOST_GPUS = 1024
+# What the estimate of communication assumes: H100s at 40% MFU, with NVLink in a node and 400 Gb/s a GPU between nodes.
+_GPUS_PER_NODE = 8
+_BYTES_PER_SECOND = {"in a node": 300e9, "between nodes": 40e9}
+_FLOPS_PER_SECOND = 400e12
 # In the order of their cost in time, each with its values from mild to strong. None changes the result.
 _REMEDIES: dict[str, tuple[Any, ...]] = {
     "actor.ppo_max_token_len_per_gpu": (None,),
@@ -46,7 +50,24 @@ class Sizing:
             + ("" if config.actor.ppo_max_token_len_per_gpu else "; their size follows the free memory"),
             f"  weight sync  {estimate.weight_sync:6.1f} GiB",
         ]
+        lines += self._communication(dims, estimate.micro_batch) if dims.trainers > 1 else []
         return "\n".join([*lines, "It should fit." if estimate.fits else f"It will not fit. {self._advice(gpus)}"])
+
+    def _communication(self, dims: ParallelDims, micro_batch: int) -> list[str]:
+        sent, flops = self._memory.traffic(self._config, dims.ranks, micro_batch)
+        reach = {"all-reduce": dims.trainers, "all-to-all": max(dims.sp_size, dims.ep_size)}
+        links = {
+            kind: "between nodes" if reach.get(kind, dims.shards) > _GPUS_PER_NODE else "in a node" for kind in sent
+        }
+        seconds = sum(count / _BYTES_PER_SECOND[links[kind]] for kind, count in sent.items())
+        share = seconds / (seconds + flops / _FLOPS_PER_SECOND)
+        return [
+            f"communication: {seconds:.1f} s a step, or {share:.0%} of the update and sync if none of it overlaps",
+            *(
+                f"  {kind:15}{count / 1e9:8.1f} GB from each GPU, at {_BYTES_PER_SECOND[links[kind]] / 1e9:.0f} GB/s"
+                for kind, count in sent.items()
+            ),
+        ]
 
     def _advice(self, gpus: int) -> str:
         counts = [gpus << doubling for doubling in range(11) if gpus << doubling <= max(gpus, _MOST_GPUS)]
