@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from spmd_rl.config.load import load_config
+from spmd_rl.config.schema import MOST_KEPT_TOKENS
 from spmd_rl.errors import RunError
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.dims import ParallelDims
@@ -139,6 +140,19 @@ def test_log_probs_are_after_temperature_and_before_truncation(harness, temperat
     everything = harness.assert_sampled_from(0, completion, temperature)
     fifth_best = everything.topk(5).values[:, -1]
     assert (torch.tensor(completion.tokens.log_probs) >= fifth_best - 2 * harness.tolerance / temperature).all()
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (MOST_KEPT_TOKENS, 0.6), (8, 0.3)])
+def test_renormalised_log_probs_are_among_the_tokens_kept(harness, top_k, top_p):
+    sampling = SamplingParams(temperature=0.7, top_k=top_k, top_p=top_p, renormalize=True)
+    *completions, plain = harness.many([Request(PROMPT, 20, each, 1) for each in (sampling, sampling, GREEDY)])
+    harness.assert_greedy(0, plain)
+    for tokens in (completion.tokens for completion in completions):
+        rows = plain_log_probs(harness.models[0], PROMPT, tokens.token_ids, 0.7).detach()
+        for row, token, found, kept in zip(rows, tokens.token_ids, tokens.log_probs, tokens.kept_tokens, strict=True):
+            best = row.sort(descending=True).values
+            assert found == pytest.approx(float(row[token] - best[:kept].logsumexp(0)), abs=harness.tolerance / 0.7)
+            assert not harness.is_exact or kept == min(top_k, 1 + (best.exp().cumsum(0) < top_p).sum())
 
 
 def test_requests_of_different_temperatures_share_a_batch(harness):

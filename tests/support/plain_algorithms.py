@@ -133,9 +133,8 @@ def _advantage(config, each, peers, models):
             advantages = _to_go(each.rewards, 1)
             for t in range(len(advantages)):
                 if len(alive := [p for p in peers if len(p.old) > t]) > 1:
-                    advantages[t] -= sum(p.energy[t] * p.rewards[t:].sum() for p in alive) / sum(
-                        p.energy[t] for p in alive
-                    )
+                    energy = sum(p.energy[t] for p in alive) + 1e-8  # 0 while all weights so far are masked
+                    advantages[t] -= sum(p.energy[t] * p.rewards[t:].sum() for p in alive) / energy
             return advantages
         case "gdpo":
             parts = torch.tensor(
