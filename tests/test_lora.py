@@ -5,8 +5,9 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 
+from spmd_rl.config.load import load_config, load_translated
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import Stopped, UsageError
 from spmd_rl.models.lora import add_adapters, merge_adapters
@@ -55,6 +56,76 @@ def test_checkpoints_hold_only_adapters_and_resume_and_export(model, digits, her
     assert largest_difference(tmp_path / "moved", tmp_path / "out") == 0
     with pytest.raises(UsageError, match="another architecture"):
         here("check", *small_run(model, digits, whole), "trainer.resume_mode=force")
+
+
+def peft_adapter(model, folder, **options):
+    """One that has changed the model, made without any code of ours."""
+    config = LoraConfig(**{"r": 2, "lora_alpha": 1, "target_modules": "all-linear"} | options, init_lora_weights=False)
+    adapted = get_peft_model(plain_model(model), config)
+    adapted.save_pretrained(folder)
+    return adapted
+
+
+@pytest.mark.parametrize("excluded", [r".*\.0\.mlp.*", ["o_proj", "1.self_attn.q_proj"]])
+def test_excluded_layers_are_those_that_peft_leaves_out(model, tmp_path, excluded):
+    settings = load_config([{"model": {"path": model, "lora_rank": 2, "exclude_modules": excluded}}], "check").model
+    ours = add_adapters(plain_model(model), settings)
+    theirs = peft_adapter(model, tmp_path, exclude_modules=excluded).base_model.model
+    assert ours.state_dict().keys() == theirs.state_dict().keys()
+    assert sum("lora_A" in name for name in ours.state_dict()) == 14 - 3
+
+
+def test_a_run_goes_on_from_pefts_adapter(model, digits, here, tmp_path):
+    start = tmp_path / "adapter"
+    peft_adapter(model, start, exclude_modules=["o_proj"]).merge_and_unload().save_pretrained(tmp_path / "merged")
+    line = [*LORA[1:], f"model.lora_adapter_path={start}", "rollout.load_format=safetensors"]
+    here(
+        "train",
+        *small_run(model, digits, tmp_path / "still"),
+        *line,
+        "actor.optim.lr=0",
+        "trainer.total_training_steps=1",
+    )
+    assert largest_difference(tmp_path / "still/model", tmp_path / "merged") < 1e-6
+
+    run_line = [*small_run(model, digits, tmp_path / "run"), *line]
+    with pytest.raises(Stopped):
+        here("train", *run_line, episode=stopping_at(4))
+    here("train", *run_line)
+    here("train", *small_run(model, digits, tmp_path / "whole"), *line)
+    rows = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert max(row["rollout/logprob_gap"] for row in rows) < 1e-4
+    assert rows[0]["actor/kl_loss"] > 1e-3  # as in verl, the reference is the model without the adapter
+    assert largest_difference(tmp_path / "run/model", tmp_path / "whole/model") < 1e-6
+    assert largest_difference(tmp_path / "run/model", tmp_path / "merged") > 1e-4
+
+    peft_adapter(model, start, exclude_modules=["o_proj"])
+    with pytest.raises(UsageError, match=r"content of model\.lora_adapter_path"):
+        here("check", *run_line)
+    shutil.rmtree(start)
+    export(str(tmp_path / "run"), str(tmp_path / "out"), "auto", False)
+    assert_peft_agrees(model, tmp_path / "out")
+    again = [f"model.path={model}", f"model.lora_adapter_path={tmp_path}/out", "model.lora_rank=8"]
+    config, translation = load_translated(again, "check")
+    assert "model.lora_rank is 2, as in the adapter" in translation.notice()
+    adapted = add_adapters(plain_model(model), config.model)
+    torch.testing.assert_close(
+        merge_adapters(adapted, adapted.state_dict()), plain_model(tmp_path / "out").state_dict()
+    )
+
+
+def test_an_adapter_that_does_not_fit_is_refused(model, digits, here, tmp_path):
+    line = [*small_run(model, digits, tmp_path / "run"), f"model.lora_adapter_path={tmp_path}/adapter"]
+    with pytest.raises(UsageError, match=r"not a folder with adapter_model\.safetensors"):
+        here("check", *line)
+    peft_adapter(model, tmp_path / "adapter", use_rslora=True)
+    with pytest.raises(UsageError, match="use_rslora=True is not plain LoRA"):
+        here("check", *line)
+    peft_adapter(make_model(tmp_path / "wider", hidden_size=128), tmp_path / "adapter")
+    with pytest.raises(UsageError, match=r"does not fit model\.path"):
+        here("check", *line)
+    with pytest.raises(UsageError, match="needs the merged model"):
+        load_config(line, "generate")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

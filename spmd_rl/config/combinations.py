@@ -94,5 +94,5 @@ def _conditions(config: Config) -> list[tuple[str, object, str]]:
         ("reward.grader", "grader" in rewards, "another reward replaces the grader"),
         ("data.curriculum.", config.data.curriculum.enable, "it needs data.curriculum.enable=true"),
         ("reward.code.", config.reward.grader == "code", "it needs reward.grader=code"),
-        ("model.lora_alpha model.target_modules", config.model.lora_rank, "model.lora_rank is 0"),
+        ("model.lora_alpha model.target_modules model.exclude_modules", config.model.lora_rank, "model.lora_rank is 0"),
     ]

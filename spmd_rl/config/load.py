@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from spmd_rl.compat.verl.translate import Translation, translate
+from spmd_rl.config.adapter import adopt_adapter
 from spmd_rl.config.arguments import Argument, read_settings
 from spmd_rl.config.checks import check_config
 from spmd_rl.config.combinations import changed_keys
@@ -90,6 +91,7 @@ def _merge(translation: Translation, command: str, given: Mapping[str, Any]) -> 
             config.reward.functions[name.split(".", 2)[2]] = value
         else:
             set_key(config, name, value)
+    translation.remarks += [each for each in adopt_adapter(config.model, command) if each not in translation.remarks]
     return config
 
 

@@ -71,6 +71,8 @@ class ModelConfig:
     target_modules: list[str] = key(
         ["all-linear"], "Layers with adapters: `[q_proj,v_proj]`, or one regex, as in peft."
     )
+    exclude_modules: list[str] = key([], "Of those, the layers that get none, named in the same way.")
+    lora_adapter_path: str | None = option(None, "Go on training [this adapter](algorithms.md#lora) of `model.path`.")
 
 
 @dataclass
@@ -109,6 +111,7 @@ class DataConfig:
     answer_key: str = key("answer", "The ground truth's column; the default prefers verl's `reward_model`.")
     image_key: str = key("images", "The column of [images](images.md); the default also finds `image`.")
     mm_processor_kwargs: dict[str, Any] = key({}, "Passed to the model's image processor: `{max_pixels: 262144}`.")
+    extra_info: dict[str, Any] = key({}, "Entries that each row's `extra_info` gets, unless it has them.")
     prompt_template: str | None = key(None, "Text around a plain prompt, which replaces `{prompt}` in it.")
     transform: TransformConfig = section(TransformConfig)
     apply_chat_template: bool | None = key(

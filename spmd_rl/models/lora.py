@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
+from spmd_rl.config.adapter import ADAPTER_FOLDER, ADAPTER_KEY, ADAPTER_WEIGHTS, adapter_weights
 from spmd_rl.config.schema import ModelConfig
+from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
 from spmd_rl.models.fetch import lasting_path
 
-ADAPTER_FOLDER = "lora_adapter"
 _WRAPPER = re.compile(r"\.(base_layer|lora_[AB]\.default)(?=\.)")
 Tensors = dict[str, torch.Tensor]
 
@@ -34,12 +36,16 @@ def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
     targets = _targets(settings.target_modules, list(linear))
     if settings.target_modules == ["all-linear"] and _reaches_experts(model, targets):
         targets = [name for name in targets if name not in ("gate_proj", "up_proj", "down_proj")]
+    excluded = _matching(settings.exclude_modules, list(linear), "model.exclude_modules")
+    if settings.exclude_modules and not (excluded or settings.lora_adapter_path or model.device.type == "meta"):
+        warn(f"model.exclude_modules matches no linear layer, such as {next(iter(linear))}")
+    excluded += [name for name in decoder if name.endswith("patch_embed.proj")]  # a convolution
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
         target_modules=targets,
-        exclude_modules=[name for name in decoder if name.endswith("patch_embed.proj")] or None,  # a convolution
+        exclude_modules=excluded or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
     )
     try:
@@ -51,7 +57,24 @@ def add_adapters(model: Any, settings: ModelConfig, seed: int = 0) -> Any:
     if odd := [name for name in _adapted(model) if name not in linear]:
         raise UsageError(f"model.target_modules: peft would adapt {odd[0]} too. Name only the attention's layers")
     config.base_model_name_or_path = lasting_path(settings.path or "")
+    if settings.lora_adapter_path:
+        _load_adapters(model, adapter_weights(settings.lora_adapter_path))
     return model
+
+
+def _load_adapters(model: Any, file: Path) -> None:
+    """Refuses a file that does not fit exactly, of which peft would load a part. A skeleton is only checked."""
+    try:
+        stored = load_file(file)
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"{ADAPTER_KEY}: cannot read {file}: {error}") from error
+    own = {_peft_name(name): tensor for name, tensor in adapter_tensors(dict(model.named_parameters())).items()}
+    shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (stored, own)]
+    if odd := shapes[0] ^ shapes[1]:
+        raise UsageError(f"{ADAPTER_KEY}: {file} does not fit model.path, first at {min(odd)[0]}")
+    for name, parameter in own.items():
+        if not parameter.is_meta:
+            parameter.data = stored[name].to(parameter.device, torch.float32, copy=True)
 
 
 def _targets(wanted: list[str], linear: list[str]) -> list[str] | str:
@@ -59,17 +82,27 @@ def _targets(wanted: list[str], linear: list[str]) -> list[str] | str:
     every_kind = sorted({name.rpartition(".")[2] for name in linear})
     if wanted == ["all-linear"]:
         return every_kind  # peft's own "all" takes in fused experts
-    if len(wanted) == 1 and re.search(r"[*+?|(\[\\^$]", pattern := wanted[0]):
-        try:
-            if any(re.fullmatch(pattern, name) for name in linear):
-                return pattern
-        except re.error as error:
-            raise UsageError(f"model.target_modules: {pattern} is not a valid pattern: {error}") from None
+    if pattern := _pattern(wanted):
+        if _matching(wanted, linear, "model.target_modules"):
+            return pattern
         raise UsageError(f"model.target_modules: {pattern} matches no linear layer's whole name, such as {linear[0]}")
     for target in wanted:
         if not any(f".{name}".endswith(f".{target}") for name in linear):
             raise UsageError(f"model.target_modules: {target} is none of the decoder's linear layers, {every_kind}")
     return wanted
+
+
+def _pattern(wanted: list[str]) -> str | None:
+    return wanted[0] if len(wanted) == 1 and re.search(r"[*+?|(\[\\^$]", wanted[0]) else None
+
+
+def _matching(wanted: list[str], names: list[str], key: str) -> list[str]:
+    if not (pattern := _pattern(wanted)):
+        return [name for name in names if f".{name}".endswith(tuple(f".{end}" for end in wanted))]
+    try:
+        return [name for name in names if re.fullmatch(pattern, name)]
+    except re.error as error:
+        raise UsageError(f"{key}: {pattern} is not a valid pattern: {error}") from None
 
 
 def _reaches_experts(model: Any, targets: list[str] | str) -> bool:
@@ -120,9 +153,13 @@ def save_adapter_config(folder: Path, model: Any) -> None:
 
 
 def save_adapters(folder: Path, adapters: Tensors) -> None:
-    """Saves the tensors under the names that `PeftModel.from_pretrained` reads."""
-    named = {f"base_model.model.{name.replace('.default.', '.')}": t.cpu().contiguous() for name, t in adapters.items()}
-    save_file(named, folder / ADAPTER_FOLDER / "adapter_model.safetensors", metadata={"format": "pt"})
+    named = {_peft_name(name): tensor.cpu().contiguous() for name, tensor in adapters.items()}
+    save_file(named, folder / ADAPTER_FOLDER / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def _peft_name(name: str) -> str:
+    """The name under which `PeftModel.from_pretrained` reads a tensor."""
+    return f"base_model.model.{name.replace('.default.', '.')}"
 
 
 def _adapted(model: Any) -> dict[str, Any]:

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from spmd_rl.config.adapter import ADAPTER_FOLDER
 from spmd_rl.config.schema import DTYPES, ModelConfig
 from spmd_rl.console import say
 from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import as_on_disk, load_model, saved_tensors, skeleton, trained_tensors
-from spmd_rl.models.lora import ADAPTER_FOLDER, adapter_tensors, add_adapters
+from spmd_rl.models.lora import adapter_tensors, add_adapters
 from spmd_rl.models.source import ModelSource
 from spmd_rl.models.vision import FAMILIES
 from spmd_rl.run.checkpoint import METADATA_FOLDER, Checkpoint
@@ -56,6 +57,7 @@ def _model_to_fill(checkpoint: Checkpoint, saved: ModelSource, path: str | None)
         return saved, skeleton(saved)
     run = checkpoint.state["identity"]
     lora = {name: run[f"model.{name}"] for name in ("lora_rank", "lora_alpha", "target_modules")}
+    lora["exclude_modules"] = run.get("model.exclude_modules", [])
     settings = ModelConfig(path, saved.trust_remote_code, override_config=run["model.override_config"], **lora)
     held = "adapters" if adapter else "the text model"
     base = ModelSource(settings, f"the checkpoint holds only {held}, and needs --base-model")

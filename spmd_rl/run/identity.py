@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from spmd_rl.config.adapter import ADAPTER_KEY, adapter_weights
 from spmd_rl.config.keys import DEFAULTS
 from spmd_rl.config.schema import Config, leaves
 from spmd_rl.config.yaml_text import read_yaml
@@ -39,6 +40,8 @@ def run_identity(
     models |= {source.key: source.fingerprint() for source in sources.each()}
     contents = {"command": command, **{f"content of {key}": content for key, content in models.items()}}
     contents |= {TRAINING_TASKS: tasks, "steps of the learning-rate schedule": total_steps if follows_total else None}
+    adapter = config.model.lora_adapter_path
+    contents[f"content of {ADAPTER_KEY}"] = adapter and fingerprint(adapter_weights(adapter))
     return _identity(config, ("",), contents, reward_code)
 
 
@@ -46,7 +49,7 @@ def output_identity(
     config: Config, source: ModelSource | None, rows: str, is_graded: bool, reward_code: Mapping[str, str]
 ) -> Identity:
     """Identifies a `generate` or `eval` job. It has a `source` if it samples."""
-    keys = _ROW_KEYS + (_SAMPLING_KEYS if source else ()) + (("reward.",) if is_graded else ())
+    keys = _ROW_KEYS + (_SAMPLING_KEYS if source else ()) + (("reward.", "data.extra_info") if is_graded else ())
     contents = {"content of data.path": rows, "content of model.path": source and source.fingerprint()}
     return _identity(config, keys, {"command": "eval" if is_graded else "generate", **contents}, reward_code)
 
