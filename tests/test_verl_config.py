@@ -1,9 +1,12 @@
 """Our reading of verl's keys and rewards, against verl's own files."""
 
 import importlib.util
+import itertools
 import json
 import re
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from omegaconf import OmegaConf
@@ -69,6 +72,33 @@ def test_mapped_keys_have_verls_values(folder):
     }
     differing = {name.rpartition(".")[2] for name, value in numbers.items() if ours[native_name(name)] != value}
     assert len(numbers) > 50 and differing == {"lr_warmup_steps", "max_num_gen_batches", "enable"}  # -1, 0 and LINE
+
+
+def test_every_key_of_the_sft_trainer_is_classified_and_every_default_is_ours(folder):
+    line = ["model.path=m", "data.train_files=t", "engine=fsdp"]
+    spelled_out, left_out = (
+        {name: value for name, _, value in leaves(load_config([*files, *line], "sft"))}
+        for files in ([str(folder / "sft_trainer_engine.yaml")], [])
+    )
+    assert {name for name in left_out if left_out[name] != spelled_out[name]} == {
+        *("actor.ppo_max_token_len_per_gpu", "trainer.default_local_dir")
+    }
+
+
+def test_distillation_has_verls_defaults(folder):
+    line = ["distillation.enabled=true", "distillation.teacher_models.teacher_model.model_path=t"]
+    for more in ([], ["distillation.distillation_loss={use_policy_gradient:true,use_task_rewards:false}"]):
+        spelled_out, left_out = values(folder / "_generated_ppo_trainer.yaml", *line, *more), values(*line, *more)
+        assert {name for name in left_out if left_out[name] != spelled_out[name]} == OUR_OWN
+
+
+def test_the_form_that_geometry3k_rewards(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mathruler.grader", Mock())  # compares answers, and is not installed
+    from verl.utils.reward_score.geo3k import format_reward
+
+    for parts in itertools.product(("", " ", "<think>", "</think>", "\\boxed{", "7}\n"), repeat=4):
+        response = "".join(parts)
+        assert score_as_verl("hiyouga/geometry3k", response, "8", {})["score"] == 0.1 * format_reward(response)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from spmd_rl.compat.verl.hydra import FOLDER_FLAGS, NAME_FLAGS, read_named, read_with_defaults
-from spmd_rl.compat.verl.keys import native_name
+from spmd_rl.compat.verl.keys import is_foreign, native_name
 from spmd_rl.config.keys import NAMED_REWARD, Setting, is_key, type_of
 from spmd_rl.config.schema import ALIASES
 from spmd_rl.config.yaml_text import parse_yaml
@@ -31,9 +31,17 @@ def read_settings(arguments: Sequence[Argument]) -> list[Setting]:
             settings = [setting for setting in settings if not f"{setting.name}.".startswith(f"{name}.")]
         else:
             name, _, text = argument.partition("=")
-            name = name.strip().lstrip("+")
-            settings += _from_trees([{name: _parse_value(name, text)}], name, is_typed=True)
+            settings += _from_text(name.strip().lstrip("+"), text)
     return settings
+
+
+def _from_text(name: str, text: str) -> list[Setting]:
+    try:
+        return list(_from_trees([{name: _parse_value(name, text)}], name, is_typed=True))
+    except UsageError:
+        if is_foreign(native_name(name)):  # Hydra's grammar allows what YAML does not, and this value is not needed
+            return [Setting(name, text, is_typed=True)]
+        raise
 
 
 def _names_a_file(argument: str) -> bool:

@@ -64,6 +64,7 @@ class TaskReader:
         source = lookup(row, "data_source")
         source = "default" if source is MISSING or source in (None, "") else str(source).strip()
         task = Task(self._messages(row), self._truth(row), task_id, source, _extra_info(row), row)
+        task.extra_info = self.config.extra_info | task.extra_info
         self._check_interaction(task.extra_info)
         if self.find_problem and (problem := self.find_problem(task)):
             raise RowError(problem)

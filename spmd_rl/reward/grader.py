@@ -52,7 +52,7 @@ def score_as_verl(data_source: str, solution_str: str, ground_truth: Any, extra_
         is_right = answer in truths
     else:
         is_right = any(truth and is_same_value(truth, answer, drop_units=True) for truth in truths)
-    return {"score": 1.0 if is_right else rule.wrong, "pred": answer} | ({"acc": is_right} if rule.wrong else {})
+    return {"score": rule.score(is_right, solution_str), "pred": answer} | ({"acc": is_right} if rule.wrong else {})
 
 
 def _accepted(ground_truth: Any) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from spmd_rl.compat.verl.keys import VERL_DEFAULTS, VERL_FILES, native_name
+from spmd_rl.compat.verl.keys import VERL_DEFAULTS, VERL_FILES, is_foreign, native_name
 from spmd_rl.config.keys import DEFAULTS, Setting, is_key, type_of
 from spmd_rl.config.yaml_text import parse_yaml, read_yaml
 from spmd_rl.errors import UsageError
@@ -76,10 +76,20 @@ def merge_as_hydra(given: list[Setting]) -> list[Setting]:
     """Returns each name's last value, with references filled in."""
     last = {setting.name: setting for setting in given}
     kept = [s for s in given if last[s.name] is s or isinstance(s.value, dict)]
-    kept = [s._replace(value=_resolved(s.value, last, type_of(native_name(s.name)) in (str, str | None))) for s in kept]
+    kept = [_with_references(setting, last) for setting in kept]
     # A file may hold two names for one key, of which its author changed one. So values at their default go first.
     defaults = DEFAULTS | VERL_DEFAULTS
     return sorted(kept, key=lambda s: s.is_typed or s.value != defaults.get(native_name(s.name), {}))
+
+
+def _with_references(setting: Setting, given: dict[str, Setting]) -> Setting:
+    name = native_name(setting.name)
+    try:
+        return setting._replace(value=_resolved(setting.value, given, type_of(name) in (str, str | None)))
+    except UsageError:
+        if is_foreign(name):
+            return setting
+        raise
 
 
 def _resolved(value: Any, given: dict[str, Setting], is_text: bool, depth: int = 0) -> Any:

@@ -7,15 +7,19 @@ spaces separate several names.
 from fnmatch import fnmatchcase
 from typing import Any
 
+from spmd_rl.config.keys import is_key, keys_under
 from spmd_rl.config.schema import ALIASES
 
 PREFIX = "actor_rollout_ref."
 # A command line that sets one of these is verl's, so verl's defaults hold.
 MARKS = "actor_rollout_ref data.response_key data.data_source_key data.reward_model_key"
+# Likewise for verl's SFT trainer, which has other names and other defaults.
+SFT_MARKS = "engine optim checkpoint data.messages_key data.max_length data.pad_mode trainer.max_ckpt_to_keep"
 # Stand-ins for verl's own config files, which need not exist. Each marks the line as verl's, or gets it refused.
 VERL_FILES: dict[str, dict[str, Any]] = {
     **{name: {"actor_rollout_ref": None} for name in ("ppo_trainer", "_generated_ppo_trainer", "evaluation")},
     "generation": {},
+    "sft_trainer_engine": {"engine": None},
     "ppo_megatron_trainer": {"model_engine": "megatron"},
 }
 DEFAULTS_BY_COMMAND = {"generate": "rollout", "eval": "rollout reward", "sft": ""}
@@ -37,7 +41,30 @@ VERL_DEFAULTS: dict[str, Any] = {
     "trainer.save_freq": -1,
     "trainer.max_actor_ckpt_to_keep": None,
 }
+SFT_DEFAULTS: dict[str, Any] = {
+    "data.prompt_key": "messages",
+    "data.train_batch_size": 256,
+    "actor.optim.lr": 1e-3,
+    "model.enable_gradient_checkpointing": True,
+    "trainer.total_epochs": 4,
+    "trainer.seed": 1,
+    "trainer.project_name": "gsm8k-sft",
+    "trainer.experiment_name": "test",
+    "trainer.logger": ["console", "wandb"],
+    "trainer.val_before_train": False,
+    "trainer.save_freq": -1,
+    "trainer.max_actor_ckpt_to_keep": None,
+}
 
+# The SFT trainer's keys, under the names that they have in the PPO trainer or here.
+_FROM_SFT = {
+    **{name: f"actor.{name}" for name in ("optim", "checkpoint", "profiler")},
+    "engine": "actor.fsdp_config",
+    "data.messages_key": "data.prompt_key",
+    "data.max_token_len_per_gpu": "actor.ppo_max_token_len_per_gpu",
+    "data.enable_thinking_default": "data.apply_chat_template_kwargs.enable_thinking",
+    "trainer.max_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
+}
 _BUFFERS = (
     *("reward_model.overlong_buffer", "custom_reward_function.overlong_buffer"),
     *("reward.reward_kwargs.overlong_buffer_cfg", "reward_model.reward_kwargs.overlong_buffer_cfg"),
@@ -52,6 +79,8 @@ RENAMED = {
     **{f"critic.fsdp.{name}": f"critic.fsdp_config.{name}" for name in _OFFLOADS},
     **{f"critic.model.fsdp_config.{name}": f"critic.fsdp_config.{name}" for name in _OFFLOADS},
     "actor.fsdp_config.ulysses_sequence_parallel_size": "actor.ulysses_sequence_parallel_size",
+    **{f"actor.policy_loss.{name}": f"actor.{name}" for name in ("tau_pos", "tau_neg")},
+    "actor.policy_loss.rollout_correction": "algorithm.rollout_correction",
     "custom_reward_function": "reward.custom_reward_function",
     "reward_model.enable": "reward.reward_model.enable",
     **dict.fromkeys(("sandbox_fusion", "reward_model.sandbox_fusion"), "reward.sandbox_fusion"),
@@ -72,7 +101,7 @@ IMPLIED = {
     ("rollout.do_sample", False): ("rollout.temperature", 0),
     ("rollout.agent.default_agent_loop", "tool_agent"): ("rollout.multi_turn.enable", True),
 }
-LISTS = "data.train_files data.val_files data.path trainer.logger model.target_modules"  # which may come in quotes
+LISTS = "data.train_files data.val_files data.path trainer.logger model.*_modules"  # which may come in quotes
 EMPTY_COUNTS = "trainer.max_actor_ckpt_to_keep trainer.logger data.val_files"  # for other keys null is unset
 OTHER_LOGGERS = ("swanlab", "vemlp_wandb", "clearml", "trackio", "rl_insight", "file")
 _FORMATS = ("dummy_dtensor", "dummy_hf", "dummy_megatron", "dtensor", "hf", "megatron")
@@ -97,9 +126,8 @@ _ONLY_FSDP = "only FSDP trains here, not Megatron or another back end"
 ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     ("*.strategy model_engine *.megatron *.veomni *.torchtitan", ("fsdp", "fsdp2", "dp"), _ONLY_FSDP),
     ("model.lora.rank critic.model.lora.rank", (0,), "that is Megatron's LoRA; set model.lora_rank"),
-    ("model.exclude_modules", (), "name the layers that get adapters in model.target_modules"),
-    ("*model.lora_adapter_path", (), "merge the adapter into a model, and name that"),
-    ("critic.model.lora_rank", (0,), "the critic trains all of its weights"),
+    ("model.target_parameters model.modules_to_save", (), "LoRA trains only adapters, and only of linear layers"),
+    ("critic.model.lora_rank critic.model.lora_adapter_path", (0,), "the critic trains all of its weights"),
     ("critic.model.override_config", (), "the critic's config is that of its folder"),
     ("model.tokenizer_path *model.hf_config_path data.tokenizer", (), "these files come from the model's folder"),
     ("model.external_lib critic.model.external_lib", (), "a model's own code needs model.trust_remote_code"),
@@ -107,8 +135,7 @@ ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     ("*model.mtp.enable", (False,), "there is no multi-token prediction"),
     ("rollout.enable_rollout_routing_replay", (False,), "experts' routing is not replayed"),
     ("*.router_replay.mode", ("disabled",), "experts' routing is not replayed"),
-    ("*.optim.optimizer", ("AdamW", "adamw"), "the optimizer is torch's AdamW"),
-    ("*.optim.override_optimizer_config", (1e-8,), "the optimizer is torch's AdamW, with eps 1e-8"),
+    ("*.optim.override_optimizer_config", (1e-8,), "only the keys under optim are passed on, and eps is 1e-8"),
     ("*.optim.num_cycles", (0.5,), "the cosine schedule is half a cycle"),
     ("rollout.over_sample_rate", (0,), "no response is dropped here; see rollout.max_staleness"),
     ("trainer.v1.trainer_mode", ("sync",), "sampling ahead of training is rollout.max_staleness"),
@@ -122,19 +149,22 @@ ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     ("actor.tis_imp_ratio_cap algorithm.rollout_is*", (-1, False), "set algorithm.rollout_correction.rollout_is"),
     ("data.train_max_samples data.val_max_samples", (-1,), "all rows are used; drop some with data.transform"),
     ("data.reward_fn_key data.data_source_key", ("data_source",), "rename the column with data.transform"),
+    ("data.tools_key", ("tools",), "rename the column with data.transform"),
+    ("data.enable_thinking_key", ("enable_thinking",), "rename the column with data.transform"),
     ("data.response_key", ("responses",), "rename the column with data.transform"),
     ("data.reward_model_key", ("reward_model",), "set data.answer_key=COLUMN.ground_truth"),
-    ("reward.reward_manager.name", ("naive", "dapo", "prime"), "for several samples use reward.custom_group_function"),
+    ("reward.reward_manager.name", ("naive", "dapo", "prime", "gdpo"), "use reward.custom_group_function"),
     ("reward.reward_manager.module.path reward_model.reward_loop_module_path", (), "use reward.custom_reward_function"),
     ("algorithm.use_pf_ppo", (False,), "samples are not reweighted by reward"),
-    ("distillation.enabled", (False,), "ours differs: algorithm.adv_estimator=distillation, distillation.teacher_path"),
+    ("distillation.enabled *.use_task_rewards *.use_policy_gradient", (False, True), "it takes true or false"),
+    ("algorithm.rollout_correction.loss_type", ("ppo_clip", "reinforce"), "it takes ppo_clip or reinforce"),
     ("trainer.val_only", (False,), "`spmd_rl eval` scores a model without training"),
     ("trainer.default_hdfs_dir", (), "checkpoints go only to trainer.default_local_dir"),
     ("trainer.checkpoint_callback_class", (), "no code is called at a checkpoint"),
     ("skip.*.enable rollout.skip_rollout", (False,), "rollouts are never replayed from a file"),
 ]
 # verl's files hold these by default. Typed, they mean media; in the data, those are refused by column.
-MEDIA = "data.image_key data.video_key data.audio_key"
+MEDIA = "data.video_key data.audio_key"
 # These are refused unless they equal the other key.
 TIED = {
     **{f"critic.{name}": f"actor.{name}" for name in ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode")},
@@ -154,7 +184,7 @@ IGNORED = (
     # Batch sizes and padding, which the token budget replaces
     """*micro_batch_size *micro_batch_size_per_gpu *use_dynamic_bsz *max_token_len_per_gpu *.use_remove_padding
     *.pad_to_length* actor.use_prefix_grouper trainer.balance_batch data.val_batch_size data.gen_batch_size
-    algorithm.filter_groups.max_inflight_gen_batches""",
+    algorithm.filter_groups.max_inflight_gen_batches data.pad_mode data.balance_dp_token""",
     # Layouts that we lack; and those of other models, which follow the actor's
     """rollout.*_parallel_size *.ulysses_sequence_parallel_size critic.fsdp critic.model.fsdp_config
     *.enable_activation_offload* *.param_offload *.grad_offload *.offload_policy *.fsdp_size *.wrap_policy
@@ -169,19 +199,17 @@ IGNORED = (
     """global_profiler *.profiler trainer.npu_profile trainer.*val_generations* rollout.trace rollout.prometheus
     rollout.disable_log_stats rollout.moe_load_balance_metrics_interval *.calculate_* reward.overlong_buffer.log
     *.checkpoint trainer.max_critic_ckpt_to_keep trainer.del_local_ckpt_after_load trainer.esi_redundant_time
-    trainer.remove_previous_ckpt_in_save""",
+    trainer.remove_previous_ckpt_in_save trainer.profile_interval""",
     # Follow from other keys, or are fixed here
     """*.rollout_n actor.shuffle critic.shuffle *.data_loader_seed data.validation_shuffle data.return_*
     data.*tool*_path *.optim.total_training_steps *.optim.zero_indexed_step ref reward_model reward.reward_manager
     reward.reward_model.rollout reward.reward_model.enable_resource_pool rollout.multi_turn.use_inference_chat_template
     critic.model.tokenizer_path critic.model.trust_remote_code critic.model.custom_chat_template
-    critic.model.enable_gradient_checkpointing""",
-    # Details of what ONLY keeps turned off, and of verl's sandbox server
+    critic.model.enable_gradient_checkpointing data.image_patch_size data.ignore_input_ids_mismatch""",
+    # Details of what is turned off, and of verl's servers for sandboxes and teachers
     """*.qat *.mtp *.router_replay *model.lora critic.model.lora_alpha critic.model.*_modules *sandbox_fusion skip
     distillation.distillation_loss distillation.teacher_model* distillation.teacher_key algorithm.pf_ppo
-    algorithm.rollout_correction.loss_type algorithm.rollout_correction.rollout_rs_threshold actor.policy_loss.*_cov_*
-    actor.policy_loss.ppo_kl_coef actor.policy_loss.dro_beta actor.freeze_vision_tower rollout.limit_images
-    rollout.quantization_config_file data.image_patch_size data.mm_processor_kwargs data.custom_cls data.sampler
+    actor.policy_loss.dro_beta rollout.limit_images rollout.quantization_config_file data.custom_cls data.sampler
     data.datagen""",
 )
 NOT_OURS = " ".join((PREFIX[:-1], MEDIA, *IGNORED, *(names for names, _, _ in ONLY)))
@@ -189,9 +217,23 @@ CHECKED_LAST = (*TIED, *SWITCHES, "critic.enable")  # against the merged config
 
 
 def native_name(name: str) -> str:
-    name = name.removeprefix(PREFIX)
-    old = next((old for old in RENAMED if f"{name}.".startswith(f"{old}.")), None)
-    return RENAMED[old] + name.removeprefix(old) if old else name
+    if name in ("engine", "optim"):  # with a value, each picks one of the SFT trainer's back ends
+        return "model_engine"
+    return _renamed(_renamed(name, _FROM_SFT).removeprefix(PREFIX), RENAMED)
+
+
+def _renamed(name: str, table: dict[str, str]) -> str:
+    old = next((old for old in table if f"{name}.".startswith(f"{old}.")), None)
+    return table[old] + name.removeprefix(old) if old else name
+
+
+def is_ours(name: str) -> bool:
+    return is_key(name) or bool(keys_under(name))
+
+
+def is_foreign(name: str) -> bool:
+    """Whether it is a key of verl's that never reaches our config."""
+    return matches(name, IGNORED_INSIDE if is_ours(name) else NOT_OURS)
 
 
 def matches(name: str, patterns: str) -> bool:

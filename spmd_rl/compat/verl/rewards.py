@@ -18,6 +18,11 @@ class Rule(NamedTuple):
     find: Callable[[str], str | None]
     wrong: float = 0.0
     is_literal: bool = False
+    has_form: Callable[[str], bool] | None = None  # worth a tenth of the score
+
+    def score(self, is_right: bool, response: str) -> float:
+        score = 1.0 if is_right else self.wrong
+        return 0.9 * score + 0.1 * self.has_form(response) if self.has_form else score
 
 
 def verl_rule(data_source: str) -> Rule | None:
@@ -27,6 +32,8 @@ def verl_rule(data_source: str) -> Rule | None:
         return Rule("1 or 0, by the last box", last_box)
     if data_source in _DAPO or data_source.startswith("aime"):
         return Rule("1 or -1, by `Answer:` or else a box", _answer_line, wrong=-1.0)
+    if data_source == "hiyouga/geometry3k":
+        return Rule("0.9 by the last box, and 0.1 for a thought before a box", last_box, has_form=_thinks_then_boxes)
     return None
 
 
@@ -42,6 +49,10 @@ def needs_own_reward(data_source: str) -> bool:
 def _after_hashes(response: str) -> str | None:
     numbers = re.findall(r"(?<=#### )-?[\d.,]+", response[-_TAIL:], re.ASCII)
     return numbers[-1].replace(",", "") if numbers else None
+
+
+def _thinks_then_boxes(response: str) -> bool:
+    return response.startswith("<think>") and "}" in response.partition("</think>")[2].partition("\\boxed{")[2]
 
 
 def _answer_line(response: str) -> str | None:

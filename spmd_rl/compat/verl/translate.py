@@ -7,15 +7,17 @@ from typing import Any
 from spmd_rl.compat.verl import keys as verl
 from spmd_rl.compat.verl.hydra import merge_as_hydra
 from spmd_rl.compat.verl.keys import matches, native_name
+from spmd_rl.compat.verl.rewrites import Rewrite, rewrite
 from spmd_rl.config.combinations import idle_keys
 from spmd_rl.config.derived import has_partner
-from spmd_rl.config.keys import DEFAULTS, Setting, is_key, keys_under
+from spmd_rl.config.keys import DEFAULTS, Setting, is_key, nearest_key
 from spmd_rl.config.schema import LOGGERS, Config, leaves
 from spmd_rl.config.yaml_text import parse_yaml
 from spmd_rl.errors import UsageError
 
 _HYDRAS_OWN_REFERENCE = re.compile(r"\$\{(\.|now:|hydra:)")
 _MOST_LISTED = 40
+_NEWER_ESTIMATORS = ("gdpo", "gpg", "grpo_passk", "optimal_token_baseline", "tir_optimal_token_baseline")
 _UNSET: tuple[Any, ...] = (None, {}, [], "???")
 
 
@@ -88,7 +90,8 @@ class Translation:
 
 
 def translate(given: list[Setting], command: str) -> Translation:
-    result = Translation(command, is_verl_line=any(matches(setting.name, verl.MARKS) for setting in given))
+    is_sft_line = _is_sft_line(given, command)
+    result = Translation(command, is_sft_line or any(matches(setting.name, verl.MARKS) for setting in given))
     given = merge_as_hydra(given) if result.is_verl_line else given
     if refusals := [f"{s.name}={s.value} is refused: {why}" for s in given if (why := _refusal(s))]:
         raise UsageError("\n".join(refusals))
@@ -99,18 +102,39 @@ def translate(given: list[Setting], command: str) -> Translation:
     is_on = {name: values.get(name, default or not result.is_verl_line) for name, default in verl.SWITCHES.items()}
     turned_off = " ".join(name.removesuffix(".enable") for name in verl.SWITCHES if not is_on[name])
     implied = {name: Setting(*verl.IMPLIED[name, value]) for name, value in verl.IMPLIED if values.get(name) == value}
+    rewritten = rewrite(values, result.is_verl_line)
     for setting in given:
-        if native_name(setting.name) not in (*verl.CHECKED_LAST, *verl.STAND_INS, *implied):
+        if native_name(setting.name) not in (*verl.CHECKED_LAST, *verl.STAND_INS, *implied, *rewritten.read):
             _place(setting, turned_off, result)
     stand_ins = [Setting(key, values[name]) for name, keys in verl.STAND_INS.items() if name in values for key in keys]
     if values.get("reward.sandbox_fusion.url"):
         stand_ins += _own_sandbox(values, result)
     result.settings = [*stand_ins, *result.settings, *implied.values()]
+    _force(rewritten, result)
     if result.is_verl_line:
         named = {setting.name for setting in result.settings}
         sections = verl.DEFAULTS_BY_COMMAND.get(command, "*")
-        result.defaults = {n: v for n, v in verl.VERL_DEFAULTS.items() if matches(n, sections) and n not in named}
+        defaults = {name: value for name, value in verl.VERL_DEFAULTS.items() if matches(name, sections)}
+        result.defaults = {n: v for n, v in (verl.SFT_DEFAULTS if is_sft_line else defaults).items() if n not in named}
     return result
+
+
+def _is_sft_line(given: list[Setting], command: str) -> bool:
+    marks = [setting.name for setting in given if matches(setting.name, verl.SFT_MARKS)]
+    if marks and command != "sft":
+        raise UsageError(
+            f"unknown key {marks[0]}. Did you mean {nearest_key(marks[0])}? "
+            "A line of verl's SFT trainer is for `spmd_rl sft`"
+        )
+    return bool(marks)
+
+
+def _force(rewritten: Rewrite, result: Translation) -> None:
+    forced = rewritten.forced
+    result.unused += [each for each in result.settings if each.name in forced and each.value != forced[each.name]]
+    result.settings = [each for each in result.settings if each.name not in forced]
+    result.settings += [Setting(name, value) for name, value in forced.items()]
+    result.remarks += rewritten.remarks
 
 
 def _own_sandbox(values: dict[str, Any], result: Translation) -> list[Setting]:
@@ -125,7 +149,8 @@ def _own_sandbox(values: dict[str, Any], result: Translation) -> list[Setting]:
 def _check_old_kl(values: dict[str, Any]) -> None:
     """Before verl had the switch, it put the KL in the reward whenever it was not in the loss."""
     weight = values.get("algorithm.kl_ctrl.kl_coef")
-    if weight and "algorithm.use_kl_in_reward" not in values and not values.get("actor.use_kl_loss"):
+    is_newer = "algorithm.use_kl_in_reward" in values or values.get("algorithm.adv_estimator") in _NEWER_ESTIMATORS
+    if weight and not is_newer and not values.get("actor.use_kl_loss"):
         raise UsageError(
             f"algorithm.kl_ctrl.kl_coef={weight} is a KL penalty in older verl, and does nothing in newer. "
             "Add algorithm.use_kl_in_reward=true for the penalty, or =false for none"
@@ -142,12 +167,10 @@ def _listed(settings: list[Setting]) -> str:
 def _refusal(given: Setting) -> str | None:
     name = native_name(given.name)
     value = given.value
-    if name.endswith(".rollout_is_threshold") and isinstance(value, str) and "_" in value:
-        return "importance weights are only capped, not dropped outside two bounds"
     if value in _UNSET or is_key(name) or matches(name, "*_target_ reward.reward_model.rollout reward_model.rollout"):
         return None
     if given.is_typed and matches(name, verl.MEDIA):
-        return "only text is supported, not images, video or audio"
+        return "only text and images are supported, not video or audio"
     if name in verl.SWITCHES and not isinstance(value, bool):
         return "it takes true or false"
     allowed, reason = next(((values, why) for names, values, why in verl.ONLY if matches(name, names)), ((value,), ""))
@@ -157,14 +180,14 @@ def _refusal(given: Setting) -> str | None:
 def _place(given: Setting, turned_off: str, result: Translation) -> None:
     """Adds a setting to `result` as ignored, as unused, or under our name."""
     name = native_name(given.name)
-    is_ours = is_key(name) or keys_under(name)
-    is_ignored = matches(name, verl.IGNORED_INSIDE if is_ours else verl.NOT_OURS)
-    if is_ignored or (is_ours and matches(name, turned_off)):
+    is_ignored = verl.is_foreign(name)
+    if is_ignored or (verl.is_ours(name) and matches(name, turned_off)):
         if given.value not in _UNSET:
             (result.ignored if is_ignored else result.unused).append(given)
         return
     is_verls = result.is_verl_line or name != given.name
-    if given.value not in _UNSET or not is_verls or name not in DEFAULTS or matches(name, verl.EMPTY_COUNTS):
+    has_default = name in DEFAULTS or given.name == "data.enable_thinking_default"
+    if given.value not in _UNSET or not is_verls or not has_default or matches(name, verl.EMPTY_COUNTS):
         if name == "data.train_files" and result.is_verl_line and result.command == "generate":
             name = "data.path"
         result.settings.append(given._replace(name=name, value=_our_value(given, result)))
