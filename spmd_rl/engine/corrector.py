@@ -33,8 +33,8 @@ class Corrector:
 
     def normalise(self, micro_batches: list[MicroBatch]) -> None:
         """From now on, importance weights are divided by their mean over these and the other ranks' micro-batches."""
-        own = sum(weight_totals(micro.arrays["importance"], micro.lengths, self.config) for micro in micro_batches)
-        total, count = torch.stack(self._ranks.gather(own)).sum(0).tolist()
+        own = [weight_totals(micro.arrays["importance"], micro.lengths, self.config) for micro in micro_batches]
+        total, count = torch.stack(self._ranks.gather(torch.stack(own).sum(0))).sum(0).tolist()
         self._mean_weight = total / count if total > 1e-8 * count else 1.0
 
     def weights(self, micro: MicroBatch, is_stale: Tensor, metrics: Metrics) -> tuple[Tensor, Tensor]:
