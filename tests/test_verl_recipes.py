@@ -96,7 +96,7 @@ def test_a_checkpoint_of_ours_is_resumed_from_in_any_mode(tmp_path):
         ("TEACHER A.rollout.temperature=0.7", "always scores at 1"),
         ("TEACHER L.use_policy_gradient=True A.actor.clip_ratio_high=0.28", "share one loss"),
         ("A.actor.policy_loss.loss_mode=bypass_mode", "needs algorithm.rollout_correction.bypass_mode"),
-        ("C.loss_type=gspo", "ppo_clip or reinforce"),
+        ("C.bypass_mode=true C.loss_type=gspo", "ppo_clip or reinforce"),
         ("C.rollout_is=token C.rollout_is_threshold=low_high", "rollout_is_"),
         ("data.custom_cls.path=mine.py", "data.custom_cls.path=mine.py is refused"),
         ("critic.model.lora_adapter_path=a", "all of its weights"),

@@ -55,6 +55,7 @@ class TaskReader:
         if row is None:
             return None
         task = self._task(task_id, row)
+        task.extra_info = self.config.extra_info | task.extra_info
         if self.needs_prompt and task.messages:
             task.messages = with_images(task.messages, *image_column(row, self.config.image_key), file)
             refuse_media(row, has_images=any("images" in message for message in task.messages))
@@ -64,7 +65,6 @@ class TaskReader:
         source = lookup(row, "data_source")
         source = "default" if source is MISSING or source in (None, "") else str(source).strip()
         task = Task(self._messages(row), self._truth(row), task_id, source, _extra_info(row), row)
-        task.extra_info = self.config.extra_info | task.extra_info
         self._check_interaction(task.extra_info)
         if self.find_problem and (problem := self.find_problem(task)):
             raise RowError(problem)

@@ -157,7 +157,6 @@ ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     ("reward.reward_manager.module.path reward_model.reward_loop_module_path", (), "use reward.custom_reward_function"),
     ("algorithm.use_pf_ppo", (False,), "samples are not reweighted by reward"),
     ("distillation.enabled *.use_task_rewards *.use_policy_gradient", (False, True), "it takes true or false"),
-    ("algorithm.rollout_correction.loss_type", ("ppo_clip", "reinforce"), "it takes ppo_clip or reinforce"),
     ("trainer.val_only", (False,), "`spmd_rl eval` scores a model without training"),
     ("trainer.default_hdfs_dir", (), "checkpoints go only to trainer.default_local_dir"),
     ("trainer.checkpoint_callback_class", (), "no code is called at a checkpoint"),
@@ -210,7 +209,7 @@ IGNORED = (
     """*.qat *.mtp *.router_replay *model.lora critic.model.lora_alpha critic.model.*_modules *sandbox_fusion skip
     distillation.distillation_loss distillation.teacher_model* distillation.teacher_key algorithm.pf_ppo
     actor.policy_loss.dro_beta rollout.limit_images rollout.quantization_config_file data.custom_cls data.sampler
-    data.datagen""",
+    data.datagen algorithm.rollout_correction.loss_type""",
 )
 NOT_OURS = " ".join((PREFIX[:-1], MEDIA, *IGNORED, *(names for names, _, _ in ONLY)))
 CHECKED_LAST = (*TIED, *SWITCHES, "critic.enable")  # against the merged config

@@ -51,7 +51,9 @@ def _bypass(line: Rewrite) -> None:
         if line.values.get(_LOSS_MODE) == "bypass_mode":
             raise UsageError(f"{_LOSS_MODE}=bypass_mode needs {_CORRECTION}bypass_mode=true")
         return
-    loss = "gpg" if line.take(f"{_CORRECTION}loss_type") == "reinforce" else "vanilla"
+    if (kind := line.take(f"{_CORRECTION}loss_type", "ppo_clip")) not in ("ppo_clip", "reinforce"):
+        raise UsageError(f"{_CORRECTION}loss_type={kind} is refused: it takes ppo_clip or reinforce")
+    loss = "gpg" if kind == "reinforce" else "vanilla"
     if line.values.get(_LOSS_MODE) == "bypass_mode":
         line.take(_LOSS_MODE)
     if loss == "gpg" or _LOSS_MODE in line.read:

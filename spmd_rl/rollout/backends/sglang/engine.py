@@ -194,10 +194,9 @@ def _remove_leftovers(ports: Any) -> None:
 
 def _among_kept(details: dict[str, Any], count: int) -> dict[str, list[Any]]:
     """The log-probs among the tokens that top-p and top-k kept, and how many those were."""
-    if not count:
-        return {}
-    masks = details["output_token_sampling_mask"][:count]
-    log_probs = details["output_token_sampling_logprobs"][:count]
+    masks, log_probs = (
+        details[f"output_token_sampling_{name}"][:count] if count else [] for name in ("mask", "logprobs")
+    )
     return {"log_probs": log_probs, "kept_tokens": list(map(len, masks))}
 
 
