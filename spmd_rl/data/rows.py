@@ -57,6 +57,7 @@ class TaskReader:
         if row is None:
             return None
         task = self._task(task_id, row)
+        task.extra_info = self.config.extra_info | task.extra_info
         if self.needs_prompt and task.messages:
             task.messages = with_images(task.messages, *image_column(row, self.config.image_key), file)
             refuse_media(row, has_images=any("images" in message for message in task.messages))
