@@ -16,7 +16,7 @@ import torch
 import spmd_rl
 from tests.support.models import BOS, EOS, SYMBOLS, make_model, plain_model
 
-STEPS, EVERY, SEEDS = 90, 10, 3
+STEPS, EVERY, SEEDS = 150, 10, 3
 TRAINED_LETTERS, HELD_OUT_LETTERS = "abcdefg", "xy"
 MIXES = {"an eighth": (7, 2, 7), "a third": (4, 4, 4)}  # by the share that can be learned: the letters of each kind
 
@@ -57,7 +57,7 @@ def start_model(folder: Path) -> str:
 def held_out_scores(model: str, mix: str, seed: int, has_curriculum: bool) -> list[float]:
     folder = Path(model).with_name(f"{mix} {seed} {has_curriculum}")
     settings = {"model.path": model, "trainer.default_local_dir": folder, "trainer.seed": seed, "trainer.logger": []}
-    settings |= {"trainer.total_training_steps": STEPS, "trainer.test_freq": EVERY, "actor.optim.lr": 3e-4}
+    settings |= {"trainer.total_training_steps": STEPS, "trainer.test_freq": EVERY, "actor.optim.lr": 1.5e-4}
     settings |= {"data.train_batch_size": 8, "data.max_response_length": 2, "data.curriculum.enable": has_curriculum}
     settings |= {"rollout.val_kwargs": {"n": 16, "temperature": 1}, "rollout.max_num_seqs": 256}
     run = spmd_rl.train(settings, data=rows(TRAINED_LETTERS, MIXES[mix]), val_data=rows(HELD_OUT_LETTERS, (2, 2, 2)))

@@ -19,7 +19,7 @@ from tests.support.models import make_model
 
 LAYOUTS = [
     ("llama", ""),
-    ("llama", "actor.fsdp_config.reshard_after_forward=false"),
+    ("llama", "actor.fsdp_config.keep_gathered=true"),
     ("llama", "actor.fsdp_config.fsdp_size=2 model.lora_rank=4"),
     ("llama", "actor.ulysses_sequence_parallel_size=4 model.enable_gradient_checkpointing=true"),
     ("qwen3-moe", "actor.expert_parallel_size=2"),

@@ -135,7 +135,6 @@ def test_gdpo_passes_over_a_reward_that_does_not_apply_and_names_one_that_is_unk
         ("E=gdpo algorithm.gdpo_reward_keys=[a] algorithm.gdpo_reward_weights=[1,2]", "a weight for each"),
         ("E=grpo_passk rollout.n=1", "best two"),
         (f"E=optimal_token_baseline rollout.custom_episode.path={REWARDS}", "use tir_"),
-        ("P.kl_cov_ratio=0.1", "would do nothing: it needs the kl_cov loss"),
         ("L=gpg CLIP=0.3", "the gpg loss has no clip"),
         ("C.rollout_rs=token", "must name some of token_k1"),
         ("C.rollout_rs=token_k1", "needs one threshold"),

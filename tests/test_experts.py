@@ -22,7 +22,7 @@ FAMILIES = ("qwen3-moe", "gpt-oss", "glm4-moe", "qwen3.5-moe", "mixtral", "deeps
 LAYOUTS = [
     ("qwen3-moe", f"{EXPERTS}4"),
     ("qwen3-moe", f"{EXPERTS}2 {SEQUENCE}2 {RECOMPUTE}"),
-    ("qwen3-moe", f"{EXPERTS}2 {SHARDS}2 {OFFLOAD} actor.fsdp_config.reshard_after_forward=false"),
+    ("qwen3-moe", f"{EXPERTS}2 {SHARDS}2 {OFFLOAD} actor.fsdp_config.keep_gathered=true"),
     ("gpt-oss", f"{EXPERTS}2"),
     ("glm4-moe", f"{EXPERTS}2 {SAMPLERS}2"),
     ("qwen3.5-moe", f"{EXPERTS}4"),

@@ -25,7 +25,7 @@ GRADIENTS = [
     ("llama", f"{SEQUENCE}4 model.enable_gradient_checkpointing=true"),
     ("llama", f"{SHARDS}2"),
     ("llama", f"{SHARDS}1"),
-    ("llama", f"{SHARDS}2 {OFFLOAD} actor.fsdp_config.reshard_after_forward=false"),
+    ("llama", f"{SHARDS}2 {OFFLOAD} actor.fsdp_config.keep_gathered=true"),
     ("llama", f"{SAMPLERS}1"),
     ("llama", f"{SAMPLERS}3 {OFFLOAD}"),
     ("llama", f"{SAMPLERS}2 {SEQUENCE}2 {SHARDS}1"),

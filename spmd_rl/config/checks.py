@@ -116,6 +116,8 @@ def _other_commands_keys(config: Config, command: str) -> Iterator[str]:
         yield f"data.min_score is for sft, not {command}"
     if (config.dpo.beta is None) == (command == "dpo"):
         yield "dpo.beta must be a number" if command == "dpo" else f"dpo.beta is for dpo, not {command}"
+    if command == "dpo" and config.model.lora_adapter_path:
+        yield "dpo's reference would lack the adapter of model.lora_adapter_path: give the merged model as model.path"
     if command == "dpo" and config.actor.loss_agg_mode != "token-mean":
         yield "actor.loss_agg_mode has no place in dpo, whose loss is a mean over pairs"
 

@@ -241,9 +241,7 @@ class OffloadConfig(FrozenOffloadConfig):
 @dataclass
 class FsdpConfig(OffloadConfig):
     fsdp_size: int = option(-1, "Shard each model over so many ranks, and copy it across; -1 is all.", least=-1)
-    reshard_after_forward: bool = option(
-        True, "With false, the policy [stays gathered](scaling.md#communication) for a whole update."
-    )
+    keep_gathered: bool = option(False, "The policy [stays gathered](scaling.md#communication) for a whole update.")
 
 
 @dataclass

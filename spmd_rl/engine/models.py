@@ -22,7 +22,7 @@ from spmd_rl.parallel.topology import Trainers
 
 def keeps_gathered(offload: FrozenOffloadConfig, shards: int, trains_all: bool) -> bool:
     """Whether a model keeps its cast weights between micro-batches, which is faster but takes more memory."""
-    if isinstance(offload, FsdpConfig) and not offload.reshard_after_forward:
+    if isinstance(offload, FsdpConfig) and offload.keep_gathered:
         return True
     return shards == 1 and trains_all and not (offload.param_offload or offloads_optimizer(offload))
 

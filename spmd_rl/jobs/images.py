@@ -1,6 +1,7 @@
 """Decides, once the rows are checked, whether a job shows its models images, and refuses what then cannot work."""
 
 from spmd_rl.config.schema import Config
+from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
 from spmd_rl.models.source import ModelSource
 from spmd_rl.models.vision import OPTIONS_KEY
@@ -12,10 +13,10 @@ def settle_images(config: Config, sources: list[ModelSource], engine: str | None
     policy, *others = sources
     policy.sees = any(ranks.gather(bool(policy.sees)))
     if config.actor.freeze_vision_tower and not hasattr(policy.config, "vision_config"):
-        raise UsageError(f"actor.freeze_vision_tower would do nothing: {policy.name} has no vision tower")
+        warn(f"actor.freeze_vision_tower does nothing: {policy.name} has no vision tower")
     if not policy.sees:
         if config.data.mm_processor_kwargs:
-            raise UsageError(f"{OPTIONS_KEY} would do nothing: no row has an image, and model.use_vision_tower is off")
+            warn(f"{OPTIONS_KEY} does nothing: no row has an image, and model.use_vision_tower is off")
         if config.data.image_key != "images":
             raise UsageError(f"data.image_key: no row has an image in a column {config.data.image_key!r}")
         return

@@ -133,8 +133,7 @@ ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     ("model.external_lib critic.model.external_lib", (), "a model's own code needs model.trust_remote_code"),
     ("*.qat.enable rollout.quantization", (False,), "nothing is quantised here"),
     ("*model.mtp.enable", (False,), "there is no multi-token prediction"),
-    ("rollout.enable_rollout_routing_replay", (False,), "experts' routing is not replayed"),
-    ("*.router_replay.mode", ("disabled",), "experts' routing is not replayed"),
+    ("*.router_replay.mode", ("disabled",), "set rollout.enable_rollout_routing_replay alone"),
     ("*.optim.override_optimizer_config", (1e-8,), "only the keys under optim are passed on, and eps is 1e-8"),
     ("*.optim.num_cycles", (0.5,), "the cosine schedule is half a cycle"),
     ("rollout.over_sample_rate", (0,), "no response is dropped here; see rollout.max_staleness"),
@@ -171,6 +170,8 @@ TIED = {
     **{f"reward{s}.reward_kwargs.max_resp_len": "data.max_response_length" for s in ("", "_model")},
     "ref.model.path": "model.path",
 }
+# Where these would do nothing they are dropped with a notice, on any line. Our other keys are refused then.
+MAY_BE_IDLE = "actor.policy_loss.*_cov_* actor.policy_loss.ppo_kl_coef *.rollout_rs_threshold"
 # Free-form keys of ours under which verl puts its own.
 IGNORED_INSIDE = "rollout.engine_kwargs.vllm rollout.engine_kwargs.trtllm model.override_config.attn_implementation"
 IGNORED_INSIDE += " model.override_config.embd_pdrop model.override_config.resid_pdrop"

@@ -36,7 +36,7 @@ class Translation:
 
     def drop_unused(self, config: Config) -> bool:
         """Drops settings that the run does not use, which verl allows. True if `config` must be merged again."""
-        keys = _unused_keys(config) if self.is_verl_line else []
+        keys = [key for key in _unused_keys(config) if self.is_verl_line or matches(key, verl.MAY_BE_IDLE)]
         dropped = [setting for setting in self.settings if matches(setting.name, " ".join(keys))]
         self.settings = [setting for setting in self.settings if setting not in dropped]
         self.defaults = {name: value for name, value in self.defaults.items() if name not in keys}

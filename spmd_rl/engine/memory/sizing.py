@@ -16,7 +16,7 @@ _FLOPS_PER_SECOND = 400e12
 # In the order of their cost in time, each with its values from mild to strong. None changes the result.
 _REMEDIES: dict[str, tuple[Any, ...]] = {
     "actor.ppo_max_token_len_per_gpu": (None,),
-    "actor.fsdp_config.reshard_after_forward": (True,),
+    "actor.fsdp_config.keep_gathered": (False,),
     "rollout.gpu_memory_utilization": (RolloutConfig().gpu_memory_utilization,),
     "rollout.free_cache_engine": (True,),
     "actor.fsdp_config.fsdp_size": (-1,),
