@@ -89,6 +89,9 @@ bench-scale: install ## A million rows, planning for 1,024 ranks, slow tools and
 	$(BIN)/python -m benchmarks.episodes
 	$(BIN)/python -m benchmarks.sandbox
 
+bench-report: install ## Writing and opening the report of 5,000 steps; needs Chromium
+	$(BIN)/python -m benchmarks.long_report
+
 bench-learning: install ## Each example algorithm on a small task, 3 seeds; draws docs/algorithms.png
 	$(BIN)/python -m benchmarks.learning
 

@@ -40,7 +40,7 @@ def test_train_generate_and_report_run_from(source, model, digits, tmp_path):
     ]
     call(programs / "spmd_rl", "generate", *offline, folder=tmp_path)
     call(programs / "spmd_rl", "report", "run", folder=tmp_path)
-    assert len(read_jsonl(tmp_path / "out.jsonl")) == 12 and "lineChart" in (tmp_path / "run/report.html").read_text()
+    assert len(read_jsonl(tmp_path / "out.jsonl")) == 12 and "uPlot" in (tmp_path / "run/report.html").read_text()
 
 
 def test_the_gpu_install_resolves_with_uv():

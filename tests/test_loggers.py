@@ -110,6 +110,21 @@ def test_a_resumed_run_is_one_run_in_mlflow(log, tmp_path, monkeypatch):
     assert list(table["step"]) == [1, 1, 2, 2, 3, 3] and set(table["output"][::2]) == {MARKUP}
 
 
+def test_a_step_that_kept_no_samples_leaves_its_table_to_the_next(tmp_path):
+    for step in (1, 8, 16, 24, 28, 29):
+        write_jsonl(tmp_path / f"{step}.jsonl", [{"output": "a"}])
+    entries = loggers._with_tables([(step, {}) for step in range(30)], tmp_path)
+    assert [step for step, _, table in entries if table] == [1, 16, 24, 29]
+
+
+def test_a_run_that_starts_anew_is_a_new_run_in_wandb_and_mlflow(tmp_path):
+    folder = RunFolder(tmp_path)
+    files = folder.wandb_id, folder.mlflow_id
+    before = {loggers._lasting_id(file, "") for file in files}
+    folder.set_aside(folder.contents())
+    assert before.isdisjoint(loggers._lasting_id(file, "") for file in files)
+
+
 def test_a_logger_that_fails_or_is_missing_does_not_end_the_run(model, digits, tmp_path, here, monkeypatch):
     (tmp_path / "tensorboard").write_text("a file, where its folder should be")
     monkeypatch.setitem(sys.modules, "wandb", None)

@@ -10,6 +10,7 @@ import pytest
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.launch import launch
 from spmd_rl.run.report import content
+from spmd_rl.run.report.group import shown_group
 from spmd_rl.run.report.page import write_report
 from tests.support.jobs import Job, read_jsonl, run, small_run, write_jsonl
 
@@ -53,6 +54,14 @@ def test_a_live_run_is_reported_as_far_as_it_got_and_its_text_stays_data(trained
     assert found["metrics"]["critic/score/mean"] == rewards and sorted(found["samples"]) == ["1", "2"]
     assert found["samples"]["2"][0]["turns"][0]["text"] == SAFE_MARKUP + " \\ud83d"
     assert page.count("<script") == 2 and "<img" not in page and "<b>live" not in page
+
+
+def test_a_failure_leads_with_its_error_and_an_agent_counts_all_its_sequences():
+    failure = "reward judge: Traceback (most recent call last):\n  File ...\nValueError: away\n"
+    sequences = [{"mask": [0, 1, 1]}, {"mask": [0, 0, 0, 1]}]
+    row = {"reward_details": {"judge": {"failure": failure}}, "response_ids": [5, 6], "sequences": sequences}
+    [sample] = shown_group([row])
+    assert sample["rewards"][0]["text"] == f"error: ValueError: away\nfailure: {failure}" and sample["tokens"] == 3
 
 
 def test_a_long_run_keeps_its_ends_and_spreads_the_rest(live, monkeypatch):

@@ -1,7 +1,6 @@
 """The report in Chromium, at a laptop's and a phone's width."""
 
 import base64
-import io
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +10,7 @@ import pytest
 from spmd_rl.jobs.launch import launch
 from spmd_rl.run.report.page import write_report
 from tests.support.jobs import read_jsonl, small_run, write_jsonl
+from tests.support.vision import encoded, make_seeing_model, picture
 
 pytestmark = pytest.mark.browser
 MARKUP = "</script><script>document.title='run'</script><img src=x onerror=\"document.title='run'\"><!-- $script & (a"
@@ -21,10 +21,7 @@ SCREENS = {
 
 
 def thumbnail():
-    from PIL import Image
-
-    Image.new("RGB", (40, 30), "red").save(file := io.BytesIO(), "JPEG")
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return "data:image/jpeg;base64," + base64.b64encode(encoded(picture(0, (40, 30)), "JPEG")).decode()
 
 
 def made_up_run(folder, steps=20, seed=0):
@@ -35,6 +32,7 @@ def made_up_run(folder, steps=20, seed=0):
     metrics, rates = [], []
     for step in range(1, steps + 1):
         sources = {"train/sums/reward/mean": 0.25, "train/a/code/reward/mean": 0.75, "val-core/sums/reward/mean@1": 0.5}
+        sources |= {"train/sums/share": 0.4, "curriculum/seen": 1, "curriculum/solved": 0.5, "actor/ppo_kl": 0}
         metrics.append({"step": step, "critic/score/mean": step % 2, "actor/lr": None, MARKUP: 1} | sources | times)
         passed = 2 * (step > 10)
         rates.append({"step": step, "tasks": {"sums": [[0, passed, 2, 0.5]], "a/code": [[1, 2 - passed, 2, 0.5]]}})
@@ -95,9 +93,12 @@ def place(chart, step, value=0.5):
 @pytest.mark.parametrize("page", SCREENS, indirect=True)
 def test_curves(page, tmp_path):
     page.goto(write_report([made_up_run(tmp_path / "<b>run")], None).as_uri())
-    assert texts(page, ".warning p") == [MARKUP, "Read"] and texts(page, ".warning figcaption") == [MARKUP]
+    assert texts(page, ".warning p") == [MARKUP, "Try: Read"] and texts(page, ".warning figcaption") == [MARKUP]
     assert texts(page, "#sources figcaption") == ["a/code", "sums"]
     assert texts(page, "#sources .legend > span") == ["training0.75", "training0.25", "validation0.5"]
+    page.select_option("#source-figure", "share")
+    assert texts(page, "#sources .legend > span") == ["training0.4"]
+    assert texts(page, "#charts figcaption") == ["Reward", "Validation: sums", "Curriculum", "Seconds"]
     reward = page.locator("#charts figure").first
     area = reward.locator(".u-over")
     area.hover(position=place(reward, 5))
@@ -197,6 +198,21 @@ def test_a_run_without_a_step_yet_fills_in_while_it_is_watched(page, tmp_path):
     reward = page.locator("#charts figure").first
     assert (plotted(reward, "scales.x.min"), plotted(reward, "scales.x.max")) == (2, 9)
     assert "watching" not in page.inner_text("#written") and page.locator("iframe").count() == 0
+
+
+def test_a_real_runs_images_sources_and_curriculum(page, tmp_path):
+    picture(0).save(image := tmp_path / "a.png")
+    rows = [{"question": "<image>1", "images": [str(image)], "answer": "1", "data_source": name} for name in "abab"]
+    model = make_seeing_model(tmp_path / "model", "qwen2_5_vl")
+    own = ["data.curriculum.enable=true", "data.max_prompt_length=64", "reward.num_workers=1"]
+    launch("train", [*small_run(model, write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "run"), *own])
+    page.goto(write_report([str(tmp_path / "run")], None).as_uri())
+    images = page.locator(".group").first.locator("img")
+    assert images.evaluate_all("all => all.map(image => image.naturalWidth)") == [24]
+    assert "Curriculum" in texts(page, "#charts figcaption")
+    for figure in ("reward/mean", "response_length/mean", "uniform_groups", "share"):
+        page.select_option("#source-figure", figure)
+        assert texts(page, "#sources figcaption") == ["a", "b"]
 
 
 def test_a_real_agents_branches_pass_rates_and_time(page, model, digits, tmp_path):

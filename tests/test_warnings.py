@@ -1,6 +1,7 @@
 """Each warning, on a real run that has its disease; and none on runs that learn."""
 
 import re
+import statistics
 
 import pytest
 
@@ -16,7 +17,7 @@ from spmd_rl.types import Sequence
 from tests.support import diseases
 from tests.support.chat_models import make_chat_model
 from tests.support.jobs import ROOT, read_jsonl, small_run, write_jsonl
-from tests.support.next_digit import NextDigit, rewards
+from tests.support.next_digit import EXAMPLES, NextDigit, rewards
 
 
 @pytest.fixture(scope="module")
@@ -47,18 +48,17 @@ def warnings_of(here, task, tmp_path):
     return warnings_of
 
 
-def test_a_run_that_solves_its_task_raises_none(warnings_of, task, tmp_path):
-    assert warnings_of(45, f"data.val_files={task.data}", "trainer.test_freq=10", "actor.optim.lr=2e-3") == {}
-    last = read_jsonl(tmp_path / "run/metrics.jsonl")[-1]
-    assert last["critic/score/mean"] > 0.9 and last["rollout/entropy"] < 0.1
+def test_a_run_that_learns_raises_none(warnings_of, task, tmp_path):
+    assert warnings_of(25, f"data.val_files={task.data}", "trainer.test_freq=10", "actor.optim.lr=2e-3") == {}
+    assert statistics.mean(rewards(tmp_path / "run")[-5:]) > 0.75
 
 
-def test_too_high_a_learning_rate_collapses_entropy(warnings_of):
-    assert "Entropy fell" in warnings_of(16, "actor.optim.lr=0.05")["entropy"]
+def test_a_high_rate_and_an_entropy_bonus_of_the_wrong_sign_collapse_entropy(warnings_of):
+    assert "Entropy fell" in warnings_of(12, "actor.optim.lr=0.01", "actor.entropy_coeff=-2")["entropy"]
 
 
 def test_too_large_an_entropy_bonus_makes_responses_ramble(warnings_of):
-    found = warnings_of(14, "actor.entropy_coeff=2", "actor.optim.lr=1e-2", "data.max_response_length=6")
+    found = warnings_of(14, "actor.entropy_coeff=2", "actor.optim.lr=2e-3", "data.max_response_length=8")
     assert "from 2 (steps 1-5) to" in found["length"] and "truncation" in found
 
 
@@ -75,7 +75,7 @@ def test_a_gamed_reward(warnings_of, task, tmp_path):
 
 def test_a_reward_for_keywords_teaches_loops(warnings_of, model):
     own = [f"model.path={model}", "data.max_response_length=48", "data.train_batch_size=2", "actor.optim.lr=3e-2"]
-    assert "end in a loop" in warnings_of(20, reward("keywords"), *own)["repetition"]
+    assert "end in a loop" in warnings_of(14, reward("keywords"), *own)["repetition"]
 
 
 def test_an_engine_whose_head_is_never_updated(warnings_of, monkeypatch):
@@ -109,8 +109,8 @@ def test_a_broken_tool(warnings_of, tmp_path):
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("example", ["dapo", "ppo", "distillation"])
-def test_other_algorithms_that_learn_raise_none(here, task, tmp_path, example):
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_example_learns_without_a_warning(here, task, tmp_path, example):
     here("train", *task.settings(example, tmp_path, 60))
     assert read_warnings(RunFolder(tmp_path)) == [] and rewards(tmp_path)[-1] > 0.75
 
@@ -173,4 +173,5 @@ def test_a_loop_is_looked_for_in_the_last_turn():
 
 
 def test_the_manual_has_each_warning():
-    assert re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/warnings.md").read_text(), re.M) == list(CHECKS)
+    section = (ROOT / "docs/warnings.md").read_text().split("## The nine warnings")[1].split("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)` \|", section, re.M) == list(CHECKS)

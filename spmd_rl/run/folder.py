@@ -48,7 +48,8 @@ class RunFolder:
     def outputs(self) -> list[Path]:
         """What a run may write. The record comes last, so that a half-moved run is still known for what it is."""
         results = self.checkpoints, self.model, self.best, self.snapshots, self.samples, *self.logs
-        return [*results, self.traces, self.tensorboard, self.wandb_id, self.validation_due, self.config, self.record]
+        loggers = self.tensorboard, self.wandb_id, self.mlflow_id
+        return [*results, self.traces, *loggers, self.validation_due, self.config, self.record]
 
     def contents(self) -> list[Path]:
         return [path for path in self.outputs() if path.exists()]

@@ -102,7 +102,8 @@ def branches(sequences: list[Sequence], decode: Decode) -> list[dict[str, Any]]:
         for is_sampled, run in groupby(map(any, masks)):
             end = start + len(list(run))
             nodes.append({"parent": parent, "text": decode(sharing[0].token_ids[start:end]), "sampled": is_sampled})
-            parent, start = len(nodes) - 1, end
+            parent = len(nodes) - 1
+            start = end
         todo += [(parent, start, fork) for fork in _forks(sharing, start)]
     return nodes
 

@@ -78,7 +78,8 @@ def _open_mlflow_run(client: Any, config: dict[str, Any], own_id: str) -> str:
     """Goes on with an earlier job's run, if this store has it. Its parameters stay, as MLflow lets none change."""
     from mlflow.entities import Param
 
-    project, name = config["trainer"]["project_name"], config["trainer"]["experiment_name"]
+    project = config["trainer"]["project_name"]
+    name = config["trainer"]["experiment_name"]
     known = client.get_experiment_by_name(project)
     experiment = known.experiment_id if known else client.create_experiment(project)
     for earlier in client.search_runs([experiment], f"tags.spmd_rl_id = '{own_id}'"):
@@ -113,12 +114,13 @@ def _lasting_id(file: Path, service: str, wanted: str | None = None) -> str:
 
 
 def _with_tables(rows: Iterable[Row], samples: Path) -> Iterator[Entry]:
-    """Adds the samples of the first step, of every tenth, and of the job's last."""
-    step, is_due = 0, True
+    """Adds the samples of the job's first and last step, and of every tenth, or of the next step that kept any."""
+    shown = step = -1
     for step, metrics in rows:
-        is_due = step == 1 or step % _TABLE_EVERY == 0
-        yield step, metrics, sample_table(samples, step) if is_due else []
-    if not is_due and (table := sample_table(samples, step)):
+        table = sample_table(samples, step) if step // _TABLE_EVERY > shown // _TABLE_EVERY else []
+        shown = step if table else shown
+        yield step, metrics, table
+    if step > shown and (table := sample_table(samples, step)):
         yield step, {}, table
 
 

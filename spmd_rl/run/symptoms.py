@@ -48,7 +48,8 @@ class Course:
         self.compares = self.learns_from_reward and config.rollout.n > 1
         self.steps: list[Row] = []
         self.validations: list[Row] = []
-        self.lowest, self.highest = math.inf, -math.inf
+        self.lowest = math.inf
+        self.highest = -math.inf
 
     def add(self, step: int, metrics: dict[str, Any]) -> None:
         row = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
@@ -116,7 +117,8 @@ def _entropy(run: Course) -> Symptom | None:
 
 
 def _truncation(run: Course) -> Symptom | None:
-    before, now = _mean(run.first, _CUT), _mean(run.last, _CUT)
+    before = _mean(run.first, _CUT)
+    now = _mean(run.last, _CUT)
     is_rising = now > before + 0.2
     stays_high = now > max(0.5, before - 0.1) and not run.is_solved(run.last)
     if run.config.rollout.ignore_eos or not (is_rising or stays_high):
@@ -131,7 +133,8 @@ def _truncation(run: Course) -> Symptom | None:
 
 
 def _uniform(run: Course) -> Symptom | None:
-    share, score = _mean(run.latest, _UNIFORM), _mean(run.latest, _SCORE)
+    share = _mean(run.latest, _UNIFORM)
+    score = _mean(run.latest, _SCORE)
     has_learned = run.is_solved(run.latest) and _mean(run.first, _UNIFORM) < 0.9
     if not (run.compares and share >= 0.9) or has_learned:
         return None
@@ -214,7 +217,8 @@ def _gap(run: Course) -> Symptom | None:
 
 def _reward_part(run: Course) -> Symptom | None:
     """A part may be outweighed on purpose, by a smaller weight; or have nothing left to say, once it is learned."""
-    rows, weights = run.last, run.weights
+    rows = run.last
+    weights = run.weights
     main = next(iter(weights))
     top = next((name for name in weights if _mean(rows, f"reward_share/{name}") >= 0.95), None)
     if top is None or not run.learns_from_reward:

@@ -1,5 +1,16 @@
 // Elements, colors and numbers. Text enters the page only as text nodes.
-const COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8b5fbf", "#a6761d", "#b8b03a", "#c43c4e"];
+const COLORS = [
+  "#0072b2",
+  "#d55e00",
+  "#009e73",
+  "#cc79a7",
+  "#e69f00",
+  "#56b4e9",
+  "#8b5fbf",
+  "#a6761d",
+  "#b8b03a",
+  "#c43c4e",
+];
 const byId = (id) => document.getElementById(id);
 const unique = (values) => [...new Set(values)];
 const isNumber = (value) => typeof value === "number";
@@ -19,7 +30,12 @@ function element(kind, attributes = {}, ...children) {
 const note = (text) => element("span.note", {}, text);
 const link = (text, onclick) => element("button.link", { onclick }, text);
 const swatch = (color) => element("span.swatch", { style: `background: ${color}` });
-const row = (tag, ...cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
+const row = (tag, ...cells) =>
+  element(
+    "tr",
+    {},
+    cells.map((cell) => element(tag, {}, cell)),
+  );
 
 // Gives a <select> its [value, label] options, and keeps its choice if that is still among them.
 function fill(select, options) {

@@ -14,7 +14,8 @@ _PLACEHOLDERS = re.compile(r"(<[^<>\s]{1,30}>)\1{7,}")  # an image's, in a promp
 
 def shown_group(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The first sample also has `group`: what they all share, such as the turns that they begin with."""
-    first, turns = rows[0], list(map(_turns, rows))
+    first = rows[0]
+    turns = list(map(_turns, rows))
     shared = 0
     while all(shared < len(own) and own[shared] == turns[0][shared] for own in turns):
         if turns[0][shared]["role"] == "assistant":
@@ -41,7 +42,7 @@ def _sample(row: dict[str, Any], turns: list[dict[str, Any]], shared_images: lis
         "turns": turns,
         "images": [image for image in _images(row) if image not in shared_images],
         "answer": _text(row.get("extracted_answer")),
-        "tokens": len(row.get("response_ids") or ()),
+        "tokens": _tokens(row),
         "rewards": [
             {"name": name, "score": details.get("score"), "text": _details(details)}
             for name, details in (row.get("reward_details") or {}).items()
@@ -53,7 +54,15 @@ def _sample(row: dict[str, Any], turns: list[dict[str, Any]], shared_images: lis
     }
 
 
+def _tokens(row: dict[str, Any]) -> int:
+    """Of several sequences, the tokens sampled in all of them: `response_ids` is only the first's."""
+    sampled = sum(sum(sequence.get("mask") or ()) for sequence in row.get("sequences") or ())
+    return sampled or len(row.get("response_ids") or ())
+
+
 def _details(details: dict[str, Any]) -> str:
+    if "Traceback" in (failure := str(details.get("failure"))):  # its last line says most, and would be out of sight
+        details = {"error": failure.strip().splitlines()[-1]} | details
     return _text("\n".join(f"{name}: {_text(value)}" for name, value in details.items() if name != "score"))
 
 

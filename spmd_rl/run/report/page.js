@@ -1,27 +1,41 @@
 // Starts the page, and keeps it current under --watch.
 const REREAD = "?reread=";
-let runs = [], written;
+let runs = [],
+  written;
 
 function showWritten({ written, refresh }) {
-  byId("written").textContent = `${Number(refresh) ? "watching, " : ""}as of ${new Date(1000 * written).toLocaleString()}`;
+  byId("written").textContent =
+    `${Number(refresh) ? "watching, " : ""}as of ${new Date(1000 * written).toLocaleString()}`;
 }
 
 function load(text) {
-  const before = view.run, chosen = Math.max(0, runs.indexOf(before));
+  const before = view.run,
+    chosen = Math.max(0, runs.indexOf(before));
   runs = JSON.parse(text);
-  runs.forEach((run, number) => Object.assign(run, {
-    name: nameOf(run), color: colorOf(number), groups: groupsOf(run), keptSteps: Object.keys(run.samples).map(Number),
-  }));
+  runs.forEach((run, number) =>
+    Object.assign(run, {
+      name: nameOf(run),
+      color: colorOf(number),
+      groups: groupsOf(run),
+      keptSteps: Object.keys(run.samples).map(Number),
+    }),
+  );
   view.run = runs[chosen] ?? runs[0];
   byId("from").placeholder = 0;
   byId("to").placeholder = Math.max(1, ...runs.map((run) => run.steps));
-  fill(byId("metric-names"), metricNames().map((name) => [name, ""]));
+  fill(
+    byId("metric-names"),
+    metricNames().map((name) => [name, ""]),
+  );
   [showRuns, showWarnings, showCurves, showSources, showSettings, fillChoices, showTasks].forEach((show) => show());
   // The newest samples replace those shown, unless the reader chose a step or has scrolled down to them.
   const isReading = byId("samples").getBoundingClientRect().top < innerHeight / 2;
   const isAtNewest = before && view.step === (before.keptSteps.at(-1) ?? null);
   if (!before || (isAtNewest && !isReading)) choose({ step: view.run.keptSteps.at(-1) ?? null });
-  else [showFollowed(), redrawCharts()];
+  else {
+    showFollowed();
+    redrawCharts();
+  }
 }
 
 // A page from a file may fetch nothing, but it may frame itself, and the frame hands over what it was loaded with.
@@ -29,7 +43,11 @@ function rereadLater(seconds) {
   if (!seconds) return;
   setTimeout(() => {
     const frame = element("iframe", { hidden: true, src: location.pathname + REREAD + Date.now() });
-    const next = (refresh) => [clearTimeout(giveUp), frame.remove(), rereadLater(refresh)];
+    const next = (refresh) => {
+      clearTimeout(giveUp);
+      frame.remove();
+      rereadLater(refresh);
+    };
     const giveUp = setTimeout(() => next(seconds), 30_000);
     onmessage = ({ source, data }) => {
       if (source !== frame.contentWindow) return;
@@ -50,12 +68,20 @@ function start(data) {
   if (runs.some((run) => run.steps > 200)) byId("smoothing").value = 0.9;
   byId("settings-box").open = runs.length > 1;
   byId("smoothing").oninput = byId("from").oninput = byId("to").oninput = redrawCharts;
-  byId("metric").oninput = () => [showCurves(), redrawCharts()];
+  byId("metric").oninput = () => {
+    showCurves();
+    redrawCharts();
+  };
+  byId("source-figure").onchange = () => {
+    showSources();
+    redrawCharts();
+  };
   byId("task-order").onchange = byId("task-search").oninput = () => showTasks();
   listenToFilters();
   rereadLater(Number(data.refresh));
 }
 
 const embedded = { ...byId("data").dataset, text: byId("data").textContent };
-if (location.search.startsWith(REREAD)) parent.postMessage(embedded, location.protocol === "file:" ? "*" : location.origin);
+if (location.search.startsWith(REREAD))
+  parent.postMessage(embedded, location.protocol === "file:" ? "*" : location.origin);
 else start(embedded);

@@ -48,7 +48,8 @@ def write_report(run_folders: list[str], output: str | None, steps: str | None =
 
 def watch_report(run_folders: list[str], output: str | None, steps: str | None = None) -> None:
     """Writes the report whenever a run has changed, until Ctrl-C. A run may be resumed, so its end ends nothing."""
-    seen, pause = _changes(run_folders), _WATCH_SECONDS
+    seen = _changes(run_folders)
+    pause = _WATCH_SECONDS
     file = write_report(run_folders, output, steps, pause)
     with suppress(KeyboardInterrupt):
         print(file, flush=True)
