@@ -5,7 +5,7 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from spmd_rl.config.derived import reward_weights
+from spmd_rl.config.derived import source_weights
 from spmd_rl.config.schema import Config
 
 Row = dict[str, float]
@@ -43,7 +43,6 @@ class Course:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.weights = reward_weights(config.reward, config.rollout)
         self.learns_from_reward = config.algorithm.adv_estimator != "distillation"
         self.compares = self.learns_from_reward and config.rollout.n > 1
         self.steps: list[Row] = []
@@ -216,18 +215,27 @@ def _gap(run: Course) -> Symptom | None:
 
 
 def _reward_part(run: Course) -> Symptom | None:
+    """Compares only rewards that score the same source."""
+    reward = run.config.reward
+    for source in (None, *reward.sources) if run.learns_from_reward else ():
+        key = "reward.weights" if source is None else f"reward.sources.{source}"
+        if symptom := _drowned(run.last, source_weights(reward, run.config.rollout, source), key):
+            return symptom
+    return None
+
+
+def _drowned(rows: list[Row], weights: dict[str, float], key: str) -> Symptom | None:
     """A part may be outweighed on purpose, by a smaller weight; or have nothing left to say, once it is learned."""
-    rows = run.last
-    weights = run.weights
-    main = next(iter(weights))
     top = next((name for name in weights if _mean(rows, f"reward_share/{name}") >= 0.95), None)
-    if top is None or not run.learns_from_reward:
+    if top is None:
         return None
+    main = next(iter(weights))
     for name in weights:
         varies = _mean(rows, f"reward_varies/{name}")
         should_count = weights[name] and (name == main or abs(weights[name]) >= abs(weights[top]))
         never_pays = name == main and _mean(rows, f"reward_extra/{name}") == 0
-        if name != top and should_count and (varies >= 0.25 or never_pays):
+        counts_elsewhere = _mean(rows, f"reward_share/{name}") > 0.25  # in another source's groups
+        if name != top and should_count and (varies >= 0.25 or never_pays) and not counts_elsewhere:
             other = "was 0 throughout" if never_pays else f"differed in {varies:.0%} of the groups, but hardly counted"
             return Symptom(
                 "one reward decides everything",
@@ -235,7 +243,7 @@ def _reward_part(run: Course) -> Symptom | None:
                 f"within groups. '{name}' {other}.",
                 f"see in reward_details why '{name}' never pays."
                 if never_pays
-                else f"compare their scales in reward_details, and lower reward.weights.{top} (now {weights[top]:g}).",
+                else f"compare their scales in reward_details, and lower {key}.{top} (now {weights[top]:g}).",
                 [f"reward_share/{top}", f"reward_share/{name}"],
             )
     return None

@@ -5,6 +5,8 @@ const CHARTS = [
   ["Reward", /^critic\/score\/mean$/],
   ["Reward before the filter", /^filter\/score$/],
   ["Loss", /^(train|val)\/loss$/],
+  ["Pairs ranked right", /^(train|val)\/accuracy$/],
+  ["Margin", /^(train|val)\/margin$/],
   ["Validation", /^val-core\/(.+)\/reward\/mean@\d+$/],
   ["Entropy", () => (runs.every((run) => run.metrics["rollout/entropy"]) ? /^rollout\/entropy$/ : /^actor\/entropy$/)],
   ["Response length", /^response_length\/mean$/],
