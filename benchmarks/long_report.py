@@ -8,13 +8,14 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
 from playwright.sync_api import sync_playwright
 
 from spmd_rl.run.report.page import write_report
 from spmd_rl.storage import json_line
 
-STEPS, PROMPTS, TASKS = 5000, 256, 20_000
+STEPS = 5000
+PROMPTS = 256
+TASKS = 20_000
 NAMES = [
     *("critic/score/mean", "critic/uniform_groups", "rollout/entropy", "rollout/logprob_gap", "actor/grad_norm"),
     *("response_length/mean", "response_length/clip_ratio", "actor/ppo_kl", "perf/rank_imbalance"),
@@ -43,25 +44,30 @@ def make_run(folder: Path) -> None:
                 (folder / f"samples/{step}.jsonl").write_bytes(b"".join(map(json_line, rows)))
 
 
-def cpu_seconds() -> float:
-    """Of this process and the browser's."""
-    return sum(sum(each.cpu_times()[:4]) for each in [psutil.Process(), *psutil.Process().children(recursive=True)])
-
-
-def measure(action) -> tuple[float, float]:
-    cpu, began = cpu_seconds(), time.perf_counter()
+def measure(action, cpu_seconds=time.process_time) -> tuple[float, float]:
+    cpu = cpu_seconds()
+    began = time.perf_counter()
     action()
     return time.perf_counter() - began, cpu_seconds() - cpu
 
 
 def use(browser, file: Path) -> dict[str, tuple[float, float]]:
     page = browser.new_page(viewport={"width": 1366, "height": 768})
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable")
+
+    def cpu_seconds() -> float:
+        """Of the page's process. On a busy machine it says more than the clock."""
+        return next(m["value"] for m in tools.send("Performance.getMetrics")["metrics"] if m["name"] == "ProcessTime")
+
     actions = {
         "open, until curves are painted": lambda: (page.goto(file.as_uri()), page.wait_for_selector("canvas")),
         "smooth": lambda: page.fill("#smoothing", "0.99"),
         "search all samples": lambda: page.fill("#search", "word12 word3"),
     }
-    return {name: measure(lambda act=act: (act(), page.evaluate(PAINTED))) for name, act in actions.items()}
+    return {
+        name: measure(lambda act=act: (act(), page.evaluate(PAINTED)), cpu_seconds) for name, act in actions.items()
+    }
 
 
 def main() -> None:

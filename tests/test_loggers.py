@@ -1,6 +1,7 @@
 """TensorBoard, Weights & Biases and MLflow, read back from what they wrote. Nothing leaves this machine."""
 
 import json
+import re
 import sys
 import threading
 from xml.etree import ElementTree
@@ -70,7 +71,7 @@ def log(tmp_path, monkeypatch, capfd):
             write_jsonl(folder.samples / f"{step}.jsonl", [scored, failed])
             job.log(step, {REWARD: step / 100} | metrics)
         job.close()
-        assert "failed" not in capfd.readouterr().err
+        assert not re.search("failed|Downloading", capfd.readouterr().err)
 
     return log
 

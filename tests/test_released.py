@@ -249,7 +249,8 @@ def test_a_run_folder_is_plotted(job):
     page = Path(job, "report.html").read_text(encoding="utf-8")
     [run] = json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
     rows = read_jsonl(f"{job}/metrics.jsonl")
-    assert run["metrics"]["critic/score/mean"] == [[row["step"], row["critic/score/mean"]] for row in rows]
+    rewards = {row["step"]: row["critic/score/mean"] for row in rows}
+    assert dict(run["metrics"]["critic/score/mean"]) == pytest.approx(rewards, rel=1e-5)
     assert [s["score"] for s in run["samples"]["1"]] == [s["score"] for s in read_jsonl(f"{job}/samples/1.jsonl")]
     assert run["settings"]["data.train_batch_size"] == str(BATCH)
 

@@ -50,7 +50,10 @@ def runs_in(file):
 def test_a_live_run_is_reported_as_far_as_it_got_and_its_text_stays_data(trained, live):
     assert run("report", live).stdout.strip() == str(live / "report.html")
     [found], page = runs_in(live / "report.html"), (live / "report.html").read_text()
-    rewards = [[row["step"], row["critic/score/mean"]] for row in read_jsonl(trained / "metrics.jsonl")[1:3]]
+    rewards = [
+        [row["step"], pytest.approx(row["critic/score/mean"], 1e-5)]
+        for row in read_jsonl(trained / "metrics.jsonl")[1:3]
+    ]
     assert found["metrics"]["critic/score/mean"] == rewards and sorted(found["samples"]) == ["1", "2"]
     assert found["samples"]["2"][0]["turns"][0]["text"] == SAFE_MARKUP + " \\ud83d"
     assert page.count("<script") == 2 and "<img" not in page and "<b>live" not in page

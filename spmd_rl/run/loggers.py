@@ -138,6 +138,8 @@ def installed_loggers(names: list[str]) -> list[str]:
 class Loggers:
     def __init__(self, names: list[str], config: dict[str, Any], folder: RunFolder, first_step: int) -> None:
         """`first_step` is the first that this job may log."""
+        if "mlflow" in names:  # it would draw a bar, over the progress line, whenever it adds to a table
+            os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         self._queues: dict[str, queue.SimpleQueue[Row | None]] = {name: queue.SimpleQueue() for name in names}
         self._samples = folder.samples
         self._arguments = config, folder, first_step

@@ -30,7 +30,7 @@ def read_run(path: str, sample_steps: range | None = None) -> dict[str, Any]:
     metrics: dict[str, list[tuple[int, Any]]] = {}
     for row in rows:
         for name in row.keys() - {"step"}:
-            metrics.setdefault(name, []).append((row["step"], row[name]))
+            metrics.setdefault(name, []).append((row["step"], _short(row[name])))
     warnings = read_warnings(folder)
     wanted = [step for step in steps if sample_steps is None or step in sample_steps]
     samples = _spread_samples(folder, wanted, [warning["step"] for warning in warnings])
@@ -46,6 +46,11 @@ def read_run(path: str, sample_steps: range | None = None) -> dict[str, Any]:
         "sampled_steps": len(steps),
         **_tasks(folder, samples),
     }
+
+
+def _short(value: Any) -> Any:
+    """More digits than a chart can show would make a long run's metrics nearly twice as large."""
+    return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
 def _settings(file: Path) -> dict[str, str]:

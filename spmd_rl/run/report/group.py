@@ -9,7 +9,7 @@ from spmd_rl.run.sample_table import as_text
 _MOST_CHARACTERS = 20_000  # of one text
 _FIELDS = ("score", "advantage", "reward_failure", "finish_reason")
 _THUMBNAIL = re.compile(r"data:image/(png|jpeg|webp|gif);base64,")
-_PLACEHOLDERS = re.compile(r"(<[^<>\s]{1,30}>)\1{7,}")  # an image's, in a prompt
+_PLACEHOLDERS = re.compile(r"(<[^<>\s]{1,30}>)\1{3,}")  # an image's, in a prompt
 
 
 def shown_group(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
