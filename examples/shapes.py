@@ -13,13 +13,14 @@ CORNERS = {"triangle": 3, "square": 4, "circle": 64}
 QUESTION = "<image>Name the colour and the shape."
 
 
-def compute_score(solution_str: str, ground_truth: str, extra_info: dict[str, Any], **others: Any) -> float:
+def compute_score(solution_str: str, ground_truth: str, extra_info: dict[str, Any], **others: Any) -> Any:
     """A third each for the right colour alone, for the right shape alone, and for ending in time."""
     colour, shape = ground_truth.split()
     said = solution_str.lower()
-    has_colour = [each for each in COLOURS if each in said] == [colour]
-    has_shape = [each for each in CORNERS if each in said] == [shape]
-    return (has_colour + has_shape + (extra_info["finish_reason"] == "stop")) / 3
+    colours = [each for each in COLOURS if each in said]
+    shapes = [each for each in CORNERS if each in said]
+    points = (colours == [colour]) + (shapes == [shape]) + (extra_info["finish_reason"] == "stop")
+    return {"score": points / 3, "pred": " ".join(colours + shapes)}
 
 
 def write_data(folder: Path) -> None:

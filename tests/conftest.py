@@ -19,7 +19,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 # Workers take whole files. These go first, so that none is left to run alone at the end.
-SLOW_FILES = "gradients layouts checkpoints train algorithm_jobs api offline launch multi_turn_jobs partial_rollouts"
+SLOW_FILES = (
+    "gradients layouts experts checkpoints train algorithm_jobs api offline launch multi_turn_jobs partial_rollouts"
+)
 
 
 def pytest_configure(config):

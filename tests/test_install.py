@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import tutorial
 from tests.support.jobs import ROOT, read_jsonl, small_run
 
 pytestmark = pytest.mark.install
@@ -19,9 +20,8 @@ def call(*command, folder=ROOT):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_train_generate_and_report_run_from(source, model, digits, tmp_path):
-    """Both hold what is committed."""
+def install(source, tmp_path):
+    """Returns the new environment's programs. Both sources hold what is committed."""
     package, programs = f"git+file://{ROOT}", tmp_path / "environment/bin"
     if source == "wheel":
         call("git", "clone", ROOT, tmp_path / "clone")
@@ -30,6 +30,12 @@ def test_train_generate_and_report_run_from(source, model, digits, tmp_path):
     call(sys.executable, "-m", "venv", programs.parent)
     call(programs / "pip", "install", "-r", ROOT / "requirements/torch.txt")
     call(programs / "pip", "install", package)
+    return programs
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_train_generate_and_report_run_from(source, model, digits, tmp_path):
+    programs = install(source, tmp_path)
     launcher = [programs / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", "-m", "spmd_rl"]
     call(*launcher, "train", *small_run(model, digits, "run"), folder=tmp_path)
     offline = [
@@ -41,6 +47,21 @@ def test_train_generate_and_report_run_from(source, model, digits, tmp_path):
     call(programs / "spmd_rl", "generate", *offline, folder=tmp_path)
     call(programs / "spmd_rl", "report", "run", folder=tmp_path)
     assert len(read_jsonl(tmp_path / "out.jsonl")) == 12 and "uPlot" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.timeout(3600)
+def test_the_tutorial_runs_as_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(install("wheel", tmp_path)), prepend=":")
+    (folder := tmp_path / "empty").mkdir()
+    for name, text in tutorial.steps():
+        if name:
+            (folder / name).write_text(text)
+        else:
+            call("bash", "-ec", text, folder=folder)
+    runs = folder / "checkpoints/spmd_rl"
+    scores = [row["critic/score/mean"] for row in read_jsonl(runs / "sums/metrics.jsonl")]
+    assert sum(scores[-3:]) > sum(scores[:3]) + 0.5
+    assert [bool(read_jsonl(runs / name / "warnings.jsonl")) for name in ("reviews", "broken")] == [False, True]
 
 
 def test_the_gpu_install_resolves_with_uv():

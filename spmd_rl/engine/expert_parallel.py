@@ -27,7 +27,7 @@ def among_all_experts(own: DTensor, trainers: Trainers) -> DTensor:
     if own.device_mesh.device_type != mesh.device_type:  # it is offloaded
         mesh = mesh_on_host(mesh, *mesh.get_all_groups())
     placements = Replicate(), Shard(0), Shard(0)
-    return DTensor.from_local(own.detach().to_local(), mesh, placements, shape=shape, stride=own.stride())
+    return DTensor.from_local(own.to_local().detach(), mesh, placements, shape=shape, stride=own.stride())
 
 
 def _forward(
@@ -59,7 +59,7 @@ class _Exchange(torch.autograd.Function):
         return _all_to_all(rows, sent, received, group)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         return _all_to_all(grad, *ctx.way_back).mul_(ctx.grad_scale), None, None, None, None
 
 

@@ -37,7 +37,7 @@ def keep_own_experts(model: Any, ep_rank: int, ep_size: int) -> Any:
 def split_parameters(model: nn.Module) -> dict[str, int]:
     """The parameters that `keep_own_experts` has cut, each with the number of its parts."""
     return {
-        f"{prefix}.{name}": module.ep_size  # type: ignore[misc]
+        f"{prefix}.{name}": module.ep_size
         for prefix, module in model.named_modules()
         if is_fused_experts(module) and hasattr(module, "ep_size")
         for name, _ in module.named_parameters(recurse=False)

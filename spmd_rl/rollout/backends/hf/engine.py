@@ -6,7 +6,6 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -148,7 +147,7 @@ def _decode(model: Any, batch: list[_Decoding], source: ModelSource, device: tor
     """Yields after each token. Equal prompts are prefilled once, and finished rows leave the cache."""
     if not (batch := [sequence for sequence in batch if not sequence.finish_reason]):
         return
-    with noting_routes(model) if any(each.request.sampling.routes for each in batch) else nullcontext({}) as chosen:
+    with noting_routes(model, is_on=any(each.request.sampling.routes for each in batch)) as chosen:
         yield from _steps(model, batch, source, device, chosen)
 
 

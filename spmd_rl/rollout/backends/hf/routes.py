@@ -12,7 +12,7 @@ from spmd_rl.types import ROUTE_DTYPE
 
 
 @contextmanager
-def noting_routes(model: Any) -> Iterator[dict[int, np.ndarray]]:
+def noting_routes(model: Any, is_on: bool) -> Iterator[dict[int, np.ndarray]]:
     """Gives, by layer, the experts of each token of the latest forward."""
     chosen: dict[int, np.ndarray] = {}
 
@@ -20,7 +20,7 @@ def noting_routes(model: Any) -> Iterator[dict[int, np.ndarray]]:
         chosen[layer] = inputs[1].cpu().numpy()
 
     with ExitStack() as hooks:
-        for layer, (_, experts) in experts_by_layer(model).items():
+        for layer, (_, experts) in experts_by_layer(model).items() if is_on else ():
             hooks.enter_context(experts.register_forward_pre_hook(partial(note, layer)))
         yield chosen
 
