@@ -132,7 +132,7 @@ def test_a_run_resumes_and_its_checkpoint_exports(seeing, pictures, tmp_path, he
     assert is_same == ("freeze" in setting)
 
 
-def test_sft_generate_and_eval_equal_plain_transformers(seeing, tmp_path):
+def test_sft_dpo_generate_and_eval_equal_plain_transformers(seeing, tmp_path):
     rows = [{"prompt": "<image>it", "images": [{"bytes": encoded(image)}], "answer": "7"} for image in (A, B)]
     pq.write_table(pa.Table.from_pylist(rows), data := tmp_path / "rows.parquet")
     plain = Plain(seeing)
@@ -146,6 +146,11 @@ def test_sft_generate_and_eval_equal_plain_transformers(seeing, tmp_path):
     answer = plain.processor.tokenizer.convert_tokens_to_ids(["7", "</s>"])
     expected = -torch.cat([log_probs(row, answer) for row in (0, 1)]).mean().item()
     assert trained.metrics[0]["train/loss"] == pytest.approx(expected, abs=1e-4)
+    pairs = [row | {"chosen": "7", "rejected": "8"} for row in rows]
+    preferred = spmd_rl.dpo(
+        *settings, f"trainer.default_local_dir={tmp_path}/dpo", "data.train_batch_size=2", data=pairs
+    )
+    assert preferred.metrics[0]["perf/computed_tokens"] >= sum(map(len, prompts))  # with the images' places
     table = spmd_rl.generate(*settings, "data.output_fields=[token_ids,log_probs]", data=data)
     for row, found in enumerate(table.to_pylist()):
         assert found["log_probs"][0] == pytest.approx(log_probs(row, found["token_ids"][0]).tolist(), abs=1e-4)

@@ -54,8 +54,8 @@ class PairReader(TaskReader):
         split = _split_texts if all(map(is_text, sides)) else _split_messages
         prompt, responses = split(prompt, *sides)
         task = super()._task(task_id, row | {key or self.config.prompt_key: prompt})
-        if is_raw := is_raw and not self.config.apply_chat_template:
-            return Branches(**vars(task), responses=responses, is_raw=is_raw)
+        if is_raw and not self.config.apply_chat_template:
+            return Branches(**vars(task), responses=responses, is_raw=True)
         if self.config.apply_chat_template is False:
             raise RowError("data.apply_chat_template=false is for text, and this pair has chat messages")
         task.messages = with_calls_parsed(with_system(task.messages, row))
@@ -77,7 +77,7 @@ class BranchTokeniser(ConversationTokeniser):
 
     def _branches(self, task: Task) -> list[tuple[list[int], list[int]]]:
         assert isinstance(task, Branches)
-        if task.is_raw:
+        if task.is_raw and "images" not in task.messages[0]:
             return self._raw(task.messages[0]["content"], [each.text for each in task.responses])
         if not self.uses_template:
             raise RowError("the model has no chat template for these messages: set model.custom_chat_template")

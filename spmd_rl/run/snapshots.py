@@ -1,5 +1,6 @@
 """A run folder's exported models, which `eval` scores one after another."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,8 +17,11 @@ _SHOWN = re.compile(r"(test_score|pass@\d+|maj@\d+)/.*")
 
 
 def as_run_folder(path: Any) -> RunFolder | None:
-    is_path = isinstance(path, Path) or (isinstance(path, str) and len(path) < 255)
-    return folder if is_path and (folder := RunFolder(Path(path).expanduser())).record.is_file() else None
+    """It may be given any setting. For some, pathlib would raise."""
+    if not isinstance(path, str | Path):
+        return None
+    folder = RunFolder(Path(os.path.expanduser(path)))  # noqa: PTH111
+    return folder if os.path.isfile(folder.record) else None  # noqa: PTH113
 
 
 def models_by_step(folder: RunFolder) -> dict[int, Path]:
@@ -40,7 +44,8 @@ def with_run_settings(arguments: Sequence[Argument]) -> list[Argument]:
         length = validation.pop("max_response_length") or run["data"]["max_response_length"]
         data = {"path": run["data"]["val_files"], "max_response_length": length, "min_score": None}
         rollout = validation | {"renormalize": False, "load_format": None}
-        settings += [folder.config, {"model.path": folder.path, "data": data, "rollout": rollout, "dpo.beta": None}]
+        model = {"path": folder.path, "lora_adapter_path": None}
+        settings += [folder.config, {"model": model, "data": data, "rollout": rollout, "dpo.beta": None}]
     return settings
 
 
