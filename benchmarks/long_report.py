@@ -23,6 +23,7 @@ NAMES = [
     *(f"train/source_{number}/reward/mean" for number in range(4)),
     *(f"other/{number}" for number in range(52)),
 ]
+DRAWN = "() => document.querySelector('canvas')"  # checked at each frame, where a selector's checks grow to 0.5 s apart
 PAINTED = "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
@@ -55,13 +56,14 @@ def use(browser, file: Path) -> dict[str, tuple[float, float]]:
     page = browser.new_page(viewport={"width": 1366, "height": 768})
     tools = page.context.new_cdp_session(page)
     tools.send("Performance.enable")
+    page.wait_for_timeout(3000)  # until the browser itself has started
 
     def cpu_seconds() -> float:
         """Of the page's process. On a busy machine it says more than the clock."""
         return next(m["value"] for m in tools.send("Performance.getMetrics")["metrics"] if m["name"] == "ProcessTime")
 
     actions = {
-        "open, until curves are painted": lambda: (page.goto(file.as_uri()), page.wait_for_selector("canvas")),
+        "open, until curves are painted": lambda: (page.goto(file.as_uri()), page.wait_for_function(DRAWN)),
         "smooth": lambda: page.fill("#smoothing", "0.99"),
         "search all samples": lambda: page.fill("#search", "word12 word3"),
     }

@@ -119,13 +119,15 @@ def generate(settings: Settings = None) -> None:
 
 
 @_command(
-    f"spmd_rl eval data.path=out.jsonl\nspmd_rl eval {_MODEL} data.path=my.csv\n"
-    "spmd_rl eval checkpoints/spmd_rl/default  # each of a run's snapshots",
+    f"spmd_rl eval data.path=out.jsonl\nspmd_rl eval {_MODEL} data.path=my.csv",
     f"data.path model.path data.output_path {_REWARD_KEYS} {_SAMPLING_KEYS}",
     name="eval",
 )
 def evaluate(settings: Settings = None) -> None:
-    """Score the responses in data.path, sampling them first if it has none, and print figures as JSON."""
+    """Score the responses in data.path, sampling them first if it has none, and print figures as JSON.
+
+    `spmd_rl eval RUN_FOLDER` scores each of that run's snapshots.
+    """
     _launch("eval", settings, job=_print_figures)
 
 
@@ -163,6 +165,7 @@ def report(
 
     with _usage_errors():
         if watch:
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts without it
             watch_report(run_dirs, output, samples)
         else:
             print(write_report(run_dirs, output, samples))

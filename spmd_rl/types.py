@@ -28,6 +28,7 @@ class Task:
     data_source: str = "default"
     extra_info: dict[str, Any] = field(default_factory=dict)  # for rewards and tools
     row: dict[str, Any] = field(default_factory=dict)  # all of its columns
+    is_text: bool = field(default=False, compare=False)  # the row's prompt was plain text, and not messages
 
 
 @dataclass(frozen=True)

@@ -203,7 +203,7 @@ def test_stop_strings_cut_off_thoughts_and_malformed_calls(scripted):
         ("qwen3", ("Hi",), "messages must be a list"),
         ("qwen3", ([],), "must not be empty"),
         ("qwen3", ([{"role": "robot"}],), r"messages[0].role must be"),
-        ("qwen3", ([{"role": "user", "content": [{"type": "image_url"}]}],), "only text is supported"),
+        ("qwen3", ([{"role": "user", "content": [{"type": "input_audio"}]}],), "not supported here"),
         ("qwen3", (ASK, [{"name": "weather"}]), "tools[0].function must be an object"),
         ("qwen3", (ASK, None, 0), "max_tokens must be at least 1"),
         ("qwen3", ([{"role": "user", "content": "x" * 5000}],), "first call was refused: prompt is too long"),

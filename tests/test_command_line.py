@@ -70,3 +70,5 @@ def test_check_shows_a_prompt_the_lengths_and_what_the_rewards_make_of_an_answer
     shown = here(*command, f"reward.custom_reward_function.path={tmp_path}/reward.py").out
     assert re.findall(r"such as .*: (.*)", shown) == ["0", "none (the reward failed on 8)", "0"]
     assert "earns no more than no answer" in shown
+    (tmp_path / "reward.py").write_text("def compute_score(**_): return 1 / 0")
+    assert "FAILED on every one" in here(*command, f"reward.custom_reward_function.path={tmp_path}/reward.py").out

@@ -94,7 +94,9 @@ def test_a_step_a_sync_an_export_and_a_reload(ranks, tmp_path, monkeypatch, name
     groups = make_groups(((5, (4, 9)),))
     gradients = [gradient for gradient in plain_gradient(start, groups).values() if gradient is not None]
     norm = float(torch.nn.utils.get_total_norm(gradients))
-    assert rig.update(groups, 4096)["actor/grad_norm"] == pytest.approx(norm, rel=1e-4)
+    # Gemma 4 does not scale the scores of its heads of 512. On some CPUs even plain float32 is 4e-5 from float64.
+    tolerance = 1e-3 if family == "gemma4" else 1e-4
+    assert rig.update(groups, 4096)["actor/grad_norm"] == pytest.approx(norm, rel=tolerance)
     path = "Slow" if policy.packing_obstacle else "Fast" if all(fused) else "Packed"
     verdicts = [engine_verdict(engine, source) for engine in ("sglang", "hf")]
     assert [path, *verdicts] == documented_paths()[source.config.model_type]

@@ -99,8 +99,8 @@ def test_empty_ground_truths_are_reported_and_do_not_block(load, capsys):
     [
         ({"text": "a", "answer": "1"}, "no column 'prompt'; the columns are 'text', 'answer'"),
         ({"prompt": "a", "label": "1"}, "no column 'answer'; the columns are 'prompt', 'label'"),
-        ({"prompt": "a", "answer": "1", "Images": ["cat.png"]}, "column 'Images' holds images"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image_url"}]}], "answer": "1"}, "part of type 'image_url'"),
+        ({"prompt": "a", "answer": "1", "Videos": ["cat.mp4"]}, "column 'Videos' holds video"),
+        ({"prompt": [{"role": "user", "content": [{"type": "video"}]}], "answer": "1"}, "part of type 'video'"),
         ({"prompt": [{"role": "narrator", "content": "a"}], "answer": "1"}, r"prompt\[0\] has the role 'narrator'"),
         ({"prompt": '[{"role": "user", "con', "answer": "1"}, "field prompt starts like JSON"),
         ({"prompt": "a", "answer": "1", "decoded_image": {"bytes": "a"}}, "column 'decoded_image' holds images"),

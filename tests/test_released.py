@@ -20,6 +20,7 @@ from spmd_rl.errors import RunError, UsageError
 from tests.released import surface
 from tests.released.jobs import BATCH, FILES, GROUP, JOBS, RESUMED, SAVED_STEP, STEPS, run_job
 from tests.support.jobs import largest_difference, read_jsonl, steps_logged
+from tests.support.report import runs_in
 
 PROMISED = json.loads(FILES.with_name("promises.json").read_text())
 UNBROKEN = FILES / "unbroken"
@@ -248,8 +249,7 @@ def test_a_checkpoint_exports_the_same_weights(job):
 @pytest.mark.parametrize("job", SAVED_STEP)
 def test_a_run_folder_is_plotted(job):
     invoke("report", job)
-    page = Path(job, "report.html").read_text(encoding="utf-8")
-    [run] = json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
+    [run] = runs_in(f"{job}/report.html")
     rows = read_jsonl(f"{job}/metrics.jsonl")
     rewards = {row["step"]: row["critic/score/mean"] for row in rows}
     assert dict(run["metrics"]["critic/score/mean"]) == pytest.approx(rewards, rel=1e-5)

@@ -1,7 +1,6 @@
 """`spmd_rl report`, as a file. test_report_page.py opens it in a browser."""
 
 import json
-import re
 import shutil
 import signal
 
@@ -13,6 +12,7 @@ from spmd_rl.run.report import content
 from spmd_rl.run.report.group import shown_group
 from spmd_rl.run.report.page import write_report
 from tests.support.jobs import Job, read_jsonl, run, small_run, write_jsonl
+from tests.support.report import runs_in
 
 MARKUP = (
     "</script><script>document.title='run'</script><img src=x onerror=\"document.title='run'\"><!-- $script & \ud83d"
@@ -41,10 +41,6 @@ def live(trained, tmp_path):
     write_jsonl(folder / "samples/2.jsonl", [row | {"messages": messages, "gts": MARKUP} for row in samples])
     (folder / "config.yaml").write_text((trained / "config.yaml").read_text().replace("seed: 0", "seed: 7"))
     return folder
-
-
-def runs_in(file):
-    return json.loads(re.search(r'type="application/json">(.*?)</script>', file.read_text())[1])
 
 
 def test_a_live_run_is_reported_as_far_as_it_got_and_its_text_stays_data(trained, live):

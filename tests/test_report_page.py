@@ -1,7 +1,6 @@
 """The report in Chromium, at a laptop's and a phone's width."""
 
 import base64
-import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 from spmd_rl.jobs.launch import launch
 from spmd_rl.run.report.page import write_report
 from tests.support.jobs import read_jsonl, small_run, write_jsonl
+from tests.support.report import runs_in
 from tests.support.vision import encoded, make_seeing_model, picture
 
 pytestmark = pytest.mark.browser
@@ -76,6 +76,11 @@ def page(browser, request):
     page.close()
 
 
+def show(page, file):
+    page.goto(file.as_uri())
+    page.wait_for_selector("#written:not(:empty)", state="attached")
+
+
 def texts(page, selector):
     return page.locator(selector).all_text_contents()
 
@@ -92,7 +97,7 @@ def place(chart, step, value=0.5):
 
 @pytest.mark.parametrize("page", SCREENS, indirect=True)
 def test_curves(page, tmp_path):
-    page.goto(write_report([made_up_run(tmp_path / "<b>run")], None).as_uri())
+    show(page, write_report([made_up_run(tmp_path / "<b>run")], None))
     assert texts(page, ".warning p") == [MARKUP, "Try: Read"] and texts(page, ".warning figcaption") == [MARKUP]
     assert texts(page, "#sources figcaption") == ["a/code", "sums"]
     assert texts(page, "#sources .legend > span") == ["training0.75", "training0.25", "validation0.5"]
@@ -129,7 +134,7 @@ def test_curves(page, tmp_path):
 
 @pytest.mark.parametrize("page", SCREENS, indirect=True)
 def test_samples_and_tasks(page, tmp_path):
-    page.goto(write_report([made_up_run(tmp_path)], None).as_uri())
+    show(page, write_report([made_up_run(tmp_path)], None))
     sums, code = page.locator(".group").all()
     assert texts(sums, "pre") == ["[64 x <image>]Add", "Right 20.", "wrong 20"]
     assert texts(sums, ".sample .tag") == ["advantage +1", "advantage -1"]
@@ -167,13 +172,13 @@ def test_samples_and_tasks(page, tmp_path):
 def test_several_runs_of_any_kind(page, tmp_path):
     released = Path(__file__).parent / "released/files/ppo"
     runs = [made_up_run(tmp_path / "a/run"), made_up_run(tmp_path / "b/run", seed=7)]
-    page.goto(write_report(runs, str(tmp_path / "two.html")).as_uri())
+    show(page, write_report(runs, str(tmp_path / "two.html")))
     assert texts(page, "#settings td") == ["trainer.seed", "0", "7"]
     assert texts(page.locator("#charts figure").first, ".label") == ["a/run", "b/run"]
 
     (tmp_path / "sft").mkdir()
     write_jsonl(tmp_path / "sft/metrics.jsonl", [{"step": 1, "train/loss": 2, "val/loss": 3}])
-    page.goto(write_report([str(tmp_path / "sft"), runs[0], str(released)], str(tmp_path / "all.html")).as_uri())
+    show(page, write_report([str(tmp_path / "sft"), runs[0], str(released)], str(tmp_path / "all.html")))
     assert {"Reward", "Loss: train", "Loss: val", "Entropy"} < set(texts(page, "figcaption"))
     reward, rows = page.locator("#charts figure").first, read_jsonl(released / "metrics.jsonl")
     reward.locator(".u-over").click(position=place(reward, 1, rows[0]["critic/score/mean"]))
@@ -185,7 +190,7 @@ def test_several_runs_of_any_kind(page, tmp_path):
 
 def test_a_run_without_a_step_yet_fills_in_while_it_is_watched(page, tmp_path):
     (tmp_path / "run.json").write_text("{}")
-    page.goto(write_report([str(tmp_path)], None, refresh=0.2).as_uri())
+    show(page, write_report([str(tmp_path)], None, refresh=0.2))
     assert texts(page, "#found") == ["No samples."] and page.locator("figure").count() == 0
     write_report([made_up_run(tmp_path, steps=5)], None, refresh=0.2)
     page.get_by_text("Right 5.").wait_for()
@@ -206,7 +211,7 @@ def test_a_real_runs_images_sources_and_curriculum(page, tmp_path):
     model = make_seeing_model(tmp_path / "model", "qwen2_5_vl")
     own = ["data.curriculum.enable=true", "data.max_prompt_length=64", "reward.num_workers=1"]
     launch("train", [*small_run(model, write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "run"), *own])
-    page.goto(write_report([str(tmp_path / "run")], None).as_uri())
+    show(page, write_report([str(tmp_path / "run")], None))
     images = page.locator(".group").first.locator("img")
     assert images.evaluate_all("all => all.map(image => image.naturalWidth)") == [24]
     assert "Curriculum" in texts(page, "#charts figcaption")
@@ -219,11 +224,11 @@ def test_a_real_agents_branches_pass_rates_and_time(page, model, digits, tmp_pat
     agent = Path(__file__).parent / "support/forking_agent.py"
     own = [f"rollout.custom_episode.path={agent}", "data.max_response_length=32", "reward.num_workers=1"]
     launch("train", [*small_run(model, digits, tmp_path), *own])
-    page.goto(write_report([str(tmp_path)], None).as_uri())
+    show(page, write_report([str(tmp_path)], None))
     tree = page.locator(".tree").first
     assert texts(tree, ":scope > .branch > summary") == ["branch 1 of 2", "branch 2 of 2"]
     forks = tree.locator(".branch .branch")
     assert [fork.locator("pre").first.text_content()[0] for fork in forks.all()] == ["2", "3"]
     assert tree.locator("[data-role=assistant]").count() == 4
     assert texts(page, "#task-note")[0].startswith("12 tasks") and "Step 3 took" in page.inner_text("#timing")
-    assert json.loads(page.text_content("#data"))[0]["samples"]["3"][0]["advantage"] is not None
+    assert runs_in(tmp_path / "report.html")[0]["samples"]["3"][0]["advantage"] is not None

@@ -125,7 +125,7 @@ def test_bad_rewards_name_their_cause(model, here, tmp_path):
         "def picky(completions, **_): return [{'a': 1, 'b': None}.get(each, float('nan')) for each in completions]\n"
         "def get_reward(limit): return short\n"
     )
-    data = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "q", "answer": "ab", "responses": ["a", "b", "c"]}])
+    data = write_jsonl(tmp_path / "in.jsonl", [{"Question": "q", "answer": "ab", "responses": ["a", "b", "c"]}])
 
     def score(name, *more, command="eval"):
         own = f"reward.custom_reward_function={{path: {tmp_path}/own.py, name: {name}}}"

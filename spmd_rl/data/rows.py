@@ -19,7 +19,7 @@ from spmd_rl.data.columns import (
 from spmd_rl.data.files import DataFile
 from spmd_rl.data.images import image_column, with_images
 from spmd_rl.data.limits import RowError
-from spmd_rl.data.messages import to_messages
+from spmd_rl.data.messages import is_text, to_messages
 from spmd_rl.errors import UsageError
 from spmd_rl.models.chat import ChatFormat
 from spmd_rl.types import Message, Task
@@ -67,6 +67,7 @@ class TaskReader:
         source = lookup(row, "data_source")
         source = "default" if source is MISSING or source in (None, "") else str(source).strip()
         task = Task(self._messages(row), self._truth(row, source), task_id, source, _extra_info(row), row)
+        task.is_text = is_text(first_present(row, prompt_keys(self.config))[1])
         self._check_interaction(task.extra_info)
         if self.find_problem and self.has_grader(source) and (problem := self.find_problem(task)):
             raise RowError(problem)

@@ -23,7 +23,7 @@ def check(config: Config, ranks: Ranks, loop: BackgroundLoop, gpus: int = 0, gpu
         trainer = Trainer(config, ranks, loop, dry_run=True)
         show(trainer.describe(trainer.find_start()))
         show("\n".join(_preview(trainer, loop)))
-        show("The config, data and reward function are in order, and the model is on this machine.")
+        show("The config and data are in order, the rewards load, and the model is on this machine.")
     elif not gpus:
         raise UsageError("data.train_files is required, unless --gpus asks only for an estimate of memory")
 

@@ -19,7 +19,6 @@ from spmd_rl.reward.answers import final_answer
 from spmd_rl.reward.code_grader import CodeGrader
 from spmd_rl.reward.model import RewardModel
 from spmd_rl.reward.scorer import Scorer
-from spmd_rl.reward.trl import has_text_prompt
 from spmd_rl.reward.worker import as_score
 from spmd_rl.types import Group, Score, Sequence, Task, Trajectory
 from spmd_rl.user_modules import Sources
@@ -68,7 +67,7 @@ class Rewards:
         missing = {name: set(each.columns) - given for name, each in self._scorers.items() if each.columns is not None}
         columns: dict[str, None] = {}
         for number, task in enumerate(tasks if missing else ()):
-            if not number and adds_template and has_text_prompt(task):
+            if not number and adds_template and task.is_text:
                 warn(_OTHER_PROMPTS)
             columns |= dict.fromkeys(task.row)
             missing = {name: names - columns.keys() for name, names in missing.items()}

@@ -10,7 +10,7 @@ from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
-from spmd_rl.types import Group, Task, Trajectory
+from spmd_rl.types import Group, Trajectory
 
 _ALWAYS_GIVEN = ("prompts", "completions", "trainer_state", "log_extra", "log_metric")
 _NOT_COLUMNS = {"prompt", "completion"}  # TRL leaves these out too
@@ -28,12 +28,6 @@ def needed_columns(function: Callable[..., Any], given: Collection[str]) -> list
     return [name for name in required if name not in (*_ALWAYS_GIVEN, *given)]
 
 
-def has_text_prompt(task: Task) -> bool:
-    """Whether the row has TRL's standard form, and not its conversational one, which a CSV also holds as text."""
-    prompt = task.row.get("prompt")
-    return isinstance(prompt, str) and len(task.messages) == 1 and prompt in task.messages[0]["content"]
-
-
 @dataclass
 class Completions:
     """Some trajectories of one group, as a worker gets them."""
@@ -45,11 +39,10 @@ class Completions:
     @classmethod
     def of(cls, group: Group, trajectories: list[Trajectory], max_steps: int) -> "Completions":
         task = group.task
-        is_text = has_text_prompt(task)
         lists: dict[str, list[Any]] = {
-            "prompts": [task.messages[0]["content"] if is_text else task.messages] * len(trajectories),
+            "prompts": [task.messages[0]["content"] if task.is_text else task.messages] * len(trajectories),
             "completions": [
-                each.text if is_text else each.messages or [{"role": "assistant", "content": each.text}]
+                each.text if task.is_text else each.messages or [{"role": "assistant", "content": each.text}]
                 for each in trajectories
             ],
             "completion_ids": [group.response(each).token_ids if each.sequences else None for each in trajectories],

@@ -49,7 +49,9 @@ def describe_scores(tasks: list[Task], score: Callable[[Task, Trajectory], Score
         shown = f"{means[-1]:.3g}" if values else "none"
         failures = f" (the reward failed on {len(tasks) - len(values)})" if len(values) < len(tasks) else ""
         lines.append(f"  {name}, such as {textwrap.shorten(responses[0], 60)!r}: {shown}{failures}")
-    if max(means[:-1]) <= means[-1]:
+    if max(means) == -np.inf:
+        lines.append("The reward FAILED on every one, with the cause shown above. So it probably will in training.")
+    elif max(means[:-1]) <= means[-1]:
         lines.append(
             "A row's own answer earns no more than no answer. Unless the reward wants a form of its own, check it, "
             "and data.answer_key."

@@ -122,9 +122,10 @@ def _truncation(run: Course) -> Symptom | None:
     stays_high = now > max(0.5, before - 0.1) and not run.is_solved(run.last)
     if run.config.rollout.ignore_eos or not (is_rising or stays_high):
         return None
+    share = f"went {_change(_CUT, run.first, run.last, '.0%')}" if is_rising else f"is {now:.0%} ({_span(run.last)})"
     return Symptom(
         "more and more responses are cut off" if is_rising else "most responses are cut off",
-        f"The share that reach the length limit went {_change(_CUT, run.first, run.last, '.0%')}.",
+        f"The share that reach the length limit {share}.",
         f"read the groups kept as 'cut off'. If they need the room, raise data.max_response_length (now "
         f"{run.config.data.max_response_length}); if they ramble, penalise that with reward.overlong_buffer.len.",
         [_CUT, _LENGTH],

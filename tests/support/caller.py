@@ -17,7 +17,9 @@ class Caller:
         self.config = MultiTurnConfig(**settings)
         self.tools = load_tools(self.config)
         self.warnings = []
-        episode = SimpleNamespace(trajectory=Trajectory())
+        episode = SimpleNamespace(
+            trajectory=Trajectory(), chat_format=SimpleNamespace(source=SimpleNamespace(sees=False))
+        )
         self._session = ToolSession(
             self.tools, episode, self.config, asyncio.Semaphore(256), lambda *parts: self.warnings.append(parts[1])
         )

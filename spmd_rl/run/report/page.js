@@ -8,12 +8,33 @@ function showWritten({ written, refresh }) {
     `${Number(refresh) ? "watching, " : ""}as of ${new Date(1000 * written).toLocaleString()}`;
 }
 
-function load(text) {
+async function unpacked(base64) {
+  const binary = atob(base64),
+    bytes = new Uint8Array(binary.length);
+  for (let n = 0; n < bytes.length; n++) bytes[n] = binary.charCodeAt(n);
+  const stream = new DecompressionStream("gzip"),
+    writer = stream.writable.getWriter();
+  writer.write(bytes).then(() => writer.close());
+  return new Response(stream.readable).json();
+}
+
+// Each metric's points are parsed at their first use.
+function parsedOnUse(texts) {
+  const metrics = {};
+  for (const [name, text] of Object.entries(texts)) {
+    let points;
+    Object.defineProperty(metrics, name, { enumerable: true, get: () => (points ??= JSON.parse(text)) });
+  }
+  return metrics;
+}
+
+function load(loaded) {
   const before = view.run,
     chosen = Math.max(0, runs.indexOf(before));
-  runs = JSON.parse(text);
+  runs = loaded;
   runs.forEach((run, number) =>
     Object.assign(run, {
+      metrics: parsedOnUse(run.metrics),
       name: nameOf(run),
       color: colorOf(number),
       groups: groupsOf(run),
@@ -49,10 +70,10 @@ function rereadLater(seconds) {
       rereadLater(refresh);
     };
     const giveUp = setTimeout(() => next(seconds), 30_000);
-    onmessage = ({ source, data }) => {
+    onmessage = async ({ source, data }) => {
       if (source !== frame.contentWindow) return;
       next(Number(data.refresh));
-      if (data.written !== written) load(data.text);
+      if (data.written !== written) load(await unpacked(data.text));
       written = data.written;
       showWritten(data);
     };
@@ -60,9 +81,9 @@ function rereadLater(seconds) {
   }, 1000 * seconds);
 }
 
-function start(data) {
+async function start(data) {
   byId("smoothing").value = 0;
-  load(data.text);
+  load(await unpacked(data.text));
   showWritten(data);
   written = data.written;
   if (runs.some((run) => run.steps > 200)) byId("smoothing").value = 0.9;

@@ -1,14 +1,17 @@
 """Puts runs, styles and scripts into one page that needs nothing else, and keeps it current."""
 
 import base64
+import gzip
 import hashlib
 import json
 import re
 import time
 from contextlib import suppress
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from string import Template
+from typing import Any
 
 from spmd_rl.console import say_here, warn
 from spmd_rl.errors import UsageError
@@ -32,8 +35,7 @@ def write_report(run_folders: list[str], output: str | None, steps: str | None =
     require_writable(file.parent, "--output")
     script = f"/*! uPlot: {_joined('uplot/LICENSE')}*/\n{_joined(_SCRIPTS)}"
     page = Template(_joined("page.html")).substitute(
-        # With no "<" in it, no text can end the element that holds it.
-        runs=json.dumps(runs, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        runs=_packed(runs),
         written=time.time(),
         refresh=refresh,
         frames="'self' file:" if refresh else "'none'",
@@ -64,6 +66,16 @@ def watch_report(run_folders: list[str], output: str | None, steps: str | None =
                     warn(f"the report stays as it was: {error}")
                 pause = max(_WATCH_SECONDS, _REST * (time.monotonic() - began))
     write_report(run_folders, output, steps)
+
+
+def _packed(runs: list[dict[str, Any]]) -> str:
+    """Gzipped JSON in base64, which a browser reads far sooner than the JSON as HTML, and in which no text is markup.
+
+    Each metric is JSON text within it, since the page parses only those that it draws.
+    """
+    dumps = partial(json.dumps, separators=(",", ":"), allow_nan=False)
+    runs = [run | {"metrics": {name: dumps(points) for name, points in run["metrics"].items()}} for run in runs]
+    return base64.b64encode(gzip.compress(dumps(runs).encode(), compresslevel=4)).decode()
 
 
 def _changes(run_folders: list[str]) -> dict[Path, tuple[int, int]]:
