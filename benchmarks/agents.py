@@ -80,12 +80,11 @@ def _train(agent: Agent, folder: Path, settings: list[str]) -> dict[str, float]:
     from spmd_rl.runtime.environment import prepare_environment
 
     prepare_environment()  # before torch is imported
-    from sglang.srt.entrypoints.engine import Engine
-
+    from spmd_rl.rollout.backends.sglang.engine import SGLangEngine
     from spmd_rl.run.state import RunState
 
     prefilled = []
-    generate = Engine.async_generate
+    generate = SGLangEngine._generate
 
     async def counting(engine: Any, **request: Any) -> Any:
         output = await generate(engine, **request)
@@ -95,7 +94,7 @@ def _train(agent: Agent, folder: Path, settings: list[str]) -> dict[str, float]:
     (rows := folder / "tasks.jsonl").write_text('{"task": 0}\n' * TASKS)
     own = [f"data.train_files={rows}", f"data.train_batch_size={TASKS}", f"trainer.total_training_steps={STEPS}"]
     own += [f"trainer.default_local_dir={folder}/run", "trainer.resume_mode=disable", "trainer.save_freq=-1"]
-    with mock.patch.object(Engine, "async_generate", counting), mock.patch.object(RunState, "export"):
+    with mock.patch.object(SGLangEngine, "_generate", counting), mock.patch.object(RunState, "export"):
         _launch("train", agent.by_chat, [*own, *settings])
     steps = list(map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()))[1:]  # the first warms up
     names = {"update_s": "timing_s/update_actor", "rollout_s": "timing_s/gen", "tokens": "perf/computed_tokens"}

@@ -54,7 +54,7 @@ def results(request):
     cases = {"mixed": mixed_rows(), "likely": few_likely(request.param), "broken": (broken, torch.ones(3, 1), 3)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
-        return on_ranks(1, all_draws, cases)[0]
+        return on_ranks(1, all_draws, cases, is_cold=True)[0]
 
 
 def test_log_probs_are_those_of_the_tokens(results):

@@ -310,14 +310,14 @@ def test_samples_of_a_prefilled_prompt_are_right(harness):
 def test_a_shared_prompt_and_a_later_turn_hit_sglangs_prefix_cache(harness, monkeypatch):
     if harness.config.rollout.name != "sglang":
         pytest.skip("only SGLang has a prefix cache")
-    cached, generate = [], harness.engine._engine.async_generate
+    cached, generate = [], harness.engine._generate
 
     async def watched(**arguments):
         output = await generate(**arguments)
         cached.append(output["meta_info"]["cached_tokens"])
         return output
 
-    monkeypatch.setattr(harness.engine._engine, "async_generate", watched)
+    monkeypatch.setattr(harness.engine, "_generate", watched)
     harness.loop.run(harness.engine.prefill(prompt := PROMPT * 9))
     first, _ = harness.many([Request(prompt, 10, SamplingParams(), seed) for seed in range(2)])
     harness.one(prompt=prompt + first.tokens.token_ids + PROMPT)

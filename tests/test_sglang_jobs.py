@@ -99,6 +99,7 @@ def test_two_ranks_train_are_preempted_and_resume_on_one(platform, digits, tmp_p
         f"data.val_files={digits}",
         f"trainer.validation_data_dir={tmp_path / 'val'}",
         "actor.use_kl_loss=true",
+        f"trainer.rollout_data_dir={tmp_path / 'all'}",
         "actor.ppo_mini_batch_size=2",
         "rollout.temperature=0.7",
         "actor.fsdp_config.optimizer_offload=true",
@@ -122,9 +123,7 @@ def test_two_ranks_train_are_preempted_and_resume_on_one(platform, digits, tmp_p
     metrics = read_jsonl(tmp_path / "metrics.jsonl")[1:]
     assert max(row["rollout/logprob_gap"] for row in metrics) < platform.healthy_gap
     assert min(row["actor/grad_norm"] for row in metrics) > 0
-    first, second = (
-        [s["response_ids"] for s in read_jsonl(tmp_path / "samples/1.jsonl") if s["uid"] == n] for n in (0, 1)
-    )
+    first, second = ([s["response_ids"] for s in read_jsonl(tmp_path / "all/1.jsonl") if s["uid"] == n] for n in (0, 1))
     assert len({tuple(ids) for ids in first + second}) > 4
     assert_greedy(platform, tmp_path / "model", tmp_path / "val" / f"{stopped + 2}.jsonl")
 

@@ -148,6 +148,7 @@ FORMAT_DECIDES = {"reward_share/format": 1, "reward_varies/grader": 0}
         ([], {"rollout/logprob_gap": 0.08}, {}, []),
         ([], {}, {"rollout/entropy": None, "critic/score/mean": float("nan")}, []),
         (TWO, MAIN_DECIDES, {}, ["reward_part"]),
+        (TWO, {"reward_share/format": 1, "reward_varies/grader": 0.7}, {"reward_varies/grader": 0}, ["reward_part"]),
         ([*TWO, "reward.weights.format=0.1"], MAIN_DECIDES, {}, []),
         (BY_SOURCE, MAIN_DECIDES | {"reward_share/tests": 0.99, "reward_varies/tests": 1}, {}, []),
         ([*BY_SOURCE, "reward.sources.sums.format=1"], MAIN_DECIDES, {}, ["reward_part"]),

@@ -220,13 +220,14 @@ def _reward_part(run: Course) -> Symptom | None:
     reward = run.config.reward
     for source in (None, *reward.sources) if run.learns_from_reward else ():
         key = "reward.weights" if source is None else f"reward.sources.{source}"
-        if symptom := _drowned(run.last, source_weights(reward, run.config.rollout, source), key):
+        if symptom := _drowned(run, source_weights(reward, run.config.rollout, source), key):
             return symptom
     return None
 
 
-def _drowned(rows: list[Row], weights: dict[str, float], key: str) -> Symptom | None:
+def _drowned(run: Course, weights: dict[str, float], key: str) -> Symptom | None:
     """A part may be outweighed on purpose, by a smaller weight; or have nothing left to say, once it is learned."""
+    rows = run.last or run.latest  # it can ruin a model in fewer steps than two windows take
     top = next((name for name in weights if _mean(rows, f"reward_share/{name}") >= 0.95), None)
     if top is None:
         return None
@@ -234,7 +235,7 @@ def _drowned(rows: list[Row], weights: dict[str, float], key: str) -> Symptom | 
     for name in weights:
         varies = _mean(rows, f"reward_varies/{name}")
         should_count = weights[name] and (name == main or abs(weights[name]) >= abs(weights[top]))
-        never_pays = name == main and _mean(rows, f"reward_extra/{name}") == 0
+        never_pays = name == main and _mean(run.last, f"reward_extra/{name}") == 0
         counts_elsewhere = _mean(rows, f"reward_share/{name}") > 0.25  # in another source's groups
         if name != top and should_count and (varies >= 0.25 or never_pays) and not counts_elsewhere:
             other = "was 0 throughout" if never_pays else f"differed in {varies:.0%} of the groups, but hardly counted"

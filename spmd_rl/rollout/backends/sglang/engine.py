@@ -99,7 +99,7 @@ class SGLangEngine:
         """Fills the prefix cache. Requests that arrive together would all miss it."""
         if self._version is not None:
             prompt = await prompt_arguments(prompt_ids, self._vision)
-            await self._engine.async_generate(**prompt, sampling_params={"max_new_tokens": 0})
+            await self._generate(**prompt, sampling_params={"max_new_tokens": 0})
 
     async def abort(self) -> None:
         self._manager.abort_request(abort_all=True)

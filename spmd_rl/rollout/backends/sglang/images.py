@@ -10,7 +10,7 @@ from spmd_rl.models.vision import Vision
 
 
 async def prompt_arguments(prompt_ids: list[int], vision: Vision | None) -> dict[str, Any]:
-    """The arguments of `async_generate` that give it this prompt."""
+    """The fields of a request that give it this prompt."""
     if not (vision and (spans := image_spans(prompt_ids))):
         return {"input_ids": prompt_ids}
     output: dict[str, Any] = await asyncio.to_thread(vision.pixel_inputs, [image for _, _, image in spans])
