@@ -137,7 +137,7 @@ def test_bad_rewards_name_their_cause(model, here, tmp_path):
         score("counts")
     with pytest.raises(UsageError, match=r"get_reward\(\*\*reward_kwargs\) made no reward: .*'limit'"):
         score("get_reward")
-    with pytest.raises(UsageError, match="needs the column 'solution'; the columns are 'prompt', 'answer'"):
+    with pytest.raises(UsageError, match="needs the column 'solution'; the columns are 'Question', 'answer'"):
         score("needs", f"model.path={model}", f"trainer.default_local_dir={tmp_path}/run", command="check")
     checked = score("counts", f"model.path={model}", f"trainer.default_local_dir={tmp_path}/run", command="check")
     assert "such as 'ab': 2" in checked.out and "TRL gives the model a text prompt as it is" in checked.err
