@@ -142,8 +142,10 @@ class ShardedModel:
         shard = tensor.to_local().to(self.device).to(dtype)
         if self.trainers.shards.size == 1:
             return shard
-        layout = tensor.device_mesh, tensor.placements
-        return DTensor.from_local(shard, *layout, shape=tensor.shape, stride=tensor.stride()).full_tensor()
+        # Not the tensor's own mesh: an offloaded one's is on the host, and nothing can be sent over that.
+        mesh = self.trainers.all_experts_mesh if name in self._split else self.trainers.mesh
+        placements = tensor.placements
+        return DTensor.from_local(shard, mesh, placements, shape=tensor.shape, stride=tensor.stride()).full_tensor()
 
     def _shard(self) -> None:
         """Casts and shards one layer at a time, so that no rank holds the whole model in float32."""
