@@ -54,16 +54,10 @@ class Actor(Learner):
             metrics = {name: value for name, value in metrics.items() if name not in (_GAP, _STALE_GAP, _JUDGED_GAP)}
         return metrics | {"actor/grad_norm": self.step(lr)}
 
-    @torch.no_grad()
     def measure(self, micro_batches: list[MicroBatch], version: int) -> dict[str, float]:
         """The metrics and the check of `policy_step`, without an update."""
         self._look_ahead(micro_batches)
-        own = Metrics()
-        for micro in micro_batches:
-            self._policy_objective(version, micro, own)
-            self._ranks.status.progress()
-        self.model.release_gathered()
-        metrics = own.reduce(self._ranks.gather).to_dict()
+        metrics = self.evaluate(micro_batches, partial(self._policy_objective, version))
         self._check_gap(metrics)
         return metrics
 
