@@ -8,19 +8,19 @@ import torch
 import triton
 import triton.language as tl
 
-_LANES = 4096
-_WARPS = 16
+LANES = 4096
+WARPS = 16
 
 
 def draw_tokens(logits: torch.Tensor, temperatures: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns ids and log-probs, which are NaN for a row with NaN. torch draws the noise, so that shards agree."""
     rows, size = logits.shape
-    depth = triton.next_power_of_2(triton.cdiv(size, _LANES))
-    waits = logits.new_empty(rows, _LANES + depth, dtype=torch.float32).exponential_()
+    depth = triton.next_power_of_2(triton.cdiv(size, LANES))
+    waits = logits.new_empty(rows, LANES + depth, dtype=torch.float32).exponential_()
     tokens = waits.new_empty(rows, dtype=torch.int32)
     log_probs = waits.new_empty(rows)
     kernel = _draw[(rows,)]
-    kernel(logits, logits.stride(0), temperatures, waits, tokens, log_probs, size, _LANES, depth, num_warps=_WARPS)
+    kernel(logits, logits.stride(0), temperatures, waits, tokens, log_probs, size, LANES, depth, num_warps=WARPS)
     return tokens, log_probs
 
 
