@@ -287,6 +287,7 @@ class ActorConfig:
     expert_parallel_size: int = option(1, "Ranks that split each layer's [experts](moe.md), for all models.", least=1)
     share_prefix: bool = option(True, "Compute a prompt once for the samples that share it.")
     use_torch_compile: bool = option(True, "Compile the layers and the head, on a GPU.")
+    fp8: bool = key(False, "The layers' matrix products [in FP8](scaling.md#fp8), in the policy and its reference.")
     max_skipped_updates: int = option(3, "Stop at this many non-finite gradients in a row.", least=1)
 
 

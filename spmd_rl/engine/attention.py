@@ -47,7 +47,7 @@ def packed_attention(
     varlen: VarlenMetadata = arguments["varlen_metadata"]
     query, key, value = split.by_heads(*(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))
     query = query.contiguous()
-    key, value = (states.index_select(0, varlen.key_index) for states in (key, value))
+    key, value = (_along_paths(states, varlen.key_index) for states in (key, value))
     output: Any
     if _needs_scores(arguments) or not _fits_flash(query, value):
         output = _by_segment(query, key, value, arguments)
@@ -60,6 +60,17 @@ def packed_attention(
     if varlen.image_blocks:
         output = attend_within_images(output, query, key, value, arguments)
     return split.by_tokens(output)[None], None
+
+
+def _along_paths(states: Tensor, key_index: Tensor) -> Tensor:
+    """Each segment's keys or values, side by side. Compiled code copies them again in backward, and keeps no copy."""
+    if torch.compiler.is_compiling():
+        return checkpoint(_rows, states, key_index, use_reentrant=False)
+    return _rows(states, key_index)
+
+
+def _rows(states: Tensor, index: Tensor) -> Tensor:
+    return states.index_select(0, index)
 
 
 def _needs_scores(arguments: dict[str, Any]) -> bool:

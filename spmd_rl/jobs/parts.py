@@ -9,6 +9,7 @@ from spmd_rl.config.schema import Config
 from spmd_rl.data.rows import TaskReader
 from spmd_rl.engine.actor import Actor
 from spmd_rl.engine.critic import Critic
+from spmd_rl.engine.fp8 import fp8_candidates, use_fp8
 from spmd_rl.engine.memory.budget import check_budget
 from spmd_rl.engine.models import ModelLoader
 from spmd_rl.engine.updater import Updater
@@ -43,6 +44,8 @@ def open_models(config: Config) -> ModelSources:
     for key in filter(wants_experts.get, wants_experts):
         if not experts_by_layer(skeleton(policy)):
             raise UsageError(f"{key}: {policy.name} has no experts that transformers keeps as stacked matrices")
+    if config.actor.fp8 and not fp8_candidates(skeleton(policy)):
+        raise UsageError(f"actor.fp8 would do nothing: {policy.name} has no linear layer of a size that suits FP8")
     return ModelSources(policy, critic, teacher, length)
 
 
@@ -97,6 +100,8 @@ def build_updater(
     load.replays_routing = config.rollout.enable_rollout_routing_replay
     policy = load.policy(sources.policy, config.model, config.actor.fsdp_config, config.trainer.seed)
     reference = load.frozen(sources.policy, config.ref.fsdp_config) if loads_reference(config) else policy
+    for sharded in (policy, reference) if config.actor.fp8 else ():  # both, so that the KL starts at 0
+        use_fp8(sharded.model)
     teacher = load.frozen(sources.teacher, config.ref.fsdp_config) if sources.teacher else None
     values = load.critic(sources.critic, config.critic.fsdp_config) if sources.critic else None
     correction = config.algorithm.rollout_correction

@@ -13,6 +13,7 @@ from spmd_rl.console import say
 from spmd_rl.data.load import open_tasks, open_training_tasks, total_steps
 from spmd_rl.data.rows import TaskReader, Tokeniser
 from spmd_rl.data.tasks import TableSource
+from spmd_rl.engine.fp8 import check_fp8_hardware
 from spmd_rl.engine.memory.budget import token_budget
 from spmd_rl.engine.rules import check_installed
 from spmd_rl.jobs.images import settle_images
@@ -47,6 +48,8 @@ class TrainingJob(ABC):
         self.reward_code: dict[str, str] = {}
         self.folder = RunFolder.of(config.trainer)
         check_installed({"actor": config.actor.optim, "critic": config.critic.optim})
+        if config.actor.fp8 and not dry_run:
+            check_fp8_hardware(ranks.device)
         self.sources = open_models(config)
         if config.model.lora_rank:
             checkpoint_shapes(self.sources, config.model)  # checks the adapters' settings

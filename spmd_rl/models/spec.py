@@ -64,6 +64,15 @@ class ModelSpec:
         return "sliding_attention" in kinds if kinds else bool(self._given("sliding_window"))
 
     @property
+    def attention_windows(self) -> list[int | None]:
+        """For each layer that attends, the most keys that a query sees, or None for all."""
+        window = self._given("sliding_window")
+        if not (kinds := self._given("layer_types")):
+            return [window] * self.config.num_hidden_layers
+        windows = {"sliding_attention": window, "full_attention": None, "attention": None}
+        return [windows[kind] for kind in kinds if kind in windows]
+
+    @property
     def rotary_switch(self) -> int | None:
         """The length from which transformers rescales the rotary embedding of a whole batch, if there is one."""
         rope = self._given("rope_parameters") or {}
