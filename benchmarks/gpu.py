@@ -3,10 +3,13 @@
     python -m benchmarks.gpu CASE ... [-- CONFIG.yaml key=value ...]
 
 short, context, tail  the workloads, through `train` and through the peer; short also times checkpoints and kernels
+reason, 7b-reason     long reasoning: the same; at the 7B shape with LoRA and a KL term, without the peer
 partial               tail with partial rollouts
 long                  32,768-token sequences
 0.5b, 0.5b-long       the 0.5B shape, for its peaks of memory
 7b, 7b-lora           the 7B shape: with optimizer offload; with LoRA, a KL term and no offload
+7b-80gb               all of its weights, on a card of 80 GB
+hybrid, moe           Qwen3.5-2B's shape; four layers of Qwen3-30B-A3B's
 generate              short through `generate` and through a bare sglang.Engine
 
 Each measurement is a process of its own, and leaves its figures in the folder as JSON, beside a plot.

@@ -51,7 +51,8 @@ def draw_plot(ours: Figures, peer: Figures, file: Path) -> None:
 
 def floor_seconds(case: Case, step: int, device: str) -> float | None:
     """One on-policy step, if matrix products ran at the peak rate and decoding were bound by that or by memory."""
-    if not (peak := next((rates for name, rates in HARDWARE.items() if name in device), None)):
+    peak = next((rates for name, rates in HARDWARE.items() if name in device), None)
+    if not peak or "model_type" in SHAPES[case.shape]:  # the formula is for dense models
         return None
     shape, lengths, prompt = SHAPES[case.shape], np.array(case.workload.lengths(step)), case.workload.prompt_length
     hidden, layers = shape["hidden_size"], shape["num_hidden_layers"]
@@ -65,7 +66,13 @@ def floor_seconds(case: Case, step: int, device: str) -> float | None:
     bytes_read = 2 * (body + head + layers * kv_width * running * (prompt / SAMPLES + places))
     decoding = np.maximum(2 * (body + head) * running / peak[0], bytes_read / peak[1]).sum()
     prompt_work = body * prompt * case.workload.prompts
-    return float(decoding + (8 * prompt_work + 6 * (body + head) * lengths.sum()) / peak[0])
+    attention = 4 * hidden * layers  # forward, for a query and a key
+    prompt_pairs = case.workload.prompts * prompt * (prompt + 1) / 2
+    response_pairs = (running * (prompt + places + 1)).sum()
+    per_weight = 4 if any("lora_rank" in setting for setting in case.settings) else 6
+    prompts = (2 + per_weight) * prompt_work + 4 * attention * prompt_pairs  # in the engine, and in the trainer
+    responses = per_weight * (body + head) * lengths.sum() + 3 * attention * response_pairs
+    return float(decoding + (prompts + responses) / peak[0])
 
 
 def _remarks(ours: dict[str, Any], peer: dict[str, Any] | None) -> list[str]:

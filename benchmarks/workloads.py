@@ -1,4 +1,4 @@
-"""Workloads on models of Qwen2.5's shapes, with random weights and forced response lengths."""
+"""Workloads on models of Qwen's shapes, with random weights and forced response lengths."""
 
 import json
 import math
@@ -20,6 +20,12 @@ SHAPES: dict[str, dict[str, Any]] = {
     for name, sizes in _ROWS.items()
 }
 SHAPES["tiny"]["vocab_size"] = 256
+SHAPES["hybrid"] = dict(zip(_SIZES, (24, 2048, 6144, 8, 2), strict=True))  # Qwen3.5-2B
+SHAPES["hybrid"] |= {"model_type": "qwen3_5_text", "vocab_size": 248_320, "tie_word_embeddings": True, "head_dim": 256}
+SHAPES["hybrid"] |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+SHAPES["moe"] = dict(zip(_SIZES, (4, 2048, 6144, 32, 4), strict=True))  # 4 of Qwen3-30B-A3B's 48 layers
+SHAPES["moe"] |= {"model_type": "qwen3_moe", "vocab_size": VOCAB_SIZE, "head_dim": 128}
+SHAPES["moe"] |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,7 @@ WORKLOADS = {
     "short": Workload(prompts=128, prompt_length=128, median=256, sigma=0.5, cap=1024),
     "context": Workload(prompts=32, prompt_length=2048, median=128, sigma=0.5, cap=512),
     "tail": Workload(prompts=32, prompt_length=128, median=512, sigma=0.9, cap=4096),
+    "reason": Workload(prompts=16, prompt_length=256, median=2048, sigma=0.7, cap=8192),
 }
 
 
@@ -82,15 +89,23 @@ class Case:
 
 
 _SMALL = replace(WORKLOADS["short"], prompts=16)
-_LONG = Case(Workload(1, 32768 - 256, 256, 0, 256), ("model.enable_gradient_checkpointing=true",))
+_BUDGET = "actor.ppo_max_token_len_per_gpu"
+_OFFLOAD = "actor.fsdp_config.optimizer_offload=true"
+_RECOMPUTE = "model.enable_gradient_checkpointing=true"
+_LORA = "model.lora_rank=32", "actor.use_kl_loss=true", "actor.optim.lr=1e-5"
+_LONG = Case(Workload(1, 32768 - 256, 256, 0, 256), (_RECOMPUTE,))
 CASES = {name: Case(workload) for name, workload in WORKLOADS.items()} | {
     "partial": Case(WORKLOADS["tail"], ("rollout.max_staleness=3",), unsteady_steps=1),
     "short": Case(WORKLOADS["short"], unsteady_steps=2, is_inspected=True),
     "long": _LONG,
     "0.5b-long": replace(_LONG, shape="0.5b"),
-    "0.5b": Case(_SMALL, ("actor.ppo_max_token_len_per_gpu=8192",), shape="0.5b"),
-    "7b": Case(_SMALL, ("actor.fsdp_config.optimizer_offload=true",), shape="7b"),
-    "7b-lora": Case(_SMALL, ("model.lora_rank=32", "actor.use_kl_loss=true", "actor.optim.lr=1e-5"), shape="7b"),
+    "0.5b": Case(_SMALL, (f"{_BUDGET}=8192",), shape="0.5b"),
+    "7b": Case(_SMALL, (_OFFLOAD,), shape="7b"),
+    "7b-80gb": Case(_SMALL, (_OFFLOAD, _RECOMPUTE, f"{_BUDGET}=8192"), shape="7b"),
+    "7b-lora": Case(_SMALL, _LORA, shape="7b"),
+    "7b-reason": Case(WORKLOADS["reason"], _LORA, shape="7b"),
+    "hybrid": Case(replace(WORKLOADS["short"], prompts=32), shape="hybrid"),
+    "moe": Case(WORKLOADS["short"], (f"{_BUDGET}=16384",), shape="moe"),
     "generate": Case(replace(WORKLOADS["short"], warms_up=False)),
 }
 
@@ -100,10 +115,16 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     return zlib.crc32(solution_str.encode()) / 2**32
 
 
+def model_config(shape: str) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(**{"model_type": "qwen2"} | SHAPES[shape])
+
+
 def write_model(parent: Path, shape: str) -> None:
     """With a tokenizer that has no merges, so that a prompt's length is exact."""
     import torch
-    from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
+    from transformers import AutoModelForCausalLM, Qwen2Tokenizer
 
     folder = parent / shape
     words = [
@@ -114,5 +135,5 @@ def write_model(parent: Path, shape: str) -> None:
     Qwen2Tokenizer(vocab={word: token for token, word in enumerate(words)}, merges=[]).save_pretrained(folder)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(Qwen2Config(**SHAPES[shape]), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(model_config(shape), dtype=torch.bfloat16)
     model.save_pretrained(folder)
