@@ -190,4 +190,4 @@ class Rollout:
     dropped: list[Group]  # this rank's that algorithm.filter_groups left out
     draws: list[int]  # of all ranks' `groups`, in order
     version: int  # of the weights that they are about to train
-    timings: dict[str, float]
+    metrics: dict[str, float]  # of sampling itself

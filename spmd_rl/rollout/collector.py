@@ -16,6 +16,7 @@ import numpy as np
 
 from spmd_rl.config.derived import batches_under_way, is_multi_turn
 from spmd_rl.config.schema import FilterConfig
+from spmd_rl.metrics import Metrics, Summary
 from spmd_rl.rollout.quota import Quota
 from spmd_rl.rollout.settings import SamplingSettings
 from spmd_rl.rollout.worker import RolloutWorker
@@ -62,7 +63,7 @@ class Collector:
             self._sample(work, lambda: work.under_way > self.batch_size and work.quota.is_met())
             self._ranks.stop_if_asked()
             self._count_draws(work)
-            timings = self._timings(start)
+            metrics = self._timings(start) | self._acceptance()
         urgency = self._ranks.gather([(not self._is_due(group, version), group.draw) for group in self._finished])
         chosen = {draw for _, draw in sorted(chain(*urgency))[: self.batch_size]}
         if not self._staleness and len(chosen) == self.batch_size:
@@ -72,7 +73,7 @@ class Collector:
         dropped = [group for group in self._dropped if group.draw < self.draws]
         self._finished = [group for group in self._finished if group.draw not in chosen and group.draw < self.draws]
         self._dropped = []
-        return Rollout(sorted(groups, key=lambda group: group.draw), dropped, sorted(chosen), version, timings)
+        return Rollout(sorted(groups, key=lambda group: group.draw), dropped, sorted(chosen), version, metrics)
 
     def report(self, rollout: Rollout) -> None:
         """Gives the task source of every rank the results of all ranks."""
@@ -165,6 +166,14 @@ class Collector:
         seconds = max(0, last_token - start), time.perf_counter() - start
         sampling, total = np.max(self._ranks.gather(seconds), axis=0).tolist()
         return {"timing_s/gen": sampling, "timing_s/reward": total - sampling}
+
+    def _acceptance(self) -> dict[str, float]:
+        """The share of a draft's tokens that the policy has accepted since the last step, if there were any."""
+        own = Metrics()
+        if (runner := self._pool.runner) and runner.gate.drafts.count:
+            own["rollout/draft_acceptance"].merge(runner.gate.drafts)
+            runner.gate.drafts = Summary()
+        return own.reduce(self._ranks.gather).to_dict()
 
     def _for_training(self, group: Group) -> Group:
         if (index := self.settings.greedy_index) is None:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from spmd_rl.errors import RunError
+from spmd_rl.metrics import Summary
 from spmd_rl.rollout.backends.protocol import Completion, Engine, Request
 from spmd_rl.rollout.clock import Clock
 from spmd_rl.runtime.status import Status
@@ -24,6 +25,7 @@ class Gate:
         self.clock = Clock()  # runs while the gate is open
         self.clock.stop()
         self.version: int | None = None
+        self.drafts = Summary()
         self._in_engine: set[asyncio.Future[Any]] = set()
         self._prefills: WeakValueDictionary[tuple[int, ...], asyncio.Future[None]] = WeakValueDictionary()
 
@@ -52,6 +54,7 @@ class Gate:
             await self._is_open.wait()
         completion = await asyncio.shield(self._start(self._engine.generate(request)))
         self.status.progress()
+        self.drafts.merge(completion.drafts)
         if completion.finish_reason == "abort" and self._is_open.is_set():
             raise RunError("the engine aborted a request, though no stop was asked for")
         # Weights a step old move log-probs less than rounding does, so the gap check cannot see them.

@@ -34,7 +34,7 @@ class Reviewer:
         self._has_warned = False
 
     def review(self, rollout: Rollout) -> dict[str, float]:
-        metrics = self._check_rewards(rollout.groups + rollout.dropped) | self._summary(rollout) | rollout.timings
+        metrics = self._check_rewards(rollout.groups + rollout.dropped) | self._summary(rollout) | rollout.metrics
         self._check_filter(len(rollout.draws), metrics)
         lengths = metrics["prompt_length/mean"] + metrics["response_length/mean"]
         return metrics | {"perf/total_num_tokens": round(len(rollout.draws) * self._n * lengths)}

@@ -26,18 +26,20 @@ class _Module(ModuleType):
         return _Uncallable(name, (), {})
 
 
-class _Unpinned(SourceFileLoader):
-    """SGLang pins the memory in which it records experts, and torch cannot without a GPU."""
+# SGLang pins the memory in which it records experts, and torch cannot without a GPU.
+EDITS = {"sglang.srt.state_capturer.base": ("pin_memory=True", "pin_memory=False")}
 
+
+class _Edited(SourceFileLoader):
     def get_code(self, name):
-        return self.source_to_code(self.get_source(name).replace("pin_memory=True", "pin_memory=False"), self.path)
+        return self.source_to_code(self.get_source(name).replace(*EDITS[name]), self.path)
 
 
 class _Finder:
     def find_spec(self, name, path=None, target=None):
-        if name == "sglang.srt.state_capturer.base":
+        if name in EDITS:
             spec = PathFinder.find_spec(name, path)
-            spec.loader = _Unpinned(name, spec.origin)
+            spec.loader = _Edited(name, spec.origin)
             return spec
         if name.partition(".")[0] in ("sgl_kernel", "torchvision"):
             return ModuleSpec(name, self, is_package=True)

@@ -12,6 +12,7 @@ from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.rollout.backends.hf.engine import HFEngine, cache_obstacle
 from spmd_rl.rollout.backends.protocol import Engine, EngineLimits
+from spmd_rl.rollout.backends.sglang.speculation import speculates, training_problems
 
 SGLANG_VERSIONS = ("0.5.17", "1.0.1")
 _INSTALL = "Install it from the project's folder with `pip install '.[sglang]'`"
@@ -38,14 +39,18 @@ def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = F
     return "sglang"
 
 
+def check_speculation(name: str, config: RolloutConfig) -> None:
+    if name == "sglang" and (problem := next(training_problems(config, _sglang_version()), None)):
+        raise UsageError(problem)
+
+
 def check_model(name: str, model: ModelSource, is_trained: bool) -> None:
     """Refuses a model that the engine cannot sample from. It needs no weights."""
     if name == "hf":
         obstacle = model.spec.hf_engine_obstacle or cache_obstacle(model)
         advice = ""
-    else:  # a dry run may have no SGLang
-        version = SGLANG_VERSIONS[0] if _sglang_problem() else metadata.version("sglang")
-        obstacle = model.spec.sglang_obstacle(version, is_trained)
+    else:
+        obstacle = model.spec.sglang_obstacle(_sglang_version(), is_trained)
         advice = ". Set rollout.name=hf, which is many times slower"
     if obstacle:
         kind = model.config.model_type
@@ -71,6 +76,8 @@ async def start_engine(
     from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
     from spmd_rl.rollout.backends.sglang.engine import SessionEngine, SGLangEngine
 
+    if speculates(config) and device.type != "cuda":
+        warn("on a CPU, SGLang checks drafts greedily whatever the temperature, so its samples are not the policy's")
     kind = SGLangEngine if metadata.version("sglang").startswith("0.") else SessionEngine
     arguments = engine_arguments(config, model, device, dtype, limits, seed, from_disk)
     engine = kind(arguments, model.spec, ranks, from_disk, model.vision if model.sees else None)
@@ -80,6 +87,11 @@ async def start_engine(
         engine.close()
         raise
     return engine
+
+
+def _sglang_version() -> str:
+    """A dry run may have no SGLang, and then assumes the one that is installed by default."""
+    return SGLANG_VERSIONS[0] if _sglang_problem() else metadata.version("sglang")
 
 
 def _sglang_problem() -> str | None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from spmd_rl.metrics import Summary
 from spmd_rl.types import Sequence
 
 
@@ -40,6 +41,7 @@ class Completion:
     tokens: Sequence
     finish_reason: str  # "stop", "length" or "abort"
     routes: list[bytes] = field(default_factory=list)  # from `routes_from` up to the last token, which was no input
+    drafts: Summary = field(default_factory=Summary)  # the tokens that a draft proposed, and how many were accepted
 
     @classmethod
     def of(cls, token_ids: list[int], finish_reason: str, version: int, **arrays: list[Any]) -> "Completion":

@@ -17,6 +17,7 @@ from spmd_rl.models.fetch import stored_names
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.rendezvous import ranks_per_gpu
 from spmd_rl.rollout.backends.protocol import EngineLimits
+from spmd_rl.rollout.backends.sglang.speculation import draft_arguments, draft_positions, speculates
 
 LOADER = "spmd_rl.rollout.backends.sglang.patches.weight_loader.handle_message"
 # SGLang keeps the last few positions of its context, and a page of its cache, to itself.
@@ -36,7 +37,7 @@ def engine_arguments(
 ) -> dict[str, Any]:
     if from_disk:
         _check_names(source)
-    context = limits.tokens_per_sequence + SPARE_POSITIONS
+    context = limits.tokens_per_sequence + SPARE_POSITIONS + draft_positions(config)
     arguments = {
         "model_path": str(source.folder),
         "trust_remote_code": source.trust_remote_code,
@@ -58,6 +59,8 @@ def engine_arguments(
         arguments |= dict.fromkeys(("chunked_prefill_size", "max_prefill_tokens"), config.max_num_batched_tokens)
     if config.enable_rollout_routing_replay and not from_disk:
         arguments["enable_return_routed_experts"] = True
+    if speculates(config):
+        arguments |= draft_arguments(config)
     if config.decode_steps > 1:  # ours, for patches/launch.py; a burst takes the place of the overlap
         arguments |= {"decode_steps": config.decode_steps, "disable_overlap_schedule": True}
     if device.type == "cuda":

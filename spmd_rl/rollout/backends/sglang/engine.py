@@ -21,6 +21,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import MultiprocessingSerializer
 
 from spmd_rl.errors import RunError, UsageError
+from spmd_rl.metrics import Summary
 from spmd_rl.models.spec import ModelSpec
 from spmd_rl.models.vision import Vision
 from spmd_rl.parallel.ranks import Ranks
@@ -57,6 +58,7 @@ class SGLangEngine:
         with engine_environment(self._rendezvous.environment):
             self._engine = self._launch(**self._rendezvous.arguments | arguments)
         atexit.unregister(self._engine.shutdown)  # it would kill all of the caller's children
+        self._policy_only = {"disable_draft_model": True} if arguments.get("speculative_algorithm") else {}
         self._spec = spec
         self._vision = vision
         self._towers = "(?!)" if vision else spec.tower_pattern  # a tower that runs is audited with the rest
@@ -89,7 +91,8 @@ class SGLangEngine:
         log_probs = log_probs if request.sampling.log_probs else []
         arrays = _among_kept(details, len(token_ids)) if request.sampling.renormalize else {"log_probs": log_probs}
         completion = Completion.of(token_ids, _finish_reason(request, token_ids, details), version, **arrays)
-        return replace(completion, routes=_routes(details.get("routed_experts") or "", self._spec))
+        drafts = Summary(details.get("spec_num_proposed_drafts", 0), details.get("spec_num_correct_drafts", 0))
+        return replace(completion, routes=_routes(details.get("routed_experts") or "", self._spec), drafts=drafts)
 
     async def _generate(self, **fields: Any) -> Any:
         """As `async_generate`, which cannot ask for the sampling mask."""
@@ -156,7 +159,7 @@ class SGLangEngine:
         # Only handles pass between ranks: each shard opens that of the rank on its own GPU.
         handles = await self._gather(MultiprocessingSerializer.serialize([message]))
         request = io_struct.UpdateWeightsFromTensorReqInput(
-            serialized_named_tensors=handles, load_format=LOADER, flush_cache=False
+            serialized_named_tensors=handles, load_format=LOADER, flush_cache=False, **self._policy_only
         )
         await self._update(lambda: self._manager.update_weights_from_tensor(request))
 

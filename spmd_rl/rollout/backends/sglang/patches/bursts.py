@@ -1,7 +1,7 @@
 """Decodes several tokens between visits to the scheduler's Python, so that a slow host matters less. For 0.5.17.
 
 All requests of a batch take the same number of steps. One that ends early keeps only the tokens up to its end, as
-SGLang itself finds it, and gives back the KV slots of the others.
+earliest_end.py finds it, and gives back the KV slots of the others.
 """
 
 from typing import Any, NamedTuple
@@ -127,17 +127,8 @@ def _deliver(scheduler: Any, batch: Any, burst: _Burst) -> None:
 
 def _append(request: Any, tokens: list[int]) -> int:
     """Adds the tokens up to the request's end, and returns their number."""
-    if not request.to_finish:  # an abort
-        request.output_ids.extend(tokens)
-        request.update_finish_state(len(tokens))
-        if not request.finished():
-            return len(tokens)
-        # Of several ends SGLang takes the first kind that it checks, which need not be the earliest.
-        del request.output_ids[-len(tokens) :]
-        request.finished_reason = request.finished_len = None
-    for count, token in enumerate(tokens, 1):
-        request.output_ids.append(token)
-        request.update_finish_state()
-        if request.finished():
-            return count
-    return len(tokens)
+    before = len(request.output_ids)
+    request.output_ids.extend(tokens)
+    request.update_finish_state(len(tokens))
+    del request.output_ids[request.finished_len or len(request.output_ids) :]
+    return len(request.output_ids) - before

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from spmd_rl.rollout.backends.sglang.patches import bursts
+from spmd_rl.rollout.backends.sglang.patches import bursts, earliest_end
 from spmd_rl.rollout.backends.sglang.patches.sampler import FusedEngine
 
 
@@ -21,6 +21,7 @@ class PatchedEngine(FusedEngine):
 
 
 def _run_scheduler(decode_steps: int, *args: Any, **kwargs: Any) -> None:
+    earliest_end.install()
     if decode_steps > 1:
         bursts.install(decode_steps)
     FusedEngine.run_scheduler_process_func(*args, **kwargs)
