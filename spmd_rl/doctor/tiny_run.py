@@ -16,7 +16,7 @@ _SYMBOLS = ["<unk>", "</s>", *string.digits, *string.ascii_letters]
 _HEAD_SIZE = 128
 _REWARD = "def compute_score(solution_str, **others):\n    return sum(map(ord, solution_str)) % 7 / 6\n"
 _KEPT_ROLLOUT_KEYS = (
-    *("dtype", "gpu_memory_utilization", "enforce_eager", "free_cache_engine", "engine_kwargs"),
+    *("dtype", "gpu_memory_utilization", "enforce_eager", "free_cache_engine"),
     *("ranks", "tensor_model_parallel_size"),
 )
 
@@ -59,6 +59,8 @@ def tiny_config(user: Config, folder: Path, engine: str, prompts: int) -> Config
     config.trainer.logger = []
     kept = {name: getattr(user.rollout, name) for name in _KEPT_ROLLOUT_KEYS}
     config.rollout = replace(config.rollout, name=engine, **kept)
+    arguments = user.rollout.engine_kwargs.items()  # a draft belongs to the user's model
+    config.rollout.engine_kwargs = {name: value for name, value in arguments if not name.startswith("speculative_")}
     config.actor.optim.lr = 2e-3  # so that the second step's log-probs show a sync that did nothing
     config.actor.fsdp_config = user.actor.fsdp_config
     config.actor.ulysses_sequence_parallel_size = user.actor.ulysses_sequence_parallel_size

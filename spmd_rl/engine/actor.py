@@ -173,6 +173,8 @@ class Actor(Learner):
             "differently, or samples with other settings (see rollout.engine_kwargs). "
             f"rollout.max_logprob_gap ({self._max_gap}) sets this limit"
         )
+        if self.config.fp8:
+            message += ". With actor.fp8 a healthy gap is several times as large: raise the limit, or turn that off"
         if _STALE_GAP in metrics:
             message += (
                 f". Tokens of earlier weights differ by {metrics[_STALE_GAP]:.3g}, and count with "
