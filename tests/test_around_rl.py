@@ -9,7 +9,7 @@ from spmd_rl.config.schema import DataConfig
 from spmd_rl.data.branches import ScoredReader
 from spmd_rl.errors import UsageError
 from spmd_rl.rollout.worker import RolloutWorker
-from tests.support.jobs import REWARDS, largest_difference, read_jsonl, run, small_run
+from tests.support.jobs import REWARDS, digit_rows, largest_difference, read_jsonl, run, small_run, write_jsonl
 from tests.support.models import make_model
 from tests.test_dpo import TEMPLATE, said
 
@@ -36,6 +36,16 @@ def test_a_runs_snapshots_score_as_the_run_validated_them(model, digits, tmp_pat
     assert len(starts) == 1 and by_step[2] == spmd_rl.evaluate(f"model.path={tmp_path}/snapshots/step_2", *line)
     with pytest.raises(UsageError, match="holds one model's responses"):
         spmd_rl.evaluate(tmp_path, f"data.output_path={tmp_path}/out.jsonl")
+
+    (splits := tmp_path / "splits").mkdir()
+    write_jsonl(splits / "train.jsonl", digit_rows(3))
+    write_jsonl(splits / "test.jsonl", digit_rows(2))
+    changes = [f"data.val_files={splits}", "rollout.val_kwargs={n: 2, temperature: 1}", "reward.num_workers=1"]
+    figures = spmd_rl.evaluate(tmp_path, *changes)[3]
+    assert figures["rows/default"] == 2 and "pass@2/default" in figures
+    for first in (tmp_path, f"data.path={digits}"):
+        with pytest.raises(UsageError, match="one run folder, as its first argument"):
+            spmd_rl.evaluate(first, tmp_path)
 
 
 def test_rejection_sampling_trains_on_the_responses_that_pass(digits, tmp_path, here):

@@ -184,7 +184,7 @@ def _offline_problems(config: Config, command: str) -> Iterator[str]:
     rollout = config.rollout
     if rollout.renormalize:
         yield f"rollout.renormalize is for train: in {command}, log-probs are before top-p and top-k"
-    if not data.path:
+    if not (data.path or (command == "eval" and data.val_files)):
         yield "data.path is required: the prompt files"
     if command == "generate" and not config.model.path:
         yield "model.path is required: a Hugging Face model's folder or name"

@@ -67,7 +67,8 @@ class OfflineJob:
         data = config.data
         self.output = output = OutputFile(data.output_path, ranks.status.progress) if data.output_path else None
         skip = output.is_own if output else None
-        table = Table(data.path, "data.path", data, ranks.status.progress, skip, ranks.gather)
+        files, key = (data.path, "data.path") if data.path else (data.val_files, "data.val_files")
+        table = Table(files, key, data, ranks.status.progress, skip, ranks.gather)
         self.table = table
         if output:
             output.check_apart_from([(file.system, file.path) for file in table.files])

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from spmd_rl.config.arguments import Argument
-from spmd_rl.config.yaml_text import read_yaml
+from spmd_rl.compat.verl.keys import native_name
+from spmd_rl.config.arguments import Argument, read_settings
+from spmd_rl.config.keys import DEFAULTS
 from spmd_rl.errors import UsageError
 from spmd_rl.run.folder import RunFolder
 from spmd_rl.storage import read_json
@@ -32,21 +33,19 @@ def models_by_step(folder: RunFolder) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
-def with_run_settings(arguments: Sequence[Argument]) -> list[Argument]:
-    """Replaces a run folder among `eval`'s arguments by that run's own config, set to validate as the run did."""
-    settings: list[Argument] = []
-    for argument in arguments:
-        if not (folder := as_run_folder(argument)):
-            settings.append(argument)
-            continue
-        run = read_yaml(str(folder.config))
-        validation = dict(run["rollout"]["val_kwargs"])
-        length = validation.pop("max_response_length") or run["data"]["max_response_length"]
-        data = {"path": run["data"]["val_files"], "max_response_length": length, "min_score": None}
-        rollout = validation | {"renormalize": False, "load_format": None}
-        model = {"path": folder.path, "lora_adapter_path": None}
-        settings += [folder.config, {"model": model, "data": data, "rollout": rollout, "dpo.beta": None}]
-    return settings
+def with_run_settings(arguments: Sequence[Argument]) -> Sequence[Argument]:
+    """Replaces a run folder at the start of `eval`'s arguments by that run's own config, set to validate as it did."""
+    if late := next(filter(as_run_folder, arguments[1:]), None):
+        raise UsageError(f"eval takes one run folder, as its first argument: {late} would replace what comes before it")
+    if not (arguments and (folder := as_run_folder(arguments[0]))):
+        return arguments
+    run = DEFAULTS | {native_name(name): value for name, value, _ in read_settings([folder.config, *arguments[1:]])}
+    validation = {name: run[f"rollout.val_kwargs.{name}"] for name in ("n", "temperature", "top_p", "top_k")}
+    length = run["rollout.val_kwargs.max_response_length"] or run["data.max_response_length"]
+    data = {"path": None, "max_response_length": length, "min_score": None}
+    rollout = validation | {"renormalize": False, "load_format": None}
+    model = {"path": folder.path, "lora_adapter_path": None}
+    return [folder.config, {"model": model, "data": data, "rollout": rollout, "dpo.beta": None}, *arguments[1:]]
 
 
 def table_by_step(figures: dict[int, dict[str, Any]]) -> str:
