@@ -61,6 +61,11 @@ def test_every_stored_form_gives_the_same_message(tmp_path):
         assert message["content"] == "<image>it" and np.array_equal(message["images"][0].pixels(), A), row
 
 
+def test_stored_responses_are_scored_without_reading_their_images():
+    row = {"prompt": asked({"type": "image", "image": "gone.png"}), "answer": "1", "responses": ["1"]}
+    assert spmd_rl.evaluate("reward.num_workers=1", data=[row])["test_score/default"] == 1
+
+
 def test_pixels_are_what_a_viewer_shows():
     def shown(image, kind="PNG", **options):
         return np.array(Image.read(encoded(image, kind, **options)).pixels()).astype(int)

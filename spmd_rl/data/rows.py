@@ -61,6 +61,8 @@ class TaskReader:
         if self.needs_prompt and task.messages:
             task.messages = with_images(task.messages, *image_column(row, self.config.image_key), file)
             refuse_media(row, has_images=any("images" in message for message in task.messages))
+        else:  # no model will see them, so they are not read
+            task.messages = [{name: each[name] for name in each if name != "images"} for each in task.messages]
         return task
 
     def _task(self, task_id: int | str, row: dict[str, Any]) -> Task:
