@@ -5,9 +5,12 @@ import json
 import pytest
 
 import spmd_rl
-from spmd_rl.config.schema import DataConfig
-from spmd_rl.data.branches import ScoredReader
+from spmd_rl.config.schema import DataConfig, ModelConfig
+from spmd_rl.data.branches import BranchTokeniser, ScoredReader
+from spmd_rl.data.limits import RowError
 from spmd_rl.errors import UsageError
+from spmd_rl.models.chat import ChatFormat
+from spmd_rl.models.source import ModelSource
 from spmd_rl.rollout.worker import RolloutWorker
 from tests.support.jobs import REWARDS, digit_rows, largest_difference, read_jsonl, run, small_run, write_jsonl
 from tests.support.models import make_model
@@ -90,3 +93,17 @@ def test_a_stored_thought_and_a_transcript_are_trained_on_whole():
     assert task.responses[0].transcript(task) == said("a", "<think>\nb</think>c")
     task = read(0, row | {"transcripts": [said("a", "b", "again", "c")]})
     assert task.responses[0].transcript(task) == said("a", "b", "again", "c")
+    with pytest.raises(RowError, match="a transcript has an image"):
+        read(0, row | {"transcripts": [said("a", "b", "<image>", "c")]})
+
+
+@pytest.mark.parametrize("template", [None, TEMPLATE], ids=["base model", "template turned off"])
+def test_responses_to_bare_text_from_a_transform_are_trained_on_as_sampled(tmp_path, template):
+    (tmp_path / "rows.py").write_text("def transform(row): return {'prompt': row['query']}")
+    config = DataConfig(min_score=1, apply_chat_template=False if template else None)
+    config.transform.path = str(tmp_path / "rows.py")
+    task = ScoredReader(config, True, False).read(0, {"query": "a", "responses": ["b", "c"], "scores": [0, 1]})
+    source = ModelSource(ModelConfig(make_model(tmp_path / "model", template=template)))
+    [trajectory] = BranchTokeniser(ChatFormat(source, {}), config, 9).group(0, task).trajectories
+    [sequence] = trajectory.sequences
+    assert (source.tokenizer.decode(sequence.token_ids), sequence.loss_mask) == ("<s>ac</s>", [0, 0, 1, 1])

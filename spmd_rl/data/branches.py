@@ -11,6 +11,7 @@ from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import is_text, to_messages
 from spmd_rl.data.responses import stored_trajectories
 from spmd_rl.data.rows import TaskReader, Tokeniser
+from spmd_rl.images import MARK
 from spmd_rl.types import Group, Message, Task, Trajectory
 
 SIDES = ("chosen", "rejected")
@@ -30,14 +31,17 @@ class ScoredReader(TaskReader):
     def read(self, task_id: int | str, stored: dict[str, Any], file: DataFile | None = None) -> Task | None:
         if not (task := super().read(task_id, stored, file)):
             return None
-        responses = stored_trajectories(task, task.row)
-        scores = structured(lookup(task.row, "scores"), "scores")
+        row = stored | task.row  # data.transform need not pass on what `eval` wrote
+        responses = stored_trajectories(task, row)
+        scores = structured(lookup(row, "scores"), "scores")
         are_numbers = isinstance(scores, list) and all(isinstance(score, int | float | None) for score in scores)
         if not are_numbers or len(scores) != len(responses):
             raise RowError("data.min_score needs `scores` with a number for each of `responses`, as `eval` writes")
         least = self.config.min_score
         kept = [each for each, score in zip(responses, scores, strict=True) if score is not None and score >= least]
         kept = [_with_whole_thought(each) for each in kept if each.finish_reason != "length"]
+        if any(MARK in said["content"] and said["role"] != "assistant" for each in kept for said in each.messages):
+            raise RowError("a transcript has an image that `generate` did not store. data.transform can drop the row")
         return Branches(**vars(task), responses=kept) if kept else None
 
 
@@ -77,13 +81,21 @@ class BranchTokeniser(ConversationTokeniser):
 
     def _branches(self, task: Task) -> list[tuple[list[int], list[int]]]:
         assert isinstance(task, Branches)
-        if task.is_raw and "images" not in task.messages[0]:
+        if self._is_bare(task):
             return self._raw(task.messages[0]["content"], [each.text for each in task.responses])
+        if self.config.apply_chat_template is False:
+            raise RowError("data.apply_chat_template=false is for text, and this row has chat messages or images")
         if not self.uses_template:
             raise RowError("the model has no chat template for these messages: set model.custom_chat_template")
         context = replace(task, messages=[message | {"loss": False} for message in task.messages])
         conversations = (_to_last_answer(each.transcript(context)) for each in task.responses)
         return [self.tokens_and_mask(replace(task, messages=messages)) for messages in conversations]
+
+    def _is_bare(self, task: Branches) -> bool:
+        """Responses that were sampled without a chat template are trained on without one."""
+        is_text = len(task.messages) == 1 and "images" not in task.messages[0]
+        was_bare = not (self.uses_template or self.config.min_score is None or any(r.messages for r in task.responses))
+        return is_text and (task.is_raw or was_bare)
 
     def _raw(self, prompt: str, texts: list[str]) -> list[tuple[list[int], list[int]]]:
         """As in TRL, each text is encoded with its prompt, and counts from where any departs from the prompt's ids."""
