@@ -4,7 +4,11 @@ import pytest
 import torch
 
 import spmd_rl
+from spmd_rl.config.schema import DataConfig, ModelConfig
+from spmd_rl.data.branches import BranchTokeniser, PairReader
 from spmd_rl.errors import UsageError
+from spmd_rl.models.chat import ChatFormat
+from spmd_rl.models.source import ModelSource
 from tests.support.jobs import job_on, largest_difference, on_ranks, read_jsonl, write_jsonl
 from tests.support.models import make_model, plain_model
 
@@ -99,6 +103,17 @@ def test_text_gets_the_chat_template_on_request_and_a_repeated_prompt_counts_onc
     assert largest_difference(first.model, second.model) == 0
 
 
+def test_a_system_message_is_kept_or_its_loss_is_noted(start):
+    read = PairReader(DataConfig(), True, False).read
+    system = [{"role": "system", "content": "s"}]
+    for prompt, before in ((system, []), (system + said("a"), []), (system, system)):
+        row = {"prompt": prompt, "chosen": before + said("a", "b"), "rejected": before + said("a", "c")}
+        assert read(0, row).messages == system + said("a")
+    tokeniser = BranchTokeniser(ChatFormat(ModelSource(ModelConfig(start)), {}), DataConfig(), 9)
+    lost, same = tokeniser.doubts(read(0, {"system": "s", "question": "a", "chosen": "b", "rejected": "b"}))
+    assert "system message" in lost and "two sides are the same" in same
+
+
 @pytest.mark.parametrize(
     ("row", "setting", "message"),
     [
@@ -109,6 +124,8 @@ def test_text_gets_the_chat_template_on_request_and_a_repeated_prompt_counts_onc
         ({"chosen": said("a", "b"), "rejected": said("c", "d")}, "", "answers to the same prompt"),
         ({"chosen": said("a", "b"), "rejected": "d"}, "", "one side of the pair is text"),
         ({"prompt": "a", "chosen": "b" * 50, "rejected": "c"}, "", "and the limit is 40"),
+        ({"chosen": "a bc", "rejected": "a bd"}, "data.apply_chat_template=true", "a template needs a `prompt` column"),
+        ({"chosen": "a bc", "rejected": "a bd"}, "data.prompt_key=query", "no column 'query'"),
         ({}, "actor.use_kl_loss=true", "has no place in dpo"),
         ({}, "dpo.beta=0", "must be above 0"),
     ],

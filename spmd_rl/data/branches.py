@@ -4,13 +4,13 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from spmd_rl.data.columns import first_present, is_blank, lookup, prompt_keys, structured
+from spmd_rl.data.columns import MISSING, first_present, is_blank, lookup, prompt_keys, structured
 from spmd_rl.data.conversations import ConversationTokeniser, with_calls_parsed, with_system
 from spmd_rl.data.files import DataFile
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import is_text, to_messages
 from spmd_rl.data.responses import stored_trajectories
-from spmd_rl.data.rows import TaskReader, Tokeniser
+from spmd_rl.data.rows import TaskReader, Tokeniser, no_column
 from spmd_rl.images import MARK
 from spmd_rl.types import Group, Message, Task, Trajectory
 
@@ -54,7 +54,11 @@ class PairReader(TaskReader):
             if is_blank(side.strip() if isinstance(side, str) else side):
                 raise RowError(f"a pair needs a `{name}` side; the row has {', '.join(filter(row.get, row))}")
         key, prompt = first_present(row, prompt_keys(self.config))
+        if prompt is MISSING and self.config.prompt_key != "prompt":
+            raise no_column(row, self.config.prompt_key, "data.prompt_key")
         is_raw = all(map(is_text, sides)) and (is_blank(prompt) or is_text(prompt))
+        if is_raw and is_blank(prompt) and (self.config.apply_chat_template or self.config.prompt_template):
+            raise RowError("a template needs a `prompt` column: what two texts begin with may run into their answers")
         split = _split_texts if all(map(is_text, sides)) else _split_messages
         prompt, responses = split(prompt, *sides)
         task = super()._task(task_id, row | {key or self.config.prompt_key: prompt})
@@ -78,6 +82,15 @@ class BranchTokeniser(ConversationTokeniser):
 
     def render(self, task: Task) -> Any:
         return max((ids for ids, _ in self._branches(task)), key=len)
+
+    def doubts(self, task: Task) -> list[str]:
+        assert isinstance(task, Branches)
+        notes = super().doubts(task)
+        if task.is_raw and not is_blank(first_present(task.row, ("system", "system_prompt"))[1]):
+            notes.append("with a system message that only data.apply_chat_template=true would show")
+        if self.config.min_score is None and task.responses[0] == task.responses[1]:
+            notes.append("whose two sides are the same, which teaches nothing")
+        return notes
 
     def _branches(self, task: Task) -> list[tuple[list[int], list[int]]]:
         assert isinstance(task, Branches)
@@ -117,7 +130,7 @@ def _split_texts(prompt: Any, chosen: str, rejected: str) -> tuple[Any, list[Tra
 
 
 def _split_messages(prompt: Any, *stored: Any) -> tuple[Any, list[Trajectory]]:
-    """Sides that begin before the answer hold the whole prompt, whatever a column repeats of it."""
+    """Sides that begin before the answer hold the whole prompt, but perhaps for a system message in its column."""
     if any(map(is_text, stored)):
         raise RowError("one side of the pair is text, and the other is chat messages")
     sides = [[side] if isinstance(side, dict) else side for side in stored]
@@ -126,7 +139,9 @@ def _split_messages(prompt: Any, *stored: Any) -> tuple[Any, list[Trajectory]]:
     if is_blank(prompt) or chosen[0]["role"] != "assistant":
         pairs = zip(chosen[:-1], rejected[:-1], strict=False)
         start = next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(chosen), len(rejected)) - 1)
-        prompt = chosen[:start]
+        column = to_messages(prompt, "prompt", None) if start and not (is_blank(prompt) or is_text(prompt)) else []
+        lacks_system = column and column[0]["role"] == "system" != chosen[0]["role"]
+        prompt = (column[:1] if lacks_system else []) + chosen[:start]
     if not prompt or {chosen[start]["role"], rejected[start]["role"]} != {"assistant"}:
         raise RowError("`chosen` and `rejected` must be the assistant's answers to the same prompt")
     return prompt, [Trajectory(messages=with_calls_parsed(side[start:])) for side in (chosen, rejected)]

@@ -97,7 +97,7 @@ class TaskReader:
         if prompt in (MISSING, None) and not self.needs_prompt:
             return []
         if prompt is MISSING:
-            raise _no_column(row, self.config.prompt_key, "data.prompt_key")
+            raise no_column(row, self.config.prompt_key, "data.prompt_key")
         return to_messages(prompt, key, self.config.prompt_template)
 
     def _truth(self, row: dict[str, Any], source: str) -> Any:
@@ -105,7 +105,7 @@ class TaskReader:
         key, truth = first_present(row, answer_keys(self.config))
         is_named = self.is_graded and self.config.answer_key != "answer"  # a typo in the name must be noticed
         if truth is MISSING and (needs_truth or is_named):
-            raise _no_column(row, self.config.answer_key, "data.answer_key, or give a reward function")
+            raise no_column(row, self.config.answer_key, "data.answer_key, or give a reward function")
         if needs_truth and isinstance(truth, dict):
             graders = "a reward.custom_reward_function can grade, or reward.grader=code if it holds tests"
             raise RowError(f"field {key} is a struct, which only {graders}")
@@ -237,5 +237,5 @@ def _extra_info(row: dict[str, Any]) -> dict[str, Any]:
     return extra
 
 
-def _no_column(row: dict[str, Any], name: str, remedy: str) -> RowError:
+def no_column(row: dict[str, Any], name: str, remedy: str) -> RowError:
     return RowError(f"no column {name!r}; the columns are {', '.join(map(repr, row))}. Set {remedy}")
