@@ -105,7 +105,7 @@ def test_train_on_standard_data_calls_plain_and_async_functions_as_trl_does(mode
     for prompts, completions, ids, kinds, columns, _ in calls:
         [row] = [row for row in rows if prompts == [row["prompt"]] * 3]
         assert completions == tokenizer.batch_decode(ids, skip_special_tokens=True) and all(ids)
-        assert kinds == [row["kind"]] * 3 and columns == sorted(row.keys() - {"prompt"})
+        assert kinds == [row["kind"]] * 3 and columns == ["bonus", "kind"]
     samples = read_jsonl(tmp_path / "all/1.jsonl")
     assert [each["score"] for each in samples] == [len(s["output"]) / 2 + 30 * ("+" in s["input"]) for s in samples]
     metrics = run.metrics[0]
@@ -139,6 +139,9 @@ def test_bad_rewards_name_their_cause(model, here, tmp_path):
         score("get_reward")
     with pytest.raises(UsageError, match="needs the column 'solution'; the columns are 'Question', 'answer'"):
         score("needs", f"model.path={model}", f"trainer.default_local_dir={tmp_path}/run", command="check")
+    rare = write_jsonl(tmp_path / "rare.jsonl", [{"prompt": "q", "solution": "1"}])
+    own = [f"model.path={model}", f"trainer.default_local_dir={tmp_path}/run", f"data.val_files={rare}"]
+    assert "are in order" in score("needs", *own, command="check").out
     checked = score("counts", f"model.path={model}", f"trainer.default_local_dir={tmp_path}/run", command="check")
     assert "such as 'ab': 2" in checked.out and "TRL gives the model a text prompt as it is" in checked.err
     said = score("picky", f"data.output_path={tmp_path}/out.jsonl").err

@@ -68,6 +68,11 @@ class UserSource(TaskSource):
             raise UsageError(f"{self._given}, draw {draw}: {error}") from None
         return task
 
+    @property
+    def columns(self) -> list[str]:
+        """Those that any of its first tasks has."""
+        return list({name: None for draw in range(min(self.size or 256, 256)) for name in self.get(draw).row})
+
     def update(self, results: list[TaskResult]) -> None:
         self._source.update(results)
 

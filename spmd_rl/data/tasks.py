@@ -43,11 +43,13 @@ class _Survey:
     splits: Counter[str] = field(default_factory=Counter)
     sources: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
+    columns: dict[str, None] = field(default_factory=dict)
     longest: int = 0
     problem: str = ""
 
     def keep(self, row: int, task: Task, table: Table, has_grader: bool) -> None:
         self.sources[task.data_source] += 1
+        self.columns |= dict.fromkeys(task.row)
         asked = "\n".join(message["content"].strip() for message in task.messages if message["role"] == "user")
         asked += "".join(image.digest for message in task.messages for image in message.get("images", ()))
         asked = asked if task.messages else str(task.row)
@@ -92,6 +94,7 @@ class TableSource(TaskSource):
         self.size = len(table) - len(dropped)
         self._entry_bounds = [start - int(dropped.searchsorted(start)) for start in table.entry_starts] + [self.size]
         self.data_sources: Counter[str] = sum((survey.sources for survey in surveys), Counter())
+        self.columns = list({name: None for survey in surveys for name in survey.columns})  # that any row has
         notes: Counter[str] = sum((survey.notes for survey in surveys), Counter())
         self.notes = ", ".join(f"{count} {note}" for note, count in notes.items())
         self._longest = max(survey.longest for survey in surveys)

@@ -93,10 +93,10 @@ class OfflineJob:
             settle_images(config, [source], self._engine_name, ranks)
         self._sees = source.sees if source else False
         rewards = start_rewards(config, topology, loop) if is_graded else None
-        if rewards:
+        if rewards and rewards.takes_columns:
             adds_template = data.apply_chat_template is None and bool(tokeniser and tokeniser.uses_template)
-            tasks = map(self._tasks.__getitem__, range(self._tasks.size))
-            rewards.check_columns(tasks, bool(source) or "token_ids" in table[0], adds_template)
+            has_tokens = bool(source) or "token_ids" in table[0]
+            rewards.offer_columns(self._tasks.columns, self._tasks[0], has_tokens, adds_template)
         if rewards and source and config.rollout.n == 1 and config.reward.custom_group_function.path:
             warn("reward.custom_group_function gets groups of one, with nothing to compare: raise rollout.n")
         self._worker = RolloutWorker(config.rollout, topology, loop, self.episodes, rewards)

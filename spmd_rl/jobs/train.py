@@ -71,10 +71,11 @@ class Trainer(TrainingJob):
         self._check_reward_sources()
         rewards = start_rewards(config, self.topology, loop)
         self.reward_code = reward_code(rewards, ranks)
-        if rewards:
+        if rewards and rewards.takes_columns:
             rewards.max_steps = self.total_steps
             adds_template = config.data.apply_chat_template is None and self.tokeniser.uses_template
-            rewards.check_columns(map(self.tasks.get, range(self.tasks.size or 256)), True, adds_template)
+            columns = self.tasks.columns + (self.val_tasks.columns if self.val_tasks else [])
+            rewards.offer_columns(columns, self.tasks.get(0), True, adds_template)
         if self.val_tasks and config.reward.custom_group_function.path and self.val_settings.n == 1 < self.settings.n:
             self._validate_without_group_function(rewards)
         self.worker = RolloutWorker(rollout, self.topology, loop, self.episodes, rewards)

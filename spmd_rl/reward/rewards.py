@@ -4,7 +4,7 @@ The group function and TRL's functions are called once a group has ended, and al
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -43,6 +43,7 @@ class Rewards:
         self._causes = Causes(ranks.store)
         self.skips_groups_of_one = False  # for the group function
         self.max_steps = 0  # for TRL's `trainer_state`
+        self._columns: list[str] = []
         self._by_group = {"group"}
         self._scorers = {
             name: Scorer(config, function, key, is_for_groups=name == "group")
@@ -61,19 +62,18 @@ class Rewards:
             if scorer.columns is not None:
                 self._by_group.add(name)
 
-    def check_columns(self, tasks: Iterable[Task], has_tokens: bool, adds_template: bool) -> None:
-        """Refuses a function of TRL's that needs a column which no task has. It reads no more tasks than it must."""
-        given = {"completion_ids"} if has_tokens else set()
-        missing = {name: set(each.columns) - given for name, each in self._scorers.items() if each.columns is not None}
-        columns: dict[str, None] = {}
-        for number, task in enumerate(tasks if missing else ()):
-            if not number and adds_template and task.is_text:
-                warn(_OTHER_PROMPTS)
-            columns |= dict.fromkeys(task.row)
-            missing = {name: names - columns.keys() for name, names in missing.items()}
-            if not any(missing.values()):
-                return
-        for name, names in missing.items():
+    @property
+    def takes_columns(self) -> bool:
+        return any(each.columns is not None for each in self._scorers.values())
+
+    def offer_columns(self, columns: list[str], first: Task, has_tokens: bool, adds_template: bool) -> None:
+        """Takes the columns that any row has, and refuses a function of TRL's that needs another."""
+        if adds_template and first.is_text:
+            warn(_OTHER_PROMPTS)
+        self._columns = columns = list(dict.fromkeys(columns))
+        given = {*columns, "completion_ids"} if has_tokens else set(columns)
+        for name, scorer in self._scorers.items():
+            names = set(scorer.columns or ()) - given
             if "completion_ids" in names:
                 raise UsageError(f"reward {name} needs completion_ids: generate with data.output_fields=[token_ids]")
             if names:
@@ -121,7 +121,8 @@ class Rewards:
         own = self._sum(group.task)
         names = [name for name in own.weights if name in self._by_group and name != skipped]
         todo = {name: left for name in names if (left := [t for t in group.trajectories if _awaits(t.score, name)])}
-        calls = (self._scorers[name].score_group(group, left, self.max_steps) for name, left in todo.items())
+        for_trl = self.max_steps, self._columns
+        calls = (self._scorers[name].score_group(group, left, *for_trl) for name, left in todo.items())
         for (name, trajectories), scores in zip(todo.items(), await asyncio.gather(*calls), strict=True):
             for trajectory, score in zip(trajectories, scores, strict=True):
                 trajectory.score = own.add(trajectory.score, name, self._reported(name, score))

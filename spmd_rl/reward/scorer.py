@@ -142,14 +142,17 @@ class Scorer:
     async def score(self, task: Task, trajectory: Trajectory) -> Score:
         return await self._call(task, solution_str=trajectory.text, extra_info=_extra_info(task, trajectory))
 
-    async def score_group(self, group: Group, trajectories: list[Trajectory], max_steps: int) -> list[Score]:
+    async def score_group(
+        self, group: Group, trajectories: list[Trajectory], max_steps: int, columns: list[str]
+    ) -> list[Score]:
         task = group.task
         if self.columns is None:
             details = [_extra_info(task, each) for each in trajectories]
             result = await self._call(task, solution_strs=[each.text for each in trajectories], extra_infos=details)
         else:
             responses = [(each.text, each.starts_in_thought) for each in trajectories]
-            result = await self._call(task, batch=Completions.of(group, trajectories, max_steps), responses=responses)
+            batch = Completions.of(group, trajectories, max_steps, columns)
+            result = await self._call(task, batch=batch, responses=responses)
         return [result] * len(trajectories) if isinstance(result, Score) else result
 
     async def _call(self, task: Task, **arguments: Any) -> Any:

@@ -37,7 +37,8 @@ class Completions:
     state: SimpleNamespace
 
     @classmethod
-    def of(cls, group: Group, trajectories: list[Trajectory], max_steps: int) -> "Completions":
+    def of(cls, group: Group, trajectories: list[Trajectory], max_steps: int, columns: list[str]) -> "Completions":
+        """One of `columns` that only other rows have is None, as in a `datasets.Dataset`."""
         task = group.task
         lists: dict[str, list[Any]] = {
             "prompts": [task.messages[0]["content"] if task.is_text else task.messages] * len(trajectories),
@@ -49,10 +50,9 @@ class Completions:
         }
         versions = (sequence.weight_version for each in group.trajectories for sequence in each.sequences)
         state = SimpleNamespace(global_step=max(chain(*versions), default=0), max_steps=max_steps)
-        return cls({str(name): value for name, value in task.row.items()}, lists, state)
+        return cls({str(name): task.row.get(name) for name in (*columns, *task.row)}, lists, state)
 
     def call(self, function: Callable[..., Any], extra: dict[str, Any]) -> Any:
-        """A column that only other rows have is None, as in a `datasets.Dataset`."""
         count = len(self.lists["completions"])
         self._logged: list[dict[str, Any]] = [{} for _ in range(count)]
         needed = needed_columns(function, extra)
