@@ -12,6 +12,7 @@ from spmd_rl.cli import app
 from spmd_rl.config.keys import DEFAULTS
 from spmd_rl.config.load import load_config
 from tests.support.jobs import ROOT, write_jsonl
+from tests.support.models import TEMPLATE
 
 
 def output_of(*arguments, code=0):
@@ -71,4 +72,14 @@ def test_check_shows_a_prompt_the_lengths_and_what_the_rewards_make_of_an_answer
     assert re.findall(r"such as .*: (.*)", shown) == ["0", "none (the reward failed on 8)", "0"]
     assert "earns no more than no answer" in shown
     (tmp_path / "reward.py").write_text("def compute_score(**_): return 1 / 0")
-    assert "FAILED on every one" in here(*command, f"reward.custom_reward_function.path={tmp_path}/reward.py").out
+    write_jsonl(tmp_path / "rows.jsonl", [*rows, {"question": "7", "data_source": "essays"}])
+    command += [f"reward.custom_reward_function.path={tmp_path}/reward.py"]
+    shown = here(*command, "reward.sources={essays: {custom: 1}, default: {grader: 1}}").out
+    assert re.findall(r"such as .*: (.*)", shown) == ["1", "1", "0", "none (the reward failed on 1)"]
+    assert "1 rows of essays" in shown and "FAILED on every one" in shown
+
+    (tmp_path / "reward.py").write_text("def compute_score(extra_info, **_): return len(extra_info['turn_scores'])")
+    (tmp_path / "tool.py").write_text("def look():\n    'Looks.'")
+    tools = f"rollout.multi_turn={{enable: true, function_tool_path: {tmp_path}/tool.py}}"
+    template = "model.custom_chat_template={{ tools[0].function.name }}" + TEMPLATE.replace("<u>", "</s><u>")
+    assert re.findall(r"such as .*: (.*)", here(*command, tools, template).out) == ["0", "0", "0"]

@@ -11,6 +11,7 @@ from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.reward.rewards import Rewards
 from spmd_rl.run.preview import describe_prompts, describe_scores
 from spmd_rl.runtime.event_loop import BackgroundLoop
+from spmd_rl.types import Score, Task, Trajectory
 
 _PREVIEWED_DRAWS = 1000
 
@@ -40,5 +41,15 @@ def _preview(trainer: Trainer, loop: BackgroundLoop) -> list[str]:
         return [*lines, "No reward was tried: it needs an episode, a reward model or a program.", ""]
     rewards = trainer.worker.judge
     assert isinstance(rewards, Rewards)
-    encode = trainer.episodes.chat.encode
-    return [*lines, *describe_scores(tasks, lambda task, each: loop.run(rewards.try_out(task, each, encode))), ""]
+
+    def score(task: Task, trajectory: Trajectory) -> Score:
+        if config.rollout.multi_turn.enable:  # as an episode that ends after its first turn
+            trajectory.extra_info = {"num_turns": 2, "tool_rewards": [], "turn_scores": []}
+        return loop.run(rewards.try_out(task, trajectory, trainer.episodes.chat.encode))
+
+    by_rewards: dict[str | None, list[Task]] = {}
+    for task in tasks:
+        by_rewards.setdefault(task.data_source if task.data_source in config.reward.sources else None, []).append(task)
+    for source, own in by_rewards.items():
+        lines += [*describe_scores(own, score, source), ""]
+    return lines

@@ -30,13 +30,13 @@ def describe_prompts(prompts: list[list[int]], decode: Callable[[list[int]], str
     ]
 
 
-def describe_scores(tasks: list[Task], score: Callable[[Task, Trajectory], Score]) -> list[str]:
-    """Scores made-up responses to the first tasks that have a plain answer."""
-    tasks = [task for task in tasks if _own_answer(task) is not None][:_SCORED_TASKS]
-    if not tasks:
-        return ["No reward was tried: the rows hold no answer that a response could repeat."]
-    forms = {"the row's own answer": "{}", "the same in a box": "\\boxed{{{}}}", "no answer": _NO_ANSWER}
-    lines = [f"Mean reward on {len(tasks)} rows, for a response that is:"]
+def describe_scores(tasks: list[Task], score: Callable[[Task, Trajectory], Score], source: str | None) -> list[str]:
+    """Scores made-up responses to the first tasks, those with a plain answer if any has one."""
+    answered = [task for task in tasks if _own_answer(task) is not None]
+    tasks = (answered or tasks)[:_SCORED_TASKS]
+    forms = {"the row's own answer": "{}", "the same in a box": "\\boxed{{{}}}"} if answered else {}
+    forms["no answer"] = _NO_ANSWER
+    lines = [f"Mean reward on {len(tasks)} rows{f' of {source}' if source else ''}, for a response that is:"]
     means = []
     for name, form in forms.items():
         responses = [form.format(_own_answer(task)) for task in tasks]
@@ -51,6 +51,8 @@ def describe_scores(tasks: list[Task], score: Callable[[Task, Trajectory], Score
         lines.append(f"  {name}, such as {textwrap.shorten(responses[0], 60)!r}: {shown}{failures}")
     if max(means) == -np.inf:
         lines.append("The reward FAILED on every one, with the cause shown above. So it probably will in training.")
+    elif not answered:
+        lines.append("No right answer was tried, since these rows hold none. data.answer_key can name its column.")
     elif max(means[:-1]) <= means[-1]:
         lines.append(
             "A row's own answer earns no more than no answer. Unless the reward wants a form of its own, check it, "
