@@ -97,15 +97,22 @@ def test_the_order_without_weights_is_numpys_across_blocks(load, monkeypatch):
         (OWN_SOURCE[1:], "data.source replaces data.train_files"),
         (["data.source.kwargs.level=1"], "data.source has kwargs, but no path"),
         ([*OWN_SOURCE, "data.source.path=nowhere.py"], "data.source.path: no such file"),
-        ([*OWN_SOURCE, "data.source.name=Sums"], "has no .* 'Sums'; it has: Source, a_list"),
+        ([*OWN_SOURCE, "data.source.name=Sums"], "has no .* 'Sums'; it has: Source, Counting"),
         ([*OWN_SOURCE, "data.source.kwargs.level=1"], "unexpected keyword argument 'level'"),
         ([*OWN_SOURCE, "data.source.name=a_list"], "must give a spmd_rl.TaskSource, not a list"),
         ([*OWN_SOURCE, "data.source.name=broken"], "broken in .* raised KeyError: 'level'"),
+        ([*OWN_SOURCE, "data.source.name=Counting"], r"state_dict\(\) must give what a checkpoint can pickle"),
     ],
 )
 def test_bad_settings_name_the_cause(load, settings, message):
     with pytest.raises(UsageError, match=message):
         load(*settings)
+
+
+def test_a_source_that_would_not_resume_gets_a_warning(load, capsys):
+    for name in ("Source", "Forgetful"):
+        load(*OWN_SOURCE, f"data.source.name={name}")
+        assert ("a resume forgets" in capsys.readouterr().err) == (name == "Forgetful")
 
 
 def test_the_curriculum_draws_in_proportion_to_the_variance_of_passing(load):

@@ -1,6 +1,7 @@
 """Rows and task sources that the Python API is given."""
 
 import copy
+import pickle
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sized
@@ -54,6 +55,13 @@ class UserSource(TaskSource):
         self.data_sources = Counter([first.data_source])
         if any(messages != first.messages for messages in ranks.gather(self.get(0).messages)):
             warn(f"{given}.get(0) gives different tasks, so this run will not repeat. Seed it with the draw")
+        try:  # or the first checkpoint would fail, and lose all steps before it
+            pickle.dumps(self._source.state_dict())
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise UsageError(f"{given}.state_dict() must give what a checkpoint can pickle: {error}") from error
+        kind = type(self._source)
+        if kind.update is not TaskSource.update and kind.load_state_dict is TaskSource.load_state_dict:
+            warn(f"{given} has no load_state_dict, so a resume forgets what its `update` has changed")
 
     def get(self, draw: int) -> Task:
         given = self._source.get(draw)

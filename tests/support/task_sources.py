@@ -1,6 +1,7 @@
 """Task sources as a user writes them, for data.source."""
 
 import random
+from collections import defaultdict
 
 import spmd_rl
 
@@ -24,6 +25,15 @@ class Source(spmd_rl.TaskSource):
 
     def load_state_dict(self, state):
         self.total = state["total"]
+
+
+class Counting(Source):
+    def state_dict(self):
+        return defaultdict(lambda: 0)
+
+
+class Forgetful(Source):
+    load_state_dict = spmd_rl.TaskSource.load_state_dict
 
 
 def a_list():
