@@ -234,6 +234,7 @@ def test_a_wrong_function_is_named(model, digits, here, tmp_path, key, code, mes
         ("model.lora_alpha=8", "model.lora_rank is 0"),
         ("reward.weights.modl=2", "no such reward. In use: grader"),
         ("reward.weights.grader=high", "reward.weights.grader"),
+        ("reward.weights={grader:[1]}", "reward.weights.grader must be a finite number"),
         ("reward.functions.model.path=f", "are taken"),
         ("reward.functions.style.name=f", "reward.functions.style needs a path"),
         ("reward.functions.style.pth=f", "Did you mean reward.functions.style.path"),

@@ -64,7 +64,7 @@ def _weight_problems(key: str, weights: dict[str, float], known: list[str]) -> I
     for name, weight in weights.items():
         if name not in known:
             yield f"{key}.{name}: there is no such reward. In use: {', '.join(known)}"
-        if not math.isfinite(weight):
+        if not (isinstance(weight, int | float) and math.isfinite(weight)):
             yield f"{key}.{name} must be a finite number, not {weight}"
 
 
