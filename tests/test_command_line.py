@@ -50,6 +50,10 @@ def test_keys_are_found_by_name_and_by_meaning():
     assert keys_in(output_of("keys", "lora", "alpha")) == ["model.lora_alpha"]
     assert keys_in(output_of("keys", "warmup"))[0] == "actor.optim.lr_warmup_steps"
     assert "One of error, left, right, middle." in " ".join(output_of("keys", "truncation").split())
+    names = {"max_steps": "trainer.total_training_steps", "delta": "actor.clip_ratio_c", "rollout.n=8": "rollout.n"}
+    names |= {"actor_rollout_ref.rollout.response_length": "data.max_response_length"}
+    assert {name: keys_in(output_of("keys", name))[0] for name in names} == names
+    assert "no key's name" in output_of("keys", "温度", code=2)
     assert "The nearest key is rollout.temperature" in output_of("keys", "temprature", code=2)
 
 

@@ -6,7 +6,7 @@ import statistics
 import pytest
 from transformers import AutoTokenizer
 
-from spmd_rl.config.keys import _TRL_NAMES, is_key, nearest_key
+from spmd_rl.config.keys import TRL_NAMES, is_key, nearest_key
 from spmd_rl.config.schema import DataConfig, ModelConfig
 from spmd_rl.data.conversations import ConversationTokeniser
 from spmd_rl.data.limits import RowError
@@ -91,7 +91,7 @@ def test_entropy_large_truths_and_a_group_function_in_validation(here, model, tm
 
 
 def test_trls_names_lead_to_ours():
-    assert all(map(is_key, _TRL_NAMES.values()))
+    assert all(map(is_key, TRL_NAMES.values()))
     expected = {"learning_rate": "actor.optim.lr", "num_generations": "rollout.n", "critic.lr": "critic.optim.lr"}
     expected |= {"trainer.max_steps": "trainer.total_training_steps", "critic.learning_rate": "critic.optim.lr"}
     assert {name: nearest_key(name) for name in expected} == expected

@@ -11,7 +11,7 @@ DEFAULTS: dict[str, Any] = {name: value for name, _, value in leaves(Config())}
 NAMED_REWARD = re.compile(r"^reward\.functions\.([^.]+)")
 _TYPES: dict[str, Any] = {name: definition.type for name, definition, _ in leaves(Config())}
 # What TRL's and transformers' settings are called here.
-_TRL_NAMES = {
+TRL_NAMES = {
     "model_name_or_path": "model.path",
     "dataset_name": "data.train_files",
     "output_dir": "trainer.default_local_dir",
@@ -36,6 +36,8 @@ _TRL_NAMES = {
     "adam_beta2": "actor.optim.betas",
     "max_grad_norm": "actor.grad_clip",
     "num_iterations": "actor.ppo_epochs",
+    "steps_per_generation": "actor.ppo_mini_batch_size",
+    "delta": "actor.clip_ratio_c",
     "beta": "actor.kl_loss_coef",
     "epsilon": "actor.clip_ratio_low",
     "epsilon_high": "actor.clip_ratio_high",
@@ -55,10 +57,12 @@ _TRL_NAMES = {
     "use_vllm": "rollout.name",
     "vllm_gpu_memory_utilization": "rollout.gpu_memory_utilization",
     "vllm_tensor_parallel_size": "rollout.tensor_model_parallel_size",
+    "vllm_importance_sampling_correction": "algorithm.rollout_correction.rollout_is",
     "scale_rewards": "algorithm.norm_adv_by_std_in_grpo",
     "reward_funcs": "reward.custom_reward_function.path",
     "reward_weights": "reward.weights",
     "gradient_checkpointing": "model.enable_gradient_checkpointing",
+    "peft_config": "model.lora_rank",
     "lora_r": "model.lora_rank",
     "lora_target_modules": "model.target_modules",
 }
@@ -90,8 +94,8 @@ def keys_under(section: str) -> list[str]:
 def nearest_key(name: str) -> str:
     ending = name.split(".")[-1].lower().lstrip("-").replace("-", "_")
     is_misplaced = "." in name and any(other.endswith(f".{ending}") for other in _TYPES)
-    if ending in _TRL_NAMES and not is_misplaced:
-        ours = _TRL_NAMES[ending]
+    if ending in TRL_NAMES and not is_misplaced:
+        ours = TRL_NAMES[ending]
         for_critic = ours.replace("actor.", "critic.")
         return for_critic if name.startswith("critic.") and for_critic in _TYPES else ours
     known = [*_TYPES, *ALIASES]

@@ -5,8 +5,9 @@ import re
 import textwrap
 from collections.abc import Iterable
 
-from spmd_rl.config.keys import nearest_key
-from spmd_rl.config.schema import Config, leaves
+from spmd_rl.compat.verl.keys import native_name
+from spmd_rl.config.keys import TRL_NAMES, nearest_key
+from spmd_rl.config.schema import ALIASES, Config, leaves
 from spmd_rl.errors import UsageError
 
 _LINK = re.compile(r"\[([^]]*)\]\(([^)#]*)[^)]*\)")
@@ -35,11 +36,14 @@ def describe_keys(names: Iterable[str]) -> str:
 
 
 def search_keys(words: list[str]) -> list[str]:
-    """The keys that have all of `words` in their name or meaning. Those that have them in the name come first."""
-    words = re.findall(r"[a-z0-9]+", " ".join(words).lower())
+    """The key of that name, also in verl or TRL; then those with all `words` in their name; then in their meaning."""
+    asked = " ".join(words).partition("=")[0].lower()
+    native = native_name(asked)
+    exact = (ALIASES | TRL_NAMES).get(native, native)
+    words = re.findall(r"[^\W_]+", asked)
     texts = {name: f"{name} {meaning}".lower() for name, (_, meaning) in _entries().items()}
-    found = [name for name, text in texts.items() if all(word in text for word in words)]
+    found = [name for name, text in texts.items() if name == exact or all(word in text for word in words)]
     if not found:
         nearest = nearest_key("_".join(words))
         raise UsageError(f"no key's name or meaning has {' and '.join(map(repr, words))}. The nearest key is {nearest}")
-    return sorted(found, key=lambda name: not all(word in name for word in words))
+    return sorted(found, key=lambda name: (name != exact, not all(word in name for word in words)))
