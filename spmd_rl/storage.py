@@ -30,7 +30,8 @@ def is_url(path: str) -> bool:
 
 
 def local_path(path: str) -> Path:
-    return Path(path.removeprefix("file://").removeprefix("local://")).expanduser()
+    path = path.removeprefix("file://").removeprefix("local://")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
 @contextmanager

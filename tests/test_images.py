@@ -47,18 +47,25 @@ def asked(*parts):
     return [{"role": "user", "content": list(parts)}]
 
 
-def test_every_stored_form_gives_the_same_message(tmp_path):
+def test_every_stored_form_gives_the_same_message(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     A.save(path := tmp_path / "a.png")
     text = {"type": "text", "text": "it"}
     stored = [A, encoded(A), str(path), {"bytes": encoded(A), "path": None}, {"bytes": None, "path": str(path)}, URL]
     rows = [{"prompt": "<image>it", "images": [each]} for each in stored]
     rows += [{"prompt": "it", "Image": str(path)}, {"prompt": "<image>it", "images": json.dumps([str(path)])}]
+    for name in ("[1] a.png", "~a.png"):
+        A.save(name)
+        rows += [{"prompt": "it", "image": name}]
+    rows += [{"prompt": "it", "image": base64.b64encode(encoded(A, kind)).decode()} for kind in ("PNG", "BMP", "TIFF")]
     rows += [{"prompt": asked({"type": "image"}, text), "images": [A]}]
     parts = [{"type": "image", "image": str(path)}, {"type": "image_url", "image_url": {"url": URL}}]
     rows += [{"prompt": asked(part, text)} for part in parts]
     for row in rows:
         [message] = TaskReader(DataConfig(), True, False).read(0, row).messages
         assert message["content"] == "<image>it" and np.array_equal(message["images"][0].pixels(), A), row
+    [message] = TaskReader(DataConfig(), True, False).read(0, {"prompt": "it", "image": float("nan")}).messages
+    assert message == {"role": "user", "content": "it"}
 
 
 def test_stored_responses_are_scored_without_reading_their_images():
@@ -87,8 +94,9 @@ def test_pixels_are_what_a_viewer_shows():
         ([], "the prompt has 1 <image> marks, and the column 'images' has 0"),
         (["http://127.0.0.1:9/a.png"], "never fetched"),
         ([encoded(PIL.Image.new("1", (9000, 9000)))], "9000 x 9000 pixels, and the limit is 64,000,000"),
+        ([PIL.Image.new("1", (9000, 9000))], "9000 x 9000 pixels"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_image_names_its_row(seeing, images, message):
     rows = [{"prompt": "<image>", "images": each} for each in ([A], images)]

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Iterable
 from functools import lru_cache
@@ -85,6 +86,8 @@ def structured(value: Any, key: str) -> Any:
 
 
 def is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)  # an empty cell, as pandas has it
     return value is MISSING or value is None or (isinstance(value, str | list | dict) and value in ("", "[]", [], {}))
 
 

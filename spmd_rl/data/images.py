@@ -1,6 +1,7 @@
 """Gives a row's messages their images, from a column or from the messages' own parts."""
 
 import posixpath
+import re
 from typing import Any
 
 from spmd_rl.data.columns import MISSING, first_present, is_blank, structured
@@ -12,7 +13,8 @@ from spmd_rl.types import Message
 
 _MOST_FILE_BYTES = 256 << 20
 _SOURCE_FIELDS = ("bytes", "base64", "data", "image", "image_url", "source", "url", "path")
-_BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD")  # of PNG, JPEG, WebP and GIF
+# It begins as PNG, JPEG, WebP or GIF does, or is too long for a file's name.
+_BASE64 = re.compile(r"iVBORw0KGgo|/9j/|UklGR|R0lGOD|[A-Za-z0-9+/=\r\n]{256,}\Z")
 
 
 def image_column(row: dict[str, Any], key: str) -> tuple[str, list[Any] | None]:
@@ -20,7 +22,8 @@ def image_column(row: dict[str, Any], key: str) -> tuple[str, list[Any] | None]:
     name, stored = first_present(row, ("images", "image") if key == "images" else (key,))
     if stored is MISSING:
         return key, None
-    stored = [] if is_blank(stored) else structured(stored, name)
+    is_path = isinstance(stored, str) and re.search(r"\.\w+\Z", stored)  # also "[1] cat.png"
+    stored = [] if is_blank(stored) else stored if is_path else structured(stored, name)
     return name, list(stored) if isinstance(stored, list | tuple) else [stored]
 
 
@@ -78,7 +81,7 @@ def _load(stored: Any, number: int, file: DataFile | None) -> Image:
     try:
         if is_blank(source):
             raise ValueError("it is empty")
-        if isinstance(source, str) and source.startswith(_BASE64_STARTS):
+        if isinstance(source, str) and _BASE64.match(source):
             source = from_base64(source)
         elif isinstance(source, str) and not source.startswith("data:"):
             where = f" ({source:.200})"

@@ -29,11 +29,11 @@ def rows_in_memory(data: Any, key: str, config: DataConfig) -> Any:
     if isinstance(data, pa.Table):
         return data
     if isinstance(data, TaskSource) and isinstance(data, Sized):
-        return (without_pil(_as_row(data.get(draw), config)) for draw in range(len(data)))
+        return (_stored(data.get(draw), config) for draw in range(len(data)))
     if isinstance(data, TaskSource):
         raise UsageError(f"{key}: each task is visited once here, so {type(data).__name__} needs a __len__")
     if isinstance(data, Iterable) and isinstance(data, Sized) and not isinstance(data, Mapping | bytes):
-        return (without_pil(_as_row(row, config)) for row in data)
+        return (_stored(row, config) for row in data)
     hint = f". Pick one of {', '.join(map(repr, data))}" if type(data).__name__ == "DatasetDict" else ""
     raise UsageError(
         f"{key} takes a list of dicts, a pyarrow Table, a DataFrame, a Dataset or a TaskSource, "
@@ -94,6 +94,13 @@ class UserSource(TaskSource):
         rewards = f", scored by {scored_by(next(iter(self.data_sources)))}" if scored_by else ""
         key = "data.source" if self._reader.config.source.path else "data.train_files"
         return [f"{key}: tasks from {self._given}{rewards}"]
+
+
+def _stored(task: Any, config: DataConfig) -> Any:
+    try:
+        return without_pil(_as_row(task, config))
+    except (ValueError, OSError) as error:
+        raise RowError(f"an image: {error}") from None
 
 
 def _as_row(task: Any, config: DataConfig) -> Any:

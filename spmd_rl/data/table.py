@@ -116,7 +116,7 @@ class Table:
     def _pickled_rows(self, config: DataConfig, progress: Progress) -> Iterator[tuple[int, bytes]]:
         """Yields (line, pickle) for each row that is not blank, and fills `_contents`."""
         digest = hashlib.sha256()
-        count = 0
+        count = line = 0
         for file in self.files:
             self._contents.file_starts.append(first := count)
             try:
