@@ -64,6 +64,7 @@ def server(monkeypatch):
     [
         ("Good.\n**Score:** 7.5/10", 0.75, 1),
         ("Score: 0", 0, 1),
+        ("Score: `7.0/10.0`", 0.7, 1),
         ("429|drop|Score: 3", 0.3, 3),
         ("html|hang|Score: 10", 1, 3),
         ("503", "HTTP 503", 3),
