@@ -111,6 +111,11 @@ def _assign(merged: Any, name: str, value: Any) -> None:
         OmegaConf.update(merged, name, value, merge=bool(value))
     except (OverflowError, RecursionError):
         raise UsageError(f"{name}: the value is too large, or is nested too deeply") from None
+    except OmegaConfBaseException:
+        if name.startswith("reward.sources"):
+            example = "'reward.sources={my.source: {grader: 1}}'"
+            raise UsageError(f"{name}: a source takes a weight for each reward, as in {example}") from None
+        raise
 
 
 def _coerce(name: str, value: Any, kind: Any) -> Any:

@@ -98,7 +98,9 @@ class CurriculumConfig:
 
 @dataclass
 class DataConfig:
-    train_files: list[str] = option([], "Prompt files for `train`: paths, globs, folders or URLs.")
+    train_files: list[str] = option(
+        [], "Prompt files for `train`: paths, globs, folders, URLs or `reasoning_gym://NAME`."
+    )
     train_weights: list[float] = key([], "Each entry of `train_files` gets this share of the draws.", least=0)
     source: SourceConfig = section(SourceConfig)
     curriculum: CurriculumConfig = section(CurriculumConfig)
@@ -115,7 +117,7 @@ class DataConfig:
     prompt_template: str | None = key(None, "Text around a plain prompt, which replaces `{prompt}` in it.")
     transform: TransformConfig = section(TransformConfig)
     min_score: float | None = key(
-        None, "`sft`: train on [the `responses` of `eval`](supervised.md#rejection-sampling) that score this or more."
+        None, "`sft`: [rejection sampling](supervised.md#rejection-sampling), on responses that score this or more."
     )
     apply_chat_template: bool | None = key(
         None, "False gives the model a prompt's text as it is, [as TRL does](trl.md#data); so does `dpo` by default."
@@ -375,7 +377,9 @@ class AlgorithmConfig:
 
 @dataclass
 class RewardFunctionConfig:
-    path: str | None = option(None, "A Python file with [such a function](data.md#rewards).")
+    path: str | None = option(
+        None, "A Python file with [such a function](data.md#rewards), or with a [judge](judge.md)."
+    )
     name: str = key("compute_score", "That function's name.")
     reward_kwargs: dict[str, Any] = key({}, "More keyword arguments for it.")
 

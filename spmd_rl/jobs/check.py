@@ -9,7 +9,7 @@ from spmd_rl.jobs.parts import open_models
 from spmd_rl.jobs.train import Trainer
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.reward.rewards import Rewards
-from spmd_rl.run.preview import describe_prompts, describe_scores
+from spmd_rl.run.preview import ALL_FAILED, describe_prompts, describe_scores
 from spmd_rl.runtime.event_loop import BackgroundLoop
 from spmd_rl.types import Score, Task, Trajectory
 
@@ -23,8 +23,9 @@ def check(config: Config, ranks: Ranks, loop: BackgroundLoop, gpus: int = 0, gpu
     if config.data.train_files or config.data.source.path:
         trainer = Trainer(config, ranks, loop, dry_run=True)
         show(trainer.describe(trainer.find_start()))
-        show("\n".join(_preview(trainer, loop)))
-        show("The config and data are in order, the rewards load, and the model is on this machine.")
+        show("\n".join(preview := _preview(trainer, loop)))
+        rewards = "but a reward FAILED" if ALL_FAILED in preview else "the rewards load"
+        show(f"The config and data are in order, {rewards}, and the model is on this machine.")
     elif not gpus:
         raise UsageError("data.train_files is required, unless --gpus asks only for an estimate of memory")
 

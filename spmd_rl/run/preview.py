@@ -9,6 +9,7 @@ import numpy as np
 from spmd_rl.data.rows import is_empty_truth
 from spmd_rl.types import Score, Task, Trajectory
 
+ALL_FAILED = "The reward FAILED on every one, with the cause shown above. So it probably will in training."
 _SCORED_TASKS = 8
 _NO_ANSWER = "I do not know."
 _LONGEST_SHOWN = 4000  # characters
@@ -50,7 +51,7 @@ def describe_scores(tasks: list[Task], score: Callable[[Task, Trajectory], Score
         failures = f" (the reward failed on {len(tasks) - len(values)})" if len(values) < len(tasks) else ""
         lines.append(f"  {name}, such as {textwrap.shorten(responses[0], 60)!r}: {shown}{failures}")
     if max(means) == -np.inf:
-        lines.append("The reward FAILED on every one, with the cause shown above. So it probably will in training.")
+        lines.append(ALL_FAILED)
     elif not answered:
         lines.append("No right answer was tried, since these rows hold none. data.answer_key can name its column.")
     elif max(means[:-1]) <= means[-1]:
