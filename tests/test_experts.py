@@ -1,12 +1,18 @@
 """Mixtures of experts: expert parallelism, routing replay and their metrics, against plain transformers."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import spmd_rl
 from benchmarks import traffic
+from spmd_rl.config.schema import ModelConfig
+from spmd_rl.engine.models import load_on_ranks
 from spmd_rl.errors import UsageError
+from spmd_rl.models.source import ModelSource
 from spmd_rl.run.export_checkpoint import export
 from tests.support import gradients
 from tests.support.gradients import Rig, make_groups, plain_gradient, relative_error
@@ -72,12 +78,29 @@ def job(folder, digits, run, steps, more=""):
     return [*small_run(folder, digits, run), *own]
 
 
+def shared_files():
+    """The inode of each model in memory that this process maps, with its addresses."""
+    lines = re.findall(r"(\w+)-(\w+) \S+ \S+ \S+ (\d+) +/memfd:model", Path("/proc/self/maps").read_text())
+    return {inode: range(int(start, 16), int(end, 16)) for start, end, inode in lines}
+
+
+def where_weights_lie(ranks, folder):
+    model = load_on_ranks(ModelSource(ModelConfig(folder)), ranks)
+    [(inode, addresses)] = shared_files().items()
+    is_inside = all(parameter.data_ptr() in addresses for parameter in model.parameters())
+    del model
+    rig = Rig(ranks, folder)
+    return ranks.gather((inode, is_inside, rig.policy and shared_files()))
+
+
 def everything(ranks, folders, dense, digits, root):
     share_process_groups()
     moe = folders["qwen3-moe"]
+    on_host = where_weights_lie(ranks, moe)
     found = {case: Rig(ranks, folders[case[0]], case[1].split()).gradient(make_groups(), 104) for case in LAYOUTS}
     rig = Rig(ranks, moe, [f"{EXPERTS}4", f"{SEQUENCE}2", REPLAY, RECOMPUTE])
     found["idle"] = rig.gradient(with_routes(make_groups(), first_two), 4096), rig.metrics
+    found["on host"] = on_host
     found["held"] = rig.policy.model.model.layers[0].mlp.experts.down_proj.shape[0]
     found["traffic"] = traffic.count(ranks, folders | {"llama": dense})
     for steps, layout in enumerate(RELAY_RACE, 1):
@@ -95,6 +118,11 @@ def launched(folders, model, digits, tmp_path_factory):
 @pytest.mark.parametrize("case", LAYOUTS, ids=" ".join)
 def test_split_experts_give_the_plain_gradient(launched, folders, case):
     assert relative_error(launched[0][case], plain_gradient(folders[case[0]], make_groups())) < 1e-4
+
+
+def test_a_nodes_ranks_load_from_one_copy_which_goes_once_they_have_their_shards(launched):
+    first, *others = launched[0]["on host"]
+    assert others == [first] * 3 and first[1:] == (True, {})
 
 
 def test_the_formula_for_traffic_is_within_10_percent_of_the_bytes_counted(launched):

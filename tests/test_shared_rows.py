@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from spmd_rl.config.schema import DataConfig
-from spmd_rl.data import row_store
 from spmd_rl.data.rows import TaskReader
 from spmd_rl.data.table import Table
 from spmd_rl.data.tasks import TableSource
 from spmd_rl.errors import UsageError
+from spmd_rl.parallel import node_files
 from spmd_rl.runtime.status import Status
 from tests.support.jobs import on_ranks, write_jsonl
 
@@ -37,7 +37,7 @@ def _open_on_ranks(ranks, folder):
         tasks = source(ranks, folder / "rows.jsonl")
         found[layout] = mapped_files() - before, [task.id for task in tasks], tasks.table.locate(5)
         del tasks
-        row_store.node_name = lambda: f"node {ranks.rank}"
+        node_files.node_name = lambda: f"node {ranks.rank}"
     for name, path in {"different": folder / f"{ranks.rank}.jsonl", "damaged": folder / "damaged.jsonl"}.items():
         with pytest.raises(UsageError) as refusal:
             source(ranks, path)

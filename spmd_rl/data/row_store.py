@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from spmd_rl.errors import UsageError
+from spmd_rl.parallel.node_files import Gather, once_a_node, path_for_others
 from spmd_rl.runtime.environment import node_name
 
-Gather = Callable[[Any], list[Any]]  # `Ranks.gather`
 _ENTRY = struct.Struct("3Q")  # of the index: where a row starts, where it ends, and its line in the user's file
 
 
@@ -22,24 +22,9 @@ class RowStore:
 
     def __init__(self, rows: Iterable[tuple[int, bytes]], summarise: Callable[[], Any], gather: Gather) -> None:
         """Only a node's first rank reads `rows`, each (line, pickle). `summary` is then its `summarise()`."""
-        # Ranks open the writer's files through /proc, so those in another container need a writer of their own.
-        own = (node_name(), Path("/proc/self/ns/pid").stat().st_ino), os.getpid()
-        processes = gather(own)
-        writer = next(rank for rank, (node, _) in enumerate(processes) if node == own[0])
-        with ExitStack() as stack:
-            written: Any = None
-            if processes[writer] == own:
-                try:
-                    written = _write(rows, stack), summarise()
-                except UsageError as error:
-                    written = error
-            results = gather(written)
-            if failure := next((result for result in results if isinstance(result, UsageError)), None):
-                raise failure
-            paths, self.summary = results[writer]
-            self.is_same_on_all_nodes = all(result[1] == self.summary for result in results if result)
+        with once_a_node(lambda stack: (_write(rows, stack), summarise()), gather) as ((paths, self.summary), of_all):
+            self.is_same_on_all_nodes = all(summary == self.summary for _, summary in of_all)
             self._data, self._index = map(_mapped, paths)
-            gather(None)  # the writer's files stay open until all have mapped them
 
     def __len__(self) -> int:
         return len(self._index) // _ENTRY.size
@@ -73,7 +58,7 @@ def _write(rows: Iterable[tuple[int, bytes]], stack: ExitStack) -> list[str]:
             f"{node_name()} cannot keep the rows in {tempfile.gettempdir()}: {error}. "
             "Set TMPDIR to a local folder with room for them"
         ) from error
-    return [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files]
+    return list(map(path_for_others, files))
 
 
 def _buffered(file: IO[bytes]) -> IO[bytes]:

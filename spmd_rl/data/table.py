@@ -23,9 +23,10 @@ from spmd_rl.data.gym import SCHEME, gym_rows
 from spmd_rl.data.in_memory import rows_in_memory
 from spmd_rl.data.limits import MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, RowError, check_depth
 from spmd_rl.data.readers import read_rows
-from spmd_rl.data.row_store import Gather, RowStore
+from spmd_rl.data.row_store import RowStore
 from spmd_rl.errors import UsageError
 from spmd_rl.in_memory import InMemory
+from spmd_rl.parallel.node_files import Gather
 from spmd_rl.runtime.status import Progress
 
 BATCH_BYTES = 8 << 20  # of rows that a rank holds at once, so that large blobs stay out of its memory

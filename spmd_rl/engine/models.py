@@ -17,6 +17,8 @@ from spmd_rl.models.instantiate import compute_dtype, load_model, with_value_hea
 from spmd_rl.models.lora import add_adapters
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.dims import SP_KEY
+from spmd_rl.parallel.node_files import shared_model
+from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Trainers
 
 
@@ -29,6 +31,21 @@ def keeps_gathered(offload: FrozenOffloadConfig, shards: int, trains_all: bool) 
 
 def offloads_optimizer(offload: FrozenOffloadConfig) -> bool:
     return isinstance(offload, OffloadConfig) and offload.optimizer_offload
+
+
+def load_on_ranks(source: ModelSource, ranks: Ranks, dtype: torch.dtype | None = None, needs_head: bool = True) -> Any:
+    """Loads a model on the host, once a node. Most map their files, but transformers copies experts to stack them."""
+    if not source.spec.experts or ranks.size == 1:
+        return load_model(source, dtype, needs_head=needs_head)
+
+    def load() -> Any:
+        model = load_model(source, dtype, needs_head=needs_head)
+        del model.vision  # its processor and caches are this rank's
+        return model
+
+    model = shared_model(load, ranks.gather)
+    model.vision = source.vision if source.sees else None
+    return model
 
 
 @dataclass
@@ -58,7 +75,7 @@ class ModelLoader:
         self._refuse_split(source, source.spec.sequence_split_obstacle)
         # A narrow stored dtype also narrows some constant buffers, which only float32 compute would notice.
         is_exact = compute_dtype(self.trainers.everyone.device) == torch.float32
-        return load_model(source, torch.float32 if is_exact else None, needs_head=needs_head)
+        return load_on_ranks(source, self.trainers.everyone, torch.float32 if is_exact else None, needs_head)
 
     def _shard(
         self, model: Any, source: ModelSource, offload: FrozenOffloadConfig, head: Head | None = None

@@ -15,6 +15,7 @@ from spmd_rl.data.responses import has_responses, needs_sampling
 from spmd_rl.data.rows import Tokeniser
 from spmd_rl.data.table import Table
 from spmd_rl.data.tasks import TableSource
+from spmd_rl.engine.models import load_on_ranks
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.images import settle_images
 from spmd_rl.jobs.parts import reward_code, scored_by, start_rewards, task_reader
@@ -126,6 +127,7 @@ class OfflineJob:
             raise UsageError("data.path has `responses` already, so every step's model would get the same figures")
         config = self._config
         worker = self._worker
+        ranks = worker.topology.world
         worker.start_engine(self._engine_name, [(self._tasks.size, self._settings)], 0, from_disk=False)
         weight_sync = WeightSync(worker.engine, worker.loop, config.rollout, worker.topology)
         figures = {}
@@ -133,7 +135,7 @@ class OfflineJob:
             for step, folder in models.items():
                 say(f"step {step}: {folder}")
                 source = ModelSource(replace(config.model, path=str(folder), use_vision_tower=self._sees))
-                weight_sync.sync(stored_weights(source, worker.topology.world.device), step)
+                weight_sync.sync(stored_weights(load_on_ranks(source, ranks), ranks.device), step)
                 figures[step] = replace(self._results).run(self._sweep)
         return figures
 

@@ -117,9 +117,8 @@ def as_on_disk(
         yield from spec.names_on_disk(model, merge_adapters(model, fetch(list(layer)))).items()
 
 
-def stored_weights(source: ModelSource, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+def stored_weights(model: Any, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
     """What a trainer that had loaded the model would give an engine."""
-    model = load_model(source)
     tensors = saved_tensors(model)
     return as_on_disk(model, tensors, lambda names: {name: tensors[name].detach().to(device) for name in names})
 
