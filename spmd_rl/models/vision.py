@@ -11,6 +11,9 @@ import torch
 import transformers
 from torch import nn
 
+# transformers 5.12 gives this class at its top level only if torchvision is installed.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 from spmd_rl.errors import UsageError
 from spmd_rl.images import Image, ImageToken
 
@@ -62,8 +65,7 @@ class Vision:
         try:
             whole = transformers.PROCESSOR_MAPPING[type(self._config)]
             processor = type(whole.__name__, (whole,), attributes).from_pretrained(self._folder)  # type: ignore[attr-defined]
-            load = transformers.AutoImageProcessor.from_pretrained
-            processor.image_processor = load(self._folder, backend="pil", **self._options)
+            processor.image_processor = AutoImageProcessor.from_pretrained(self._folder, backend="pil", **self._options)
         except Exception as error:
             raise UsageError(f"cannot load the processor for images in {self._folder}: {error}") from error
         known = {*processor.image_processor.valid_kwargs.__annotations__, "min_pixels", "max_pixels", "image_seq_len"}
@@ -86,7 +88,7 @@ class Vision:
 
     def expand(self, text: str, images: list[Image]) -> str:
         """A chat template's render, with each image's placeholder widened to its size."""
-        first, *pieces = text.split(placeholder := self.processor.image_token)
+        first, *pieces = text.split(placeholder := self._placeholder)
         if len(pieces) != len(images):
             raise ValueError(f"it writes {placeholder} {len(pieces)} times for {len(images)} images")
         return first + "".join(self.layout(image).text + piece for image, piece in zip(images, pieces, strict=True))
@@ -125,6 +127,11 @@ class Vision:
             positions[:, end:] -= end - start - max(grid)
         return positions
 
+    @property
+    def _placeholder(self) -> str:
+        """What the chat template writes for an image. In transformers 5.12, Gemma 3's `image_token` is another."""
+        return getattr(self.processor, "boi_token", None) or self.processor.image_token
+
     def _processed(self, image: Image) -> Any:
         with self._lock:  # the trainer, the engine and episodes have threads of their own
             return self._process(image)
@@ -132,7 +139,7 @@ class Vision:
     def _run_processor(self, image: Image) -> Any:
         # It has the limits on pixels from when it was loaded. Its defaults for a call would override the other options.
         options = {name: value for name, value in self._options.items() if not name.endswith("_pixels")}
-        inputs = {"text": [self.processor.image_token], "images": [[image.pixels()]]}
+        inputs = {"text": [self._placeholder], "images": [[image.pixels()]]}
         return self.processor(**inputs, **options, add_special_tokens=False, return_tensors="pt")
 
 

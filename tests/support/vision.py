@@ -9,6 +9,7 @@ import PIL.Image
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from tests.support.models import _HYBRID, _HYBRID_EXPERTS, _SHAPE, _leave_fla, _with_slow_decay, make_tokenizer
 
@@ -119,7 +120,7 @@ class Plain:
             get_attributes = classmethod(lambda _: ["image_processor", "tokenizer"])
 
         self.processor = WithoutVideo.from_pretrained(folder)
-        self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+        self.processor.image_processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
 
     def prompt(self, *parts):
         """The model's inputs for a user's message of texts and PIL images."""
