@@ -161,6 +161,15 @@ def test_each_familys_router_obeys_and_the_load_shows_it(ranks, folders, name):
     assert (rig.metrics["moe/load/max"], rig.metrics["moe/load/idle"]) == (count / 2, 1 - 2 / count)
 
 
+def test_the_load_is_counted_where_a_critic_shares_the_compiled_code(ranks, folders):
+    rig = Rig(ranks, folders["qwen3-moe"], ["algorithm.adv_estimator=gae", RECOMPUTE])
+    expected = rig.update(make_groups(), 4096)["moe/load/max"]
+    for model in rig.updater.models:
+        for layer in model.spec.layers(model.model):
+            layer.mlp.forward = torch.compile(layer.mlp.forward, backend="eager", dynamic=True)
+    assert rig.update(make_groups(), 4096)["moe/load/max"] == expected
+
+
 async def two_turns(episode):
     messages = [{"role": "user", "content": "ab" * (1 + episode.draw % 3)}]
     for _ in range(2):

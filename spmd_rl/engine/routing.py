@@ -24,7 +24,8 @@ class Routing:
         self._routes: Tensor | None = None
         self._is_counting = False
         for layer, (block, experts) in self._layers.items():
-            experts.register_forward_pre_hook(torch.compiler.disable(partial(self._count, layer)))
+            # Not a hook: code that was compiled for a critic's layer, which has none, would be reused without it.
+            experts.forward = partial(self._counted, self._load[layer], experts.forward)
             if replays:
                 block.forward = torch.compiler.disable(partial(self._replay, layer, block.forward))
 
@@ -49,10 +50,14 @@ class Routing:
             metrics |= {"moe/replayed": replayed / visits, "moe/router_disagreement": other / replayed}
         return {name: float(value) for name, value in metrics.items()}
 
-    def _count(self, layer: int, experts: Any, inputs: tuple[Tensor, ...]) -> None:
+    def _counted(self, load: Tensor, forward: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor) -> Tensor:
+        self._count(load, args[1].flatten())
+        return forward(*args, **kwargs)
+
+    @torch.compiler.disable  # a layer that backward computes again must run the same graph, and not count
+    def _count(self, load: Tensor, chosen: Tensor) -> None:
         if self._is_counting:
-            chosen = inputs[1].flatten()
-            self._load[layer].index_add_(0, chosen, torch.ones_like(chosen))
+            load.index_add_(0, chosen, torch.ones_like(chosen))
 
     def _replay(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._routes is None:
