@@ -1,6 +1,7 @@
 """A micro-batch as one flat row of tokens on the device: a prefix tree, and what attention must know of it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,13 @@ import torch
 from spmd_rl.balance.tree import PrefixTree, build_tree
 from spmd_rl.images import Image, ImageToken
 from spmd_rl.types import ROUTE_DTYPE
+
+
+@dataclass
+class ImageBlocks:
+    """Queries that see all of these keys: see tower.py. Compiled code would look into a bare list, and depend on it."""
+
+    pairs: list[tuple[slice, slice]]
 
 
 class VarlenMetadata:
@@ -24,7 +32,7 @@ class VarlenMetadata:
         self.cu_seqlens_q = torch.tensor(np.cumsum([0, *self.query_lengths]), dtype=torch.int32, device=device)
         self.cu_seqlens_k = torch.tensor(np.cumsum([0, *self.key_lengths]), dtype=torch.int32, device=device)
         self.key_index = torch.tensor(np.concatenate(paths), device=device)
-        self.image_blocks: list[tuple[slice, slice]] = []  # queries that see all of these keys: see tower.py
+        self.image_blocks: ImageBlocks | None = None
 
 
 class PackedRow(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from spmd_rl.engine.packing import PackedRow, VarlenMetadata
+from spmd_rl.engine.packing import ImageBlocks, PackedRow
 from spmd_rl.engine.ulysses import Whole
 from spmd_rl.errors import UsageError
 from spmd_rl.images import Image
@@ -49,7 +49,7 @@ def decode_with_images(model: Any, row: PackedRow, split: Whole, inputs: dict[st
         if vision.family.has_grid_positions:
             inputs["position_ids"] = split.own(_grid_positions(vision, row)).T[:, None]
         if vision.family.attends_both_ways:
-            row.varlen.image_blocks = _image_blocks(row)
+            row.varlen.image_blocks = ImageBlocks(_image_blocks(row))
     return text_model(model)(inputs_embeds=embeddings[None], **inputs, use_cache=False)[0][0]
 
 
@@ -58,9 +58,9 @@ def attend_within_images(
     output: Tensor, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]
 ) -> Tensor:
     """Replaces causal attention's output for images' tokens, which in Gemma 3 see all of their image."""
-    varlen: VarlenMetadata = arguments["varlen_metadata"]
+    blocks: ImageBlocks = arguments["varlen_metadata"].image_blocks
     output = output.clone()
-    for queries, keys in varlen.image_blocks:
+    for queries, keys in blocks.pairs:
         q, k, v = (states.transpose(0, 1)[None] for states in (query[queries], key[keys], value[keys]))
         visible = None
         if window := arguments.get("sliding_window"):
