@@ -158,9 +158,18 @@ def edit_config(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-def sglang_arguments(folder, from_disk):
+def sglang_arguments(folder, from_disk, device=CPU):
     source = ModelSource(ModelConfig(str(folder)))
-    return engine_arguments(RolloutConfig(), source, CPU, torch.float32, EngineLimits(1, 8), 0, from_disk)
+    return engine_arguments(RolloutConfig(), source, device, torch.float32, EngineLimits(1, 8), 0, from_disk)
+
+
+def test_on_a_gpu_trained_experts_get_tritons_kernels_and_a_tower_gets_no_pool(tmp_path):
+    gpu = torch.device("cuda", 0)
+    mixture = make_model(tmp_path / "mixture", "gpt-oss")
+    assert sglang_arguments(mixture, False, gpu)["moe_runner_backend"] == "triton"
+    assert not {"moe_runner_backend", "mm_feature_transport"} & sglang_arguments(mixture, True, gpu).keys()
+    whole = sglang_arguments(make_model_with_tower(tmp_path / "whole", "qwen3.5"), False, gpu)
+    assert whole["mm_feature_transport"] == "cpu" and "moe_runner_backend" not in whole
 
 
 def assert_is_whole(folder, start):

@@ -66,6 +66,10 @@ def engine_arguments(
     if device.type == "cuda":
         arguments["base_gpu_id"] = device.index
         arguments["enable_memory_saver"] = engine_sleeps(config) and not from_disk
+        if source.spec.experts and not from_disk:  # other kernels reorder the weights, or record no routes
+            arguments["moe_runner_backend"] = "triton"
+        if source.config is not source.text_config:  # our pixels are on the host, and its pool for others takes 1 GiB
+            arguments["mm_feature_transport"] = "cpu"
         if context > _LONG_CONTEXT:  # the last few long responses would leave most of the GPU idle
             arguments["triton_attention_num_kv_splits"] = 32
         if not any("cuda_graph" in name and "prefill" not in name for name in config.engine_kwargs):
