@@ -5,7 +5,7 @@ GPU_BIN := .venv-gpu/bin
 # To use an environment that has SGLang already: make test-gpu PYTHON=python
 PYTHON ?= $(GPU_BIN)/python
 ARGS ?=
-CORE_TESTS := $(patsubst %,tests/test_%.py,algorithms batch checkpoints config engine_contract gradients layouts lora offline train)
+CORE_TESTS := $(patsubst %,tests/test_%.py,algorithms batch checkpoints config engine_contract experts fp8 gradients hybrids image_gradients layouts lora offline train work_done)
 unexport PYTHONDONTWRITEBYTECODE
 # .venv has the CPU build of torch, which a job accepts beside GPUs only if they are hidden.
 demo bench-scale bench-learning bench-curriculum released-fixtures: export CUDA_VISIBLE_DEVICES :=

@@ -10,13 +10,9 @@ from spmd_rl.errors import UsageError
 from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.source import ModelSource
 from tests.support.jobs import job_on, largest_difference, on_ranks, read_jsonl, write_jsonl
-from tests.support.models import make_model, plain_model
+from tests.support.models import TURNS_TEMPLATE, make_model, plain_model
 
 trl = pytest.importorskip("trl")
-TEMPLATE = (
-    "<s>{% for m in messages %}{{ '<a>' if m.role == 'assistant' else '<u>' }}{{ m.content }}</s>{% endfor %}"
-    "{{ '<a>' if add_generation_prompt }}"
-)
 PAIRS = [("is 1+1 two or three?", " 2", " it is 3"), ("ab", " cd ef", " ce"), ("the sky is", " blue.", " green")]
 STEPS, LR, BETA = 3, 1e-3, 0.3
 
@@ -39,7 +35,7 @@ def rows(form):
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("start"), template=TEMPLATE)
+    return make_model(tmp_path_factory.mktemp("start"), template=TURNS_TEMPLATE)
 
 
 def line(start, folder, *more):

@@ -17,8 +17,7 @@ from spmd_rl.run.export_checkpoint import export
 from tests.support import gradients
 from tests.support.gradients import Rig, make_groups, plain_gradient, relative_error
 from tests.support.jobs import job_on, largest_difference, on_ranks, read_jsonl, small_run, stopped_after_one_step
-from tests.support.models import make_model, plain_model
-from tests.test_dpo import TEMPLATE
+from tests.support.models import TURNS_TEMPLATE, make_model, plain_model
 from tests.test_layouts import OFFLOAD, SAMPLERS, SEQUENCE, SHARDS, share_process_groups
 
 EXPERTS, REPLAY = "actor.expert_parallel_size=", "rollout.enable_rollout_routing_replay=true"
@@ -39,7 +38,7 @@ RELAY_RACE = [f"{EXPERTS}2 {OFFLOAD}", "", f"{EXPERTS}4", f"{EXPERTS}2 {SHARDS}2
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {name: make_model(tmp_path_factory.mktemp("moe"), name, template=TEMPLATE) for name in FAMILIES}
+    return {name: make_model(tmp_path_factory.mktemp("moe"), name, template=TURNS_TEMPLATE) for name in FAMILIES}
 
 
 def route(token, layer, experts=16):

@@ -20,6 +20,10 @@ BOS, EOS = 1, 2
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<u>{{ m.content }}{% endfor %}{% if add_generation_prompt %}<a>{% endif %}"
 )
+TURNS_TEMPLATE = (
+    "<s>{% for m in messages %}{{ '<a>' if m.role == 'assistant' else '<u>' }}{{ m.content }}</s>{% endfor %}"
+    "{{ '<a>' if add_generation_prompt }}"
+)
 _SHAPE = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 32,
