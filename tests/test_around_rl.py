@@ -13,8 +13,8 @@ from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.source import ModelSource
 from spmd_rl.rollout.worker import RolloutWorker
 from tests.support.jobs import REWARDS, digit_rows, largest_difference, read_jsonl, run, small_run, write_jsonl
-from tests.support.models import make_model
-from tests.test_dpo import TEMPLATE, said
+from tests.support.models import TURNS_TEMPLATE, make_model
+from tests.test_dpo import said
 
 CHECKSUM = [f"reward.custom_reward_function.path={REWARDS}", "reward.custom_reward_function.name=checksum"]
 
@@ -52,7 +52,7 @@ def test_a_runs_snapshots_score_as_the_run_validated_them(model, digits, tmp_pat
 
 
 def test_rejection_sampling_trains_on_the_responses_that_pass(digits, tmp_path, here):
-    start = make_model(tmp_path / "start", template=TEMPLATE)
+    start = make_model(tmp_path / "start", template=TURNS_TEMPLATE)
     sampled, scored = tmp_path / "sampled.parquet", tmp_path / "scored.jsonl"
     sampling = ["rollout.n=12", "rollout.temperature=3", "data.max_response_length=30"]
     sampling += ["data.output_fields=[finish_reasons]"]
@@ -97,7 +97,7 @@ def test_a_stored_thought_and_a_transcript_are_trained_on_whole():
         read(0, row | {"transcripts": [said("a", "b", "<image>", "c")]})
 
 
-@pytest.mark.parametrize("template", [None, TEMPLATE], ids=["base model", "template turned off"])
+@pytest.mark.parametrize("template", [None, TURNS_TEMPLATE], ids=["base model", "template turned off"])
 def test_responses_to_bare_text_from_a_transform_are_trained_on_as_sampled(tmp_path, template):
     (tmp_path / "rows.py").write_text("def transform(row): return {'prompt': row['query']}")
     config = DataConfig(min_score=1, apply_chat_template=False if template else None)
