@@ -22,7 +22,7 @@ def output_of(*arguments, code=0):
 
 
 def keys_in(text):
-    return re.findall(r"^ *([a-z_.]+)=\S*$", text, re.MULTILINE)
+    return re.findall(r"^ *([a-z\d_.]+)=\S*$", text, re.MULTILINE)
 
 
 def test_the_version():

@@ -133,7 +133,8 @@ def test_flops_count_neither_towers_nor_embeddings_nor_idle_experts(ranks, tmp_p
     }.items():
         body = {name: t.numel() for name, t in weights(folder).items() if not re.search("embed_tokens|lm_head", name)}
         expected = 6 * (10 * sum(count * is_counted(name) for name, count in body.items()) + 64 * 32)
-        assert flops._training_flops(Rig(ranks, folder).policy, [row]) == expected
+        policy = Rig(ranks, folder).policy
+        assert flops.training_flops(policy, [row]) - flops._attention_flops(policy.spec, row.positions) == expected
 
 
 def test_a_rotary_embedding_that_follows_the_longest_sequence_gets_a_warning(tmp_path, capfd):

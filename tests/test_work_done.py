@@ -1,4 +1,6 @@
-"""What an update computes and keeps, counted without a GPU."""
+"""What an update computes, compiles and keeps, counted without a GPU."""
+
+import re
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from spmd_rl.engine import attention
+from spmd_rl.engine.compiling import reporting_compilation
 from spmd_rl.engine.flops import training_flops
 from spmd_rl.engine.packing import pack
 from spmd_rl.engine.ulysses import Whole
@@ -42,3 +45,12 @@ def test_compiled_attention_keeps_no_copy_of_a_prompts_keys_for_each_branch(monk
         compiled(None, *inputs, varlen_metadata=row.varlen, token_split=Whole())[0].sum().backward()
     assert len(row.varlen.key_index) > 10 * len(row.token_ids)
     assert inputs.numel() <= sum(tensor.numel() for tensor in kept if tensor.is_floating_point()) < 2 * inputs.numel()
+
+
+def test_only_a_step_that_compiles_says_so(capfd):
+    step = reporting_compilation()(torch.compile(lambda values: values.sin(), backend="aot_eager"))
+    said = []
+    for values in (torch.ones(2), torch.ones(2), torch.ones(2, 2)):
+        step(values)
+        said.append(re.findall(r"compiling (the trainer's|took \d+ s)", capfd.readouterr().err))
+    assert [len(lines) for lines in said] == [2, 0, 2]

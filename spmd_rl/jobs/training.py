@@ -13,6 +13,7 @@ from spmd_rl.console import say
 from spmd_rl.data.load import open_tasks, open_training_tasks, total_steps
 from spmd_rl.data.rows import TaskReader, Tokeniser
 from spmd_rl.data.tasks import TableSource
+from spmd_rl.engine.compiling import reporting_compilation
 from spmd_rl.engine.fp8 import check_fp8_hardware
 from spmd_rl.engine.memory.budget import token_budget
 from spmd_rl.engine.rules import check_installed
@@ -115,7 +116,7 @@ class TrainingJob(ABC):
             with self.folder.explaining_loss():
                 self._load_trainer()
                 self.start(start.step)
-                self._recorder(start).fit(self.step, start.checkpoint)
+                self._recorder(start).fit(reporting_compilation()(self.step), start.checkpoint)
         return self.folder
 
     def _load_trainer(self) -> None:

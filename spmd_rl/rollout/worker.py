@@ -1,6 +1,7 @@
 """This rank's part in sampling: its engine, episodes and rewards. Every command that samples uses it."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class RolloutWorker:
         assert self.episodes
         self.engine_name = name
         if name == "sglang":
-            say("starting SGLang, which takes a minute or two")
+            say("starting SGLang, which takes a minute or two, and longer while its kernels are not yet compiled")
         if not (tp_group := self.topology.tp_group):
             return
         busiest = max(ceildiv(groups, self.topology.dims.engines) * settings.n for groups, settings in loads)
@@ -67,8 +68,11 @@ class RolloutWorker:
             if name == "sglang":  # it sets uvloop's policy, under which our loop could not start a subprocess
                 asyncio.set_event_loop_policy(None)
 
+        began = time.perf_counter()
         with self._ranks.status.phase("start_engine"):
             self.loop.run(start_and_register())
+        if name == "sglang":
+            say(f"SGLang started in {time.perf_counter() - began:.0f} s")
 
     def new_pool(self, settings: SamplingSettings | None) -> RolloutPool:
         """Without settings the pool only scores."""
