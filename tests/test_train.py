@@ -196,6 +196,7 @@ def test_a_skipped_sync_stops_the_run(model, digits, here, tmp_path, monkeypatch
         ("rollout.stop_token_ids=64", "vocabulary has no"),
         ("rollout.max_model_len=513", "only 512 positions"),
         ("data.val_files=absent.jsonl", "data.val_files: no data file"),
+        ("data.val_files=<list>", "was given to a run in Python"),
     ],
 )
 def test_check_refuses_what_train_would(model, digits, here, tmp_path, setting, message):

@@ -203,7 +203,7 @@ class RolloutConfig:
     decode_steps: int = option(1, "SGLang: tokens [decoded at a time](performance.md#decoding-in-bursts).", least=1)
     enforce_eager: bool = option(False, "SGLang: use no CUDA graphs.")
     free_cache_engine: bool = option(True, "Free the engine's memory during the update.")
-    load_format: str | None = option(None, "SGLang: its load format; by default `dummy` in `train`.")
+    load_format: str | None = option(None, "SGLang: its load format; by default `dummy` in `train` without a draft.")
     update_weights_bucket_megabytes: int = option(512, "Size of one weight transfer.", least=1)
     engine_kwargs: dict[str, Any] = option({}, "SGLang: arguments passed to `sglang.Engine`.")
     max_logprob_gap: float = option(0.2, "Stop when the mean log-prob gap is larger.", above=0)

@@ -89,6 +89,8 @@ def find_files(patterns: Sequence[str], key: str, skip: Skip | None = None) -> l
 
 def _readable(found: dict[str, DataFile], pattern: str, key: str) -> dict[str, DataFile]:
     """The files that hold rows. Any other is named."""
+    if not found and pattern.startswith("<") and pattern.endswith(">"):  # as a run's config has an InMemory
+        raise UsageError(f"{key}: {pattern} was given to a run in Python, and is not stored. Name a file in its place")
     if not found:
         hint = " Give several files as a list: [a,b]." if "," in pattern else ""
         raise UsageError(f"{key}: no data file at {pattern}.{hint}")

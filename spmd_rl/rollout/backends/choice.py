@@ -5,7 +5,7 @@ from importlib import metadata
 import torch
 
 from spmd_rl.config.schema import RolloutConfig
-from spmd_rl.console import warn
+from spmd_rl.console import say, warn
 from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import compute_dtype
 from spmd_rl.models.source import ModelSource
@@ -78,7 +78,9 @@ async def start_engine(
 
     if speculates(config) and device.type != "cuda":
         warn("on a CPU, SGLang checks drafts greedily whatever the temperature, so its samples are not the policy's")
-    kind = SGLangEngine if metadata.version("sglang").startswith("0.") else SessionEngine
+    kind = SGLangEngine if (version := metadata.version("sglang")).startswith("0.") else SessionEngine
+    if kind is SessionEngine:
+        say(f"SGLang {version} samples with its own kernels: our faster ones are for {SGLANG_VERSIONS[0]}")
     arguments = engine_arguments(config, model, device, dtype, limits, seed, from_disk)
     engine = kind(arguments, model.spec, ranks, from_disk, model.vision if model.sees else None)
     try:
