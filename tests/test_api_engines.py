@@ -9,9 +9,9 @@ from tests.support.jobs import ROOT, Job
 from tests.support.models import GPU_SHAPE, make_model
 
 SCRIPT = """
-import asyncio, faulthandler, multiprocessing, os, signal, sys, threading, time, zlib
+import asyncio, faulthandler, gc, multiprocessing, os, signal, sys, threading, time, zlib
 
-import pytest, torch
+import pytest, torch, zmq
 
 import spmd_rl
 from tests.support.jobs import digit_rows, largest_difference
@@ -57,6 +57,7 @@ if "rollout.name=sglang" in engine:
     with nothing_left(), pytest.raises(KeyboardInterrupt, match="nothing to save"):
         threading.Thread(target=press_ctrl_c_while_sglang_starts, daemon=True).start()
         train()
+    assert all(each.closed for each in gc.get_objects() if issubclass(type(each), zmq.Socket))
 
 os.environ["PRESS_CTRL_C"] = "1"
 with nothing_left(), pytest.raises(KeyboardInterrupt) as kept:  # a notebook keeps its last exception too
@@ -74,6 +75,7 @@ with nothing_left():
     fields = {"model.path": run.model, "data.output_fields": ["token_ids", "log_probs"]}
     table = spmd_rl.generate(*sampling, fields, data=rows[:4])
 assert torch.cuda.memory_allocated() == 0
+assert all(each.closed for each in gc.get_objects() if issubclass(type(each), zmq.Socket))
 for row in table.to_pylist():
     prompt = [1, 3, 5 + int(row["question"]), 4]
     response = row["token_ids"][0]

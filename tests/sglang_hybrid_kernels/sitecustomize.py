@@ -82,4 +82,4 @@ operators.fused_sigmoid_gating_delta_rule_update_cpu = delta_rule_one
 operators.fused_qkvzba_split_reshape_cat_contiguous_cpu = split_projections
 operators.fused_qk_gemma_rmsnorm_with_gate_cpu = norm_queries_and_keys
 operators.fused_qk_gemma_rmsnorm_cpu = None  # only for attention without a gate
-operators.fused_sigmoid_mul_cpu = lambda x, gate, inplace: x * gate.sigmoid()
+operators.fused_sigmoid_mul_cpu = lambda x, gate, inplace=True: x.mul_(gate.sigmoid().view_as(x))

@@ -8,6 +8,7 @@ import gc
 import inspect
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing import util
 from pathlib import Path
@@ -30,6 +31,7 @@ from spmd_rl.rollout.backends.sglang.arguments import LOADER, engine_environment
 from spmd_rl.rollout.backends.sglang.images import prompt_arguments
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
 from spmd_rl.rollout.backends.sglang.patches.launch import PatchedEngine
+from spmd_rl.rollout.backends.sglang.patches.sockets import closing_sockets
 from spmd_rl.rollout.backends.sglang.shards import Rendezvous
 from spmd_rl.types import ROUTE_DTYPE
 
@@ -55,8 +57,9 @@ class SGLangEngine:
         self._tp_group = tp_group
         self._device = tp_group.device
         self._rendezvous = Rendezvous(tp_group)
-        with engine_environment(self._rendezvous.environment):
+        with ExitStack() as sockets, closing_sockets(sockets), engine_environment(self._rendezvous.environment):
             self._engine = self._launch(**self._rendezvous.arguments | arguments)
+            self._sockets = sockets.pop_all()  # after a start that fails they close at once
         atexit.unregister(self._engine.shutdown)  # it would kill all of the caller's children
         self._policy_only = {"disable_draft_model": True} if arguments.get("speculative_algorithm") else {}
         self._spec = spec
@@ -139,6 +142,7 @@ class SGLangEngine:
         """Lets go of SGLang's processes, which the job then ends with its other children."""
         if watchdog := getattr(self._manager, "_subprocess_watchdog", None):
             watchdog.stop()  # or it would answer their end with a signal to this process
+        self._sockets.close()
         self._remove_leftovers()
         gc.unfreeze()
 
