@@ -21,10 +21,11 @@ def settle_images(config: Config, sources: list[ModelSource], engine: str | None
             raise UsageError(f"data.image_key: no row has an image in a column {config.data.image_key!r}")
         return
     processor = policy.vision.processor
-    if engine == "sglang" and (obstacle := policy.vision.family.sglang_obstacle):
+    in_chunks = config.rollout.engine_kwargs.get("chunked_prefill_size", -1) != -1
+    if engine == "sglang" and in_chunks and policy.vision.family.attends_both_ways:
         raise UsageError(
-            f"model.path: the sglang engine cannot show images to {policy.name} ({policy.config.model_type}): "
-            f"{obstacle}. Set rollout.name=hf, which is many times slower"
+            f"rollout.engine_kwargs.chunked_prefill_size: {policy.name} must read each image whole, so leave it out. "
+            "rollout.max_num_batched_tokens limits a batch of prompts"
         )
     for other in others:
         other.sees = other.config.model_type == policy.config.model_type

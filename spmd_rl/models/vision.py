@@ -25,17 +25,14 @@ class Family(NamedTuple):
     has_grid_positions: bool = False  # M-RoPE: a position is a time, a row and a column
     attends_both_ways: bool = False  # within an image
     tile_axis: int = 0  # along which several images' pixel values are joined
-    sglang_obstacle: str | None = None  # why SGLang cannot show it images
+    sglang_model: str | None = None  # ours, in sglang/patches/seeing/, where SGLang's own does not serve
 
 
 _QWEN_TYPES = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 FAMILIES = {  # by the whole model's model_type
     **dict.fromkeys(_QWEN_TYPES, Family(has_grid_positions=True)),
-    "gemma3": Family(
-        attends_both_ways=True,
-        sglang_obstacle="it lets an image's tokens see each other only on some backends and in some batches",
-    ),
-    "idefics3": Family(tile_axis=1, sglang_obstacle="it has no code of its own for this family"),
+    "gemma3": Family(attends_both_ways=True, sglang_model="SeeingGemma3"),
+    "idefics3": Family(tile_axis=1, sglang_model="SeeingIdefics3"),
 }
 
 

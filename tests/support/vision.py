@@ -16,7 +16,7 @@ from tests.support.models import _HYBRID, _HYBRID_EXPERTS, _SHAPE, _leave_fla, _
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
 _QWEN_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 4}
 _QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
-_SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SIGLIP = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SIGLIP |= {"image_size": 16, "patch_size": 4}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _GEMMA = {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -75,14 +75,15 @@ def _idefics(kind, text, tower):
     return tokenizer, {"image_token_id": IMAGE_ID, "scale_factor": 2}, images, {"image_seq_len": 4}
 
 
-def make_seeing_model(folder, kind, tower_changes=None, **changes):
+def make_seeing_model(folder, kind, tower_changes=None, seed=0, **changes):
     text = _SHAPE | SEEING[kind][0] | changes
     tower = SEEING[kind][1] | {"initializer_range": 0.15} | (tower_changes or {})
     tokenizer, settings, images, processor = {"gemma3": _gemma, "idefics3": _idefics}.get(kind, _qwen)(
         kind, text, tower
     )
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, text_config=text, vision_config=tower, tie_word_embeddings=False, **settings)
+    torch.manual_seed(seed)
+    settings["tie_word_embeddings"] = kind == "gemma3"  # as published; SGLang's Gemma has no other head
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=tower, **settings)
     model = _with_slow_decay(AutoModelForImageTextToText.from_config(config))
     for name, parameter in model.named_parameters():
         if name.endswith("mm_input_projection_weight"):  # it starts at 0, and so would hide the image

@@ -17,6 +17,7 @@ from spmd_rl.models.fetch import stored_names
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.rendezvous import ranks_per_gpu
 from spmd_rl.rollout.backends.protocol import EngineLimits
+from spmd_rl.rollout.backends.sglang.patches import seeing
 from spmd_rl.rollout.backends.sglang.speculation import draft_arguments, draft_positions, speculates
 
 LOADER = "spmd_rl.rollout.backends.sglang.patches.weight_loader.handle_message"
@@ -57,6 +58,8 @@ def engine_arguments(
     }
     if config.max_num_batched_tokens:
         arguments |= dict.fromkeys(("chunked_prefill_size", "max_prefill_tokens"), config.max_num_batched_tokens)
+    if source.sees and source.vision.family.attends_both_ways:  # a chunk could end inside an image
+        arguments["chunked_prefill_size"] = -1
     if config.enable_rollout_routing_replay and not from_disk:
         arguments["enable_return_routed_experts"] = True
     if speculates(config):
@@ -85,6 +88,7 @@ def engine_environment(rendezvous: dict[str, str]) -> Iterator[None]:
         "SGLANG_FORCE_STREAM_INTERVAL": str(2**30),  # nobody reads partial output
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # it sizes itself by the fullest GPU anyway
         "TQDM_DISABLE": "1",  # every rank's engine would draw bars into one log
+        **seeing.ENVIRONMENT,
     }
     changes = {name: value for name, value in defaults.items() if name not in os.environ} | rendezvous
     before = dict(os.environ)
@@ -113,6 +117,8 @@ def _check_names(source: ModelSource) -> None:
 
 def _config_changes(source: ModelSource) -> dict[str, Any]:
     changes = source.config_changes
+    if source.sees and (ours := source.vision.family.sglang_model):
+        changes = changes | {"architectures": [ours]}
     added = source.spec.sglang_settings()
     if source.config is source.text_config or not added:
         return changes | added
