@@ -37,9 +37,10 @@ test-faults: install ## Jobs in which a CPU rank fails, dies or hangs
 
 test-sglang: .venv-sglang/installed ## The engine contract and whole jobs on real SGLang 0.5.17, on the CPU
 test-sglang-newest: .venv-sglang-newest/installed ## The same on SGLang 1.0.1
-test-sglang test-sglang-newest:
+test-families: .venv-sglang/installed ## Each family of models trains on SGLang 0.5.17, on the CPU
+test-sglang test-sglang-newest test-families:
 	PYTHONPATH=$(CURDIR)/tests/sglang_stand_ins SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1 \
-		SGLANG_HOST_IP=127.0.0.1 $(<D)/bin/pytest -n 2 --dist worksteal -m sglang $(ARGS)
+		SGLANG_HOST_IP=127.0.0.1 $(<D)/bin/pytest -n 2 --dist worksteal -m $(if $(filter test-families,$@),families,sglang) $(ARGS)
 
 test-oldest: install ## The core tests on the oldest versions that pyproject.toml admits
 test-newest: install ## The same on the newest

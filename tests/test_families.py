@@ -18,7 +18,7 @@ from spmd_rl.engine import attention, flops
 from spmd_rl.engine.packing import pack
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.parts import open_models
-from spmd_rl.models.instantiate import as_on_disk, load_model, saved_tensors, skeleton, trained_tensors
+from spmd_rl.models.instantiate import as_on_disk, load_model, saved_tensors, skeleton, stored_weights, trained_tensors
 from spmd_rl.models.lora import add_adapters
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.buckets import in_buckets
@@ -35,6 +35,7 @@ from spmd_rl.runtime.event_loop import BackgroundLoop
 from tests.support.gradients import TEMPERATURE, Rig, make_groups, plain_gradient, rig_config
 from tests.support.jobs import ROOT, largest_difference, small_run, weights
 from tests.support.models import FAMILIES, TOWERS, make_model, make_model_with_tower, plain_log_probs, plain_model
+from tests.support.vision import SEEING, make_seeing_model
 
 CPU = torch.device("cpu")
 IN_TABLE = [name for name in FAMILIES if not re.search("-(window|tied|untied)$|hyperclovax|granite|gpt2", name)]
@@ -144,6 +145,20 @@ def test_a_rotary_embedding_that_follows_the_longest_sequence_gets_a_warning(tmp
     assert "rotary" not in capfd.readouterr().err
     open_models(rig_config(folder, []))
     assert "Set rollout.max_model_len=64" in capfd.readouterr().err
+
+
+def test_deepseek_v2_scales_its_attention_as_published(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 16, "mscale_all_dim": 0.707}
+    model = load_model(ModelSource(ModelConfig(make_model(tmp_path, "deepseek-v2", rope_parameters=rope))))
+    # (1 + 0.1 x 0.707 x ln 40)^2 / sqrt(8 + 8)
+    assert [layer.self_attn.scaling for layer in model.model.layers] == pytest.approx([0.39741] * 2, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", SEEING)
+def test_a_model_that_sees_is_synced_and_exported_in_its_published_layout(tmp_path, kind):
+    folder = make_seeing_model(tmp_path, kind)
+    model = load_model(ModelSource(ModelConfig(folder, use_vision_tower=True)))
+    torch.testing.assert_close(dict(stored_weights(model, CPU)), weights(folder))
 
 
 def test_broken_weights_are_refused_at_start(ranks, tmp_path):

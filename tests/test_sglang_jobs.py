@@ -155,7 +155,7 @@ def test_a_mixture_of_experts_trains_and_syncs(platform, digits, tmp_path):
 def test_a_hybrid_trains_and_syncs(platform, digits, tmp_path, name, has_tower):
     """One has a vision tower, and its export samples; the others have partial rollouts."""
     if name == "qwen3-next" and not platform.is_gpu:
-        pytest.skip("SGLang's scheduler dies in this model's first forward on the CPU")
+        pytest.skip("it needs Triton's interpreter, in which make test-families runs it")
     shape = {"tie_word_embeddings": False, "initializer_range": 0.04, "rope_parameters": {"rope_type": "default"}}
     shape |= GPU_HYBRID_SHAPE | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
     start = (make_model_with_tower if has_tower else make_model)(tmp_path / "start", name, **shape)

@@ -50,6 +50,7 @@ def load_model(source: ModelSource, dtype: torch.dtype | None = None, kind: Any 
     if source.config is source.text_config:
         # A text model that was cut from a larger one may be stored with that one's prefix, which SGLang does not read.
         model._weight_conversions = [each for each in model._weight_conversions if not isinstance(each, PrefixChange)]
+    source.spec.correct(model)
     model.vision = source.vision if source.sees else None
     return model.eval()
 

@@ -179,6 +179,8 @@ class ModelSource:
         is_known = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.config.model_type in FAMILIES
         if is_causal and not (is_known or is_remote):
             raise UsageError(f"{self.key}: {self.name} is a {self.config.model_type}, not a causal language model")
+        if caveat := self.spec.caveat:
+            warn(f"{self.key}: {self.name} will not run as it was published: {caveat}")
         if not self.tokenizer.encode("a b", add_special_tokens=False):
             raise UsageError(f"{self.key}: {self.name} has no tokenizer files")
         try:

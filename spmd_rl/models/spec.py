@@ -1,5 +1,6 @@
 """ModelSpec: all that depends on a model's family. To add a family, subclass it here and name it in SPECS."""
 
+import math
 import re
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ class ModelSpec:
     tower_pattern = "visual|vision|audio|multi_modal|connector"
     hf_engine_obstacle: str | None = None  # why the hf engine cannot sample from it
     sequence_split_obstacle: str | None = None  # why its packed rows cannot be split among ranks
+    sglang_ignores_window = False
 
     def __init__(self, config: Any) -> None:
         self.config = config.get_text_config()
@@ -85,6 +87,14 @@ class ModelSpec:
         """The share of its layers that attend, and so have a KV cache."""
         return 1 - self.delta.layers / self.config.num_hidden_layers if self.delta else 1
 
+    @property
+    def caveat(self) -> str | None:
+        """How the installed transformers departs from the published model, if it does."""
+        return None
+
+    def correct(self, model: Any) -> None:
+        """Mends a model that transformers has just built, where some of its versions depart from the published one."""
+
     def delta_layers(self, model: Any) -> list[nn.Module]:
         """Its gated delta modules, for which packing has a forward of its own."""
         return []
@@ -132,20 +142,63 @@ class ModelSpec:
         return next(filter(None, map(getattr, configs, names, repeat(None))), None)
 
 
+class OptionalWindow(ModelSpec):
+    """Families of which only a few models have a sliding window."""
+
+    sglang_ignores_window = True
+
+
+class DeepseekV2(ModelSpec):
+    def correct(self, model: Any) -> None:
+        """transformers 5.12 leaves YaRN's factor out of the attention's scale."""
+        rope = self.config.rope_parameters
+        factor = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(1, rope.get("factor") or 1))
+        for module in model.modules():
+            if hasattr(module, "qk_head_dim"):
+                module.scaling = factor**2 / math.sqrt(module.qk_head_dim)
+
+
 class HyperClovaX(ModelSpec):
     @property
     def logit_scale(self) -> float:
         """It multiplies by `logits_scaling`, where Granite divides."""
         return self.config.logits_scaling
 
+    def sglang_settings(self) -> dict[str, Any]:
+        return {"logit_scale": self.logit_scale}
+
 
 class Llama4(ModelSpec):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self._is_whole = config is not self.config
+
+    def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
+        return None if self._is_whole else "it loads fused experts only into the whole model, with its vision tower"
+
     def decoder(self, model: Any) -> Any:
         """Its `base_model` is the whole model."""
         return model.model
 
 
+class Qwen3VLMoe(ModelSpec):
+    def names_on_disk(self, model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Its experts are published, and read by SGLang, transposed. transformers turns them only when it loads."""
+        stored = super().names_on_disk(model, tensors)
+        for name, tensor in stored.items():
+            axis = 1 if name.endswith("experts.gate_up_proj") else 2 if name.endswith("experts.down_proj") else None
+            if axis and tensor.shape[axis] != self.hidden_size:
+                stored[name] = tensor.mT.contiguous()
+        return stored
+
+
 class Olmo3(ModelSpec):
+    @property
+    def caveat(self) -> str | None:
+        if self.config.rope_parameters.get("rope_type") == "yarn":  # later versions have one for each kind of layer
+            return "this transformers applies its YaRN scaling to the sliding layers too. Install 5.27.1"
+        return None
+
     def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
         return "it loses the model's rotary settings, and crashes" if version == "0.5.17" else None
 
@@ -157,6 +210,9 @@ class Gemma4(ModelSpec):
 
 class RecurrentGemma(ModelSpec):
     hf_engine_obstacle = "it keeps its state inside its layers, and returns no cache"
+
+    def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
+        return "it has no code for this family"
 
 
 class GatedDelta(ModelSpec):
@@ -192,10 +248,13 @@ class GatedDelta(ModelSpec):
 
 
 SPECS: dict[str, type[ModelSpec]] = {  # by the text model's model_type
+    "deepseek_v2": DeepseekV2,
     "hyperclovax": HyperClovaX,
     "llama4_text": Llama4,
     "olmo3": Olmo3,
+    "qwen3_vl_moe_text": Qwen3VLMoe,
     "recurrent_gemma": RecurrentGemma,
+    **dict.fromkeys(("mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), OptionalWindow),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), Gemma4),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), GatedDelta),
 }

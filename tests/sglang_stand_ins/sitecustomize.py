@@ -26,8 +26,12 @@ class _Module(ModuleType):
         return _Uncallable(name, (), {})
 
 
-# SGLang pins the memory in which it records experts, and torch cannot without a GPU.
-EDITS = {"sglang.srt.state_capturer.base": ("pin_memory=True", "pin_memory=False")}
+EDITS = {
+    # SGLang pins the memory in which it records experts, and torch cannot without a GPU.
+    "sglang.srt.state_capturer.base": ("pin_memory=True", "pin_memory=False"),
+    # Triton's interpreter takes an array of one number as a loop's bound, and numpy no longer does.
+    "triton.runtime.interpreter": ("int(self.handle.data))", "int(self.handle.data.item()))"),
+}
 
 
 class _Edited(SourceFileLoader):

@@ -2,12 +2,14 @@
 
 import io
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -18,15 +20,15 @@ _QWEN_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_head
 _QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
 _SIGLIP = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SIGLIP |= {"image_size": 16, "patch_size": 4}
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _GEMMA = {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 # model type: the text model's settings, and the tower's
 SEEING = {
     "qwen2_5_vl": ({}, _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}),
     "qwen3_vl": ({"head_dim": 16}, _QWEN3_TOWER),
     "qwen3_vl_moe": ({"head_dim": 16, **_EXPERTS}, _QWEN3_TOWER),
-    "qwen3_5": (_HYBRID, _QWEN_TOWER | {"num_position_embeddings": 16}),
-    "qwen3_5_moe": (_HYBRID_EXPERTS, _QWEN_TOWER | {"num_position_embeddings": 16}),
+    "qwen3_5": (_HYBRID, _QWEN3_TOWER | {"deepstack_visual_indexes": []}),
+    "qwen3_5_moe": (_HYBRID_EXPERTS, _QWEN3_TOWER | {"deepstack_visual_indexes": []}),
     "gemma3": (_GEMMA, _SIGLIP),
     "idefics3": ({"model_type": "llama", "pad_token_id": 0}, _SIGLIP),
 }
@@ -51,8 +53,9 @@ def _qwen(kind, text, tower):
     rope |= {} if kind == "qwen2_5_vl" else {"mrope_interleaved": True, "partial_rotary_factor": 1.0}
     text |= {"rope_parameters": rope} | ({"partial_rotary_factor": 1.0} if "qwen3_5" in kind else {})
     tower["out_hidden_size"] = text["hidden_size"]
-    images = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4}
-    return tokenizer, settings, images | {"size": {"shortest_edge": 64, "longest_edge": 1024}}, {}
+    images = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": tower["patch_size"]}
+    area = tower["patch_size"] ** 2
+    return tokenizer, settings, images | {"size": {"shortest_edge": 4 * area, "longest_edge": 64 * area}}, {}
 
 
 def _gemma(kind, text, tower):
@@ -75,6 +78,16 @@ def _idefics(kind, text, tower):
     return tokenizer, {"image_token_id": IMAGE_ID, "scale_factor": 2}, images, {"image_seq_len": 4}
 
 
+def _as_published(file, kind, model):
+    """transformers reads these two families' checkpoints, and saves a new model in another layout."""
+    tensors = load_file(file)
+    if kind == "gemma3":
+        tensors = {re.sub(r"tower\.(?!vision_)", "tower.vision_model.", name): each for name, each in tensors.items()}
+    if kind == "qwen3_vl_moe":
+        tensors |= {name: each.mT.contiguous() for name, each in model.state_dict().items() if ".experts." in name}
+    save_file(tensors, file, {"format": "pt"})
+
+
 def make_seeing_model(folder, kind, tower_changes=None, seed=0, **changes):
     text = _SHAPE | SEEING[kind][0] | changes
     tower = SEEING[kind][1] | {"initializer_range": 0.15} | (tower_changes or {})
@@ -89,6 +102,7 @@ def make_seeing_model(folder, kind, tower_changes=None, seed=0, **changes):
         if name.endswith("mm_input_projection_weight"):  # it starts at 0, and so would hide the image
             parameter.data.normal_(0, 0.3)
     model.save_pretrained(folder)
+    _as_published(Path(folder, "model.safetensors"), kind, model)
     tokenizer.save_pretrained(folder)
     if names := tokenizer.init_kwargs.get("extra_special_tokens") if kind == "gemma3" else None:
         file = Path(folder, "tokenizer_config.json")

@@ -51,7 +51,7 @@ def check_model(name: str, model: ModelSource, is_trained: bool) -> None:
         advice = ""
     else:
         obstacle = model.spec.sglang_obstacle(_sglang_version(), is_trained)
-        advice = ". Set rollout.name=hf, which is many times slower"
+        advice = "" if model.spec.hf_engine_obstacle else ". Set rollout.name=hf, which is many times slower"
     if obstacle:
         kind = model.config.model_type
         raise UsageError(f"{model.key}: the {name} engine cannot run {model.name} ({kind}): {obstacle}{advice}")
@@ -78,6 +78,7 @@ async def start_engine(
 
     if speculates(config) and device.type != "cuda":
         warn("on a CPU, SGLang checks drafts greedily whatever the temperature, so its samples are not the policy's")
+    _warn_of_ignored_window(model, limits.tokens_per_sequence)
     kind = SGLangEngine if (version := metadata.version("sglang")).startswith("0.") else SessionEngine
     if kind is SessionEngine:
         say(f"SGLang {version} samples with its own kernels: our faster ones are for {SGLANG_VERSIONS[0]}")
@@ -89,6 +90,15 @@ async def start_engine(
         engine.close()
         raise
     return engine
+
+
+def _warn_of_ignored_window(model: ModelSource, longest: int) -> None:
+    window = min(filter(None, model.spec.attention_windows), default=longest)
+    if model.spec.sglang_ignores_window and window < longest:
+        warn(
+            f"SGLang ignores the sliding window of {model.name}, so past {window} tokens it samples from another model "
+            f"than the one that is trained. Set rollout.max_model_len={window}"
+        )
 
 
 def _sglang_version() -> str:

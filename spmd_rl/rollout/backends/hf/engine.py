@@ -103,6 +103,7 @@ class HFEngine:
             raise RunError(f"the weight sync did not reach {some_of(sorted(report['missing_keys']))}")
         if report["unexpected_keys"]:
             raise RunError(f"the engine does not know the tensors {some_of(sorted(report['unexpected_keys']))}")
+        self.source.spec.correct(model)
         self._model = model.to(self.device).eval()
         self._version = version
 

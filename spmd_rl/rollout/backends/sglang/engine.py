@@ -7,6 +7,7 @@ import difflib
 import gc
 import inspect
 import math
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -126,7 +127,8 @@ class SGLangEngine:
         await self._send(weight_loader.control_message("begin", self._towers, self._device))
 
     async def load_weights(self, bucket: list[tuple[str, torch.Tensor]]) -> None:
-        await self._send(weight_loader.bucket_message(bucket, self._device))
+        if used := [(name, tensor) for name, tensor in bucket if not re.search(self._towers, name)]:
+            await self._send(weight_loader.bucket_message(used, self._device))
 
     async def finish_sync(self, version: int) -> None:
         await self._send(message := weight_loader.control_message("finish", self._towers, self._device))
