@@ -14,6 +14,7 @@ from transformers import AutoImageProcessor
 
 import spmd_rl
 from spmd_rl.config.schema import DataConfig
+from spmd_rl.data.limits import RowError
 from spmd_rl.data.rows import TaskReader
 from spmd_rl.errors import UsageError
 from spmd_rl.images import Image
@@ -66,6 +67,13 @@ def test_every_stored_form_gives_the_same_message(tmp_path, monkeypatch):
         assert message["content"] == "<image>it" and np.array_equal(message["images"][0].pixels(), A), row
     [message] = TaskReader(DataConfig(), True, False).read(0, {"prompt": "it", "image": float("nan")}).messages
     assert message == {"role": "user", "content": "it"}
+
+
+def test_a_second_numbered_column_is_not_dropped():
+    reader = TaskReader(DataConfig(image_key="image_1"), True, False)
+    assert reader.read(0, {"prompt": "it", "Image 1": A, "image_2": None, "image_path": "a.png"}).messages[0]["images"]
+    with pytest.raises(RowError, match="'image_2' holds an image that the model would not see"):
+        reader.read(0, {"prompt": "it", "image_1": A, "image_2": B})
 
 
 def test_stored_responses_are_scored_without_reading_their_images():

@@ -14,7 +14,7 @@ from spmd_rl.data.limits import TOO_DEEP, RowError, check_depth
 MISSING: Any = object()
 _MEDIA_COLUMN = re.compile(
     r"((de|en)coded_|input_|raw_)?(image|img|picture|photo|video|audio)s?"
-    r"(_?\d+|_(url|path|file|byte|data|base64|b64)s?)?|pixel_values|multi_modal_data"
+    r"(_?(?P<number>\d+)|_(url|path|file|byte|data|base64|b64)s?)?|pixel_values|multi_modal_data"
 )
 
 
@@ -99,11 +99,16 @@ def as_flag(value: Any, key: str) -> bool:
     return spelled in ("true", "1")
 
 
-def refuse_media(row: dict[str, Any], has_images: bool) -> None:
+def refuse_media(row: dict[str, Any], has_images: bool, image_key: str) -> None:
     """Refuses what the model would not get. Beside the images that it does get, other such columns describe those."""
     for name, value in row.items():
-        if not is_blank(value) and _MEDIA_COLUMN.fullmatch(kind := normal_name(str(name))):
+        if not is_blank(value) and (match := _MEDIA_COLUMN.fullmatch(kind := normal_name(str(name)))):
             if "video" in kind or "audio" in kind:
                 raise RowError(f"column {name!r} holds video or audio, and only text and images are supported")
             if not has_images:
                 raise RowError(f"column {name!r} holds images that the model would not see. Set data.image_key")
+            if match["number"] and image_key != "images" and kind != normal_name(image_key):  # as in MMMU
+                raise RowError(
+                    f"column {name!r} holds an image that the model would not see. Put a row's images in one list, "
+                    "for instance with data.transform"
+                )

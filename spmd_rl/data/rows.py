@@ -60,7 +60,7 @@ class TaskReader:
         task.extra_info = self.config.extra_info | task.extra_info
         if self.needs_prompt and task.messages:
             task.messages = with_images(task.messages, *image_column(row, self.config.image_key), file)
-            refuse_media(row, has_images=any("images" in message for message in task.messages))
+            refuse_media(row, any("images" in message for message in task.messages), self.config.image_key)
         else:  # no model will see them, so they are not read
             task.messages = [{name: each[name] for name in each if name != "images"} for each in task.messages]
         return task

@@ -29,7 +29,7 @@ SEEING = {
     "qwen3_vl_moe": ({"head_dim": 16, **_EXPERTS}, _QWEN3_TOWER),
     "qwen3_5": (_HYBRID, _QWEN3_TOWER | {"deepstack_visual_indexes": []}),
     "qwen3_5_moe": (_HYBRID_EXPERTS, _QWEN3_TOWER | {"deepstack_visual_indexes": []}),
-    "gemma3": (_GEMMA, _SIGLIP),
+    "gemma3": (_GEMMA, _SIGLIP | {"vision_use_head": False}),
     "idefics3": ({"model_type": "llama", "pad_token_id": 0}, _SIGLIP),
 }
 IMAGE_ID = 49  # the first after the tokenizer's own
