@@ -153,6 +153,17 @@ def test_a_run_resumes_and_its_checkpoint_exports(seeing, pictures, tmp_path, he
     assert is_same == ("freeze" in setting)
 
 
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl_moe", "gemma3", "idefics3"])
+def test_a_checkpoint_exports_in_the_published_layout(pictures, tmp_path, here, kind, lora_rank):
+    start = make_seeing_model(tmp_path / "start", kind)
+    line = [*small_run(start, pictures, tmp_path / "run"), *ROOM, f"model.lora_rank={lora_rank}"]
+    here("train", *line, "data.max_prompt_length=90", "trainer.total_training_steps=1")
+    export(str(tmp_path / "run"), str(tmp_path / "export"), "auto", False, None)
+    assert largest_difference(tmp_path / "export", tmp_path / "run/model") < 1e-6
+    assert 0 < largest_difference(tmp_path / "export", start) < 0.1  # which also compares names and shapes
+
+
 def test_sft_dpo_generate_and_eval_equal_plain_transformers(seeing, tmp_path):
     rows = [{"prompt": "<image>it", "images": [{"bytes": encoded(image)}], "answer": "7"} for image in (A, B)]
     pq.write_table(pa.Table.from_pylist(rows), data := tmp_path / "rows.parquet")

@@ -79,7 +79,8 @@ def _load_adapters(model: Any, file: Path) -> None:
 
 def _targets(wanted: list[str], linear: list[str]) -> list[str] | str:
     """peft's `target_modules`: a list of the ends of layers' names, or one pattern for whole names."""
-    every_kind = sorted({name.rpartition(".")[2] for name in linear})
+    # A layer in a Sequential is "mlp.0". Its number alone would match the first block too.
+    every_kind = sorted({re.sub(r".*\.(?!\d+$)", "", name) for name in linear})
     if wanted == ["all-linear"]:
         return every_kind  # peft's own "all" takes in fused experts
     if pattern := _pattern(wanted):

@@ -203,6 +203,13 @@ class Olmo3(ModelSpec):
         return "it loses the model's rotary settings, and crashes" if version == "0.5.17" else None
 
 
+class Gemma3(ModelSpec):
+    def names_on_disk(self, model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """transformers restores the tower's published names, which SGLang needs, only if it has loaded them."""
+        stored = super().names_on_disk(model, tensors).items()
+        return {re.sub(r"^vision_tower\.(?!vision_)", r"\g<0>vision_model.", name): each for name, each in stored}
+
+
 class Gemma4(ModelSpec):
     def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
         return "it keeps some of the model's scales where no weight sync restores them" if is_trained else None
@@ -249,6 +256,7 @@ class GatedDelta(ModelSpec):
 
 SPECS: dict[str, type[ModelSpec]] = {  # by the text model's model_type
     "deepseek_v2": DeepseekV2,
+    "gemma3_text": Gemma3,
     "hyperclovax": HyperClovaX,
     "llama4_text": Llama4,
     "olmo3": Olmo3,

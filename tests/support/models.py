@@ -1,10 +1,12 @@
 """Tiny models with random weights, saved as Hugging Face folders."""
 
 import json
+import re
 import string
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
@@ -151,6 +153,17 @@ def make_model(folder, architecture="llama", seed=0, dtype=torch.float32, templa
     return str(folder)
 
 
+def save_as_published(model, folder):
+    """transformers reads two families' checkpoints, and saves a new model of them in another layout."""
+    model.save_pretrained(folder)
+    tensors = load_file(file := Path(folder, "model.safetensors"))
+    if model.config.model_type == "gemma3":
+        tensors = {re.sub(r"tower\.(?!vision_)", "tower.vision_model.", name): each for name, each in tensors.items()}
+    if model.config.model_type == "qwen3_vl_moe":
+        tensors |= {name: each.mT.contiguous() for name, each in model.state_dict().items() if ".experts." in name}
+    save_file(tensors, file, {"format": "pt"})
+
+
 def make_model_with_tower(folder, architecture, **changes):
     """A model for images and text, with the files of a processor."""
     model_type, tower = TOWERS[architecture]
@@ -158,7 +171,7 @@ def make_model_with_tower(folder, architecture, **changes):
     torch.manual_seed(0)
     tower = tower | {"out_hidden_size": text["hidden_size"]} if "out_hidden_size" in tower else tower
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=tower)
-    _with_slow_decay(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    save_as_published(_with_slow_decay(AutoModelForImageTextToText.from_config(config)), folder)
     make_tokenizer().save_pretrained(folder)
     for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
         Path(folder, name).write_text(json.dumps({"patch_size": 16}))

@@ -2,18 +2,24 @@
 
 import io
 import json
-import re
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from tests.support.models import _HYBRID, _HYBRID_EXPERTS, _SHAPE, _leave_fla, _with_slow_decay, make_tokenizer
+from tests.support.models import (
+    _HYBRID,
+    _HYBRID_EXPERTS,
+    _SHAPE,
+    _leave_fla,
+    _with_slow_decay,
+    make_tokenizer,
+    save_as_published,
+)
 
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
 _QWEN_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 4}
@@ -78,16 +84,6 @@ def _idefics(kind, text, tower):
     return tokenizer, {"image_token_id": IMAGE_ID, "scale_factor": 2}, images, {"image_seq_len": 4}
 
 
-def _as_published(file, kind, model):
-    """transformers reads these two families' checkpoints, and saves a new model in another layout."""
-    tensors = load_file(file)
-    if kind == "gemma3":
-        tensors = {re.sub(r"tower\.(?!vision_)", "tower.vision_model.", name): each for name, each in tensors.items()}
-    if kind == "qwen3_vl_moe":
-        tensors |= {name: each.mT.contiguous() for name, each in model.state_dict().items() if ".experts." in name}
-    save_file(tensors, file, {"format": "pt"})
-
-
 def make_seeing_model(folder, kind, tower_changes=None, seed=0, **changes):
     text = _SHAPE | SEEING[kind][0] | changes
     tower = SEEING[kind][1] | {"initializer_range": 0.15} | (tower_changes or {})
@@ -101,8 +97,7 @@ def make_seeing_model(folder, kind, tower_changes=None, seed=0, **changes):
     for name, parameter in model.named_parameters():
         if name.endswith("mm_input_projection_weight"):  # it starts at 0, and so would hide the image
             parameter.data.normal_(0, 0.3)
-    model.save_pretrained(folder)
-    _as_published(Path(folder, "model.safetensors"), kind, model)
+    save_as_published(model, folder)
     tokenizer.save_pretrained(folder)
     if names := tokenizer.init_kwargs.get("extra_special_tokens") if kind == "gemma3" else None:
         file = Path(folder, "tokenizer_config.json")
