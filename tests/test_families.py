@@ -24,7 +24,7 @@ from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.buckets import in_buckets
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.topology import Topology
-from spmd_rl.rollout.backends.choice import check_model, start_engine
+from spmd_rl.rollout.backends.choice import check_model, check_replay, start_engine
 from spmd_rl.rollout.backends.protocol import EngineLimits, Request, SamplingParams
 from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
@@ -159,6 +159,15 @@ def test_a_model_that_sees_is_synced_and_exported_in_its_published_layout(tmp_pa
     folder = make_seeing_model(tmp_path, kind)
     model = load_model(ModelSource(ModelConfig(folder, use_vision_tower=True)))
     torch.testing.assert_close(dict(stored_weights(model, CPU)), weights(folder))
+
+
+def test_replay_is_refused_where_sglang_records_no_routes(tmp_path):
+    config = RolloutConfig(enable_rollout_routing_replay=True)
+    mixtral, qwen = (ModelSource(ModelConfig(make_model(tmp_path / name, name))) for name in ("mixtral", "qwen3-moe"))
+    check_replay("sglang", config, qwen)
+    check_replay("hf", config, mixtral)
+    with pytest.raises(UsageError, match="cannot record the experts"):
+        check_replay("sglang", config, mixtral)
 
 
 def test_broken_weights_are_refused_at_start(ranks, tmp_path):

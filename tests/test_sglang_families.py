@@ -35,6 +35,7 @@ TOWERS = {
     "qwen3_vl_moe": {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]},
 }
 ENVIRONMENT = HYBRID_KERNELS | {"TRITON_INTERPRET": "1"}
+REPLAY = "rollout.enable_rollout_routing_replay=true"
 ACCEPTED = [name for name in IN_TABLE if documented_paths()[FAMILIES[name][0]][1] == "Accepted"]
 
 
@@ -46,6 +47,8 @@ def train(model, rows, folder, *settings):
     job = run("train", *line, ranks=1, env=ENVIRONMENT)
     metrics = read_jsonl(folder / "run/metrics.jsonl")
     assert len(metrics) == 2 and metrics[0]["actor/grad_norm"] > 0
+    if REPLAY in settings:
+        assert all(row["moe/replayed"] == 1 and row["moe/router_disagreement"] == 0 for row in metrics)
     return job, max(row["rollout/logprob_gap"] for row in metrics)
 
 
@@ -68,7 +71,8 @@ def text_rows():
 def test_a_text_model(tmp_path, name):
     changes = SHAPE | ON_TRITON.get(name, {}) | (EXPERTS if "moe_intermediate_size" in FAMILIES[name][1] else {})
     backend = ["rollout.engine_kwargs.attention_backend=triton"] * (name in ON_TRITON)
-    _, gap = train(make_model(tmp_path / "model", name, **changes), text_rows(), tmp_path, *backend)
+    replay = [REPLAY] * ("num_experts_per_tok" in FAMILIES[name][1])  # which leaves out Mixtral
+    _, gap = train(make_model(tmp_path / "model", name, **changes), text_rows(), tmp_path, *backend, *replay)
     assert gap < 1e-4
     assert_the_export_samples(tmp_path, *backend)
 
@@ -89,6 +93,6 @@ def test_a_model_that_sees(tmp_path, kind, with_images):
         picture(number, (24 + 8 * number, 16)).save(tmp_path / f"{number}.png")
     prompts = {"<image>it": ["0.png"], "<image>or<image>": ["1.png", "2.png"], "no": [], "a<image>": ["1.png"]}
     rows = [{"prompt": text, "images": files, "answer": "1"} for text, files in prompts.items()]
-    _, gap = train(model, rows if with_images else text_rows(), tmp_path)
+    _, gap = train(model, rows if with_images else text_rows(), tmp_path, *[REPLAY] * ("moe" in kind))
     assert gap < 1e-4
     assert_the_export_samples(tmp_path)

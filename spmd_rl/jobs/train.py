@@ -20,7 +20,7 @@ from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.reward.rewards import Rewards
 from spmd_rl.rollout.agent.setup import EpisodeSetup
-from spmd_rl.rollout.backends.choice import check_model, check_speculation, choose_engine, tp_size
+from spmd_rl.rollout.backends.choice import check_model, check_replay, check_speculation, choose_engine, tp_size
 from spmd_rl.rollout.collector import Collector
 from spmd_rl.rollout.episode import EpisodeFunction
 from spmd_rl.rollout.settings import sampling_settings, validation_settings
@@ -54,6 +54,7 @@ class Trainer(TrainingJob):
         self.policy = self.sources.policy
         check_model(self.engine_name, self.policy, is_trained=True)
         check_speculation(self.engine_name, rollout)
+        check_replay(self.engine_name, rollout, self.policy)
         self.mini_batch_size = config.actor.ppo_mini_batch_size or config.data.train_batch_size
         self.settings = sampling_settings(rollout, config.data, self.policy, config.trainer.seed, log_probs=True)
         self.settings = replace(self.settings, max_total_length=self.sources.max_length)  # within the token budget

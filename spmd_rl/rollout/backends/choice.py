@@ -44,6 +44,15 @@ def check_speculation(name: str, config: RolloutConfig) -> None:
         raise UsageError(problem)
 
 
+def check_replay(name: str, config: RolloutConfig, model: ModelSource) -> None:
+    is_unrecorded = _sglang_version() == SGLANG_VERSIONS[0] and model.config.model_type in ("mixtral", "llama4")
+    if name == "sglang" and config.enable_rollout_routing_replay and is_unrecorded:
+        raise UsageError(
+            f"rollout.enable_rollout_routing_replay: SGLang {SGLANG_VERSIONS[0]} cannot record the experts of "
+            f"{model.name}, whose routers do not know their layer. Leave it out, or install {SGLANG_VERSIONS[1]}"
+        )
+
+
 def check_model(name: str, model: ModelSource, is_trained: bool) -> None:
     """Refuses a model that the engine cannot sample from. It needs no weights."""
     if name == "hf":
