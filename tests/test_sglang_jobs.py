@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import time
+from importlib import metadata
 
 import pytest
 import torch
@@ -149,6 +150,16 @@ def test_a_mixture_of_experts_trains_and_syncs(platform, digits, tmp_path):
     assert_followed_the_weights(platform, tmp_path, 2)
     for row in read_jsonl(tmp_path / "metrics.jsonl")[1:]:
         assert row["moe/replayed"] == 1 and row["moe/router_disagreement"] < (0.2 if platform.is_gpu else 0.01)
+
+
+@pytest.mark.sglang
+def test_olmo3_keeps_its_rotary_settings_as_transformers_saves_them(digits, tmp_path):
+    if metadata.version("sglang") == "0.5.17":
+        pytest.skip("it is refused there")
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+    start = make_model(tmp_path / "start", "olmo3", rope_scaling=yarn)
+    run("train", *small_run(start, digits, tmp_path / "run"), *SGLANG_ON_CPU, "trainer.total_training_steps=1", ranks=1)
+    assert read_jsonl(tmp_path / "run/metrics.jsonl")[0]["rollout/logprob_gap"] < 1e-4
 
 
 @pytest.mark.parametrize(("name", "has_tower"), [("qwen3.5", True), ("qwen3.5", False), ("qwen3-next", False)])

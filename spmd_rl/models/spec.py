@@ -125,6 +125,10 @@ class ModelSpec:
         """What SGLang reads from the text model's config.json, and transformers does not write there."""
         return {}
 
+    def sglang_overrides(self) -> dict[str, Any]:
+        """Those, and settings that SGLang needs in another form than an export should have."""
+        return self.sglang_settings()
+
     def active_share(self, name: str) -> float:
         """The share of that parameter which one token uses."""
         if re.search(self.tower_pattern, name):
@@ -201,6 +205,10 @@ class Olmo3(ModelSpec):
 
     def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
         return "it loses the model's rotary settings, and crashes" if version == "0.5.17" else None
+
+    def sglang_overrides(self) -> dict[str, Any]:
+        """It knows only the published form, with one rotary embedding, and would fall back on a default in silence."""
+        return {"rope_parameters": self.config.rope_parameters.get("full_attention", self.config.rope_parameters)}
 
 
 class Gemma3(ModelSpec):

@@ -119,7 +119,7 @@ def _config_changes(source: ModelSource) -> dict[str, Any]:
     changes = source.config_changes
     if source.sees and (ours := source.vision.family.sglang_model):
         changes = changes | {"architectures": [ours]}
-    added = source.spec.sglang_settings()
+    added = source.spec.sglang_overrides()
     if source.config is source.text_config or not added:
         return changes | added
     return changes | {"text_config": changes.get("text_config", {}) | added}
