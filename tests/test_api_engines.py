@@ -3,9 +3,11 @@
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
-from tests.support.jobs import ROOT, Job
+from tests.support.jobs import ROOT, Job, weights
 from tests.support.models import GPU_SHAPE, make_model
 
 SCRIPT = """
@@ -42,9 +44,9 @@ async def episode(episode):
     await episode.generate()
 
 
-def train():
+def train(*changes):
     reward = lambda solution_str: zlib.crc32(solution_str.encode()) % 100 / 100
-    return spmd_rl.train(*sampling, settings, data=rows, rewards=[reward], episode=episode)
+    return spmd_rl.train(*sampling, settings, *changes, data=rows, rewards=[reward], episode=episode)
 
 
 def press_ctrl_c_while_sglang_starts():
@@ -57,6 +59,8 @@ if "rollout.name=sglang" in engine:
     with nothing_left(), pytest.raises(KeyboardInterrupt, match="nothing to save"):
         threading.Thread(target=press_ctrl_c_while_sglang_starts, daemon=True).start()
         train()
+    with nothing_left(), pytest.raises(spmd_rl.UsageError, match="its weights are broken"):  # while SGLang waits
+        train({"model.path": f"{model}-broken", "trainer.default_local_dir": f"{folder}-broken"})
     assert all(each.closed for each in gc.get_objects() if issubclass(type(each), zmq.Socket))
 
 os.environ["PRESS_CTRL_C"] = "1"
@@ -95,6 +99,10 @@ print("the script ended")
 )
 def test_a_script_is_interrupted_resumes_and_generates_and_nothing_is_left(tmp_path, engine, shape):
     model = make_model(tmp_path / "start", "qwen2", initializer_range=0.04, **shape)
+    broken = make_model(f"{model}-broken", "qwen2", **shape)
+    tensors = weights(broken)
+    tensors["model.norm.weight"] *= torch.nan
+    save_file(tensors, f"{broken}/model.safetensors", {"format": "pt"})
     (script := tmp_path / "script.py").write_text(f"import sys; sys.path.append({str(ROOT)!r})\n{SCRIPT}")
     job = Job(model, tmp_path / "run", *engine, program=[sys.executable, script]).wait(seconds=880)
     assert job.stdout.count("the script began") == job.stdout.count("the script ended") == 1

@@ -5,6 +5,7 @@ import math
 import os
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 
 import pytest
@@ -56,7 +57,9 @@ class Harness:
         rollout, limits = self.config.rollout, EngineLimits(32, LIMIT)
         alone = replace(ranks, device=self.device)
         self.nccl_before = nccl_settings()
-        self.engine = self.loop.run(start_engine(rollout.name, rollout, self.source, alone, limits, 0, False))
+        self.nccl_in_pauses = []
+        start = partial(start_engine, rollout.name, rollout, self.source, alone, limits, 0, False)
+        self.engine = self.loop.run(start(lambda: self.nccl_in_pauses.append(nccl_settings())))
         self.loop.closers.append(self.engine.close)
         self.status = ranks.status
         self.weight_sync = WeightSync(self.engine, self.loop, rollout, Topology(alone, ParallelDims(1)))
@@ -123,7 +126,7 @@ def harness(started):
 
 
 def test_nccls_settings_stay_those_of_a_rank_without_an_engine(started):
-    assert nccl_settings() == started.nccl_before
+    assert [nccl_settings()] == started.nccl_in_pauses == [started.nccl_before]  # the trainer loads in the pause
 
 
 def test_greedy_output_equals_transformers_for_prompts_of_mixed_lengths(harness):

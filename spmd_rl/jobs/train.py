@@ -106,7 +106,7 @@ class Trainer(TrainingJob):
         batch = config.data.train_batch_size
         loads = [(batches_under_way(config.rollout) * batch, self.settings)]
         loads += [(self.val_tasks.size, self.val_settings)] if self.val_tasks else []
-        self.worker.start_engine(self.engine_name, loads, step, from_disk=False)
+        self.worker.start_engine(self.engine_name, loads, step, from_disk=False, meanwhile=self.load_trainer)
         self.ranks.barrier()
         self.weight_sync = WeightSync(self.worker.engine, self.worker.loop, config.rollout, self.topology)
         tokenise = self.tokeniser.token_ids

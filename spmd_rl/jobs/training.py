@@ -62,8 +62,9 @@ class TrainingJob(ABC):
     @abstractmethod
     def describe_work(self) -> list[str]: ...
 
-    def start(self, step: int) -> None:  # noqa: B027
-        """Starts the job's own parts, once the trainer is loaded."""
+    def start(self, step: int) -> None:
+        """Loads the trainer, and starts the job's own parts."""
+        self.load_trainer()
 
     def sync_weights(self, version: int) -> None:  # noqa: B027
         """Gives any engine the trainer's weights."""
@@ -114,12 +115,11 @@ class TrainingJob(ABC):
             with self.ranks.status.waiting():  # samples that are set aside may move to another file system
                 self.ranks.on_first(lambda: prepare_folder(self.folder, start, self.identity, dump_config(self.config)))
             with self.folder.explaining_loss():
-                self._load_trainer()
                 self.start(start.step)
                 self._recorder(start).fit(reporting_compilation()(self.step), start.checkpoint)
         return self.folder
 
-    def _load_trainer(self) -> None:
+    def load_trainer(self) -> None:
         config = self.config
         self.updater = None  # a rank that only samples has none
         if trainers := self.topology.trainers:

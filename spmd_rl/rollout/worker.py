@@ -41,38 +41,47 @@ class RolloutWorker:
         if self.episodes:
             self.loop.closers.append(self.episodes.close)
 
-    def start_engine(self, name: str, loads: list[tuple[int, SamplingSettings]], start: int, from_disk: bool) -> None:
+    def start_engine(
+        self,
+        name: str,
+        loads: list[tuple[int, SamplingSettings]],
+        start: int,
+        from_disk: bool,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
         """Starts an engine that is sized for `loads`: the settings it will serve, each with its groups on all ranks.
 
         `start` is how far a resumed job has got, so that it does not draw the same random numbers again.
+        `meanwhile` runs while the engine's process does its imports, before that looks at the GPU's free memory.
         """
         assert self.episodes
         self.engine_name = name
         if name == "sglang":
             say("starting SGLang, which takes a minute or two, and longer while its kernels are not yet compiled")
         if not (tp_group := self.topology.tp_group):
+            meanwhile()
             return
         busiest = max(ceildiv(groups, self.topology.dims.engines) * settings.n for groups, settings in loads)
         self._capacity = min(busiest, max_sequences(self.config, name))
         limits = EngineLimits(self._capacity, max(settings.max_total_length for _, settings in loads))
         seed = derive_seed(loads[0][1].seed, start, self.topology.engine_number)
-        if self.judge:
-            self.judge.load_model()
-        torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free now
         source = self.episodes.chat.source
 
-        async def start_and_register() -> None:
+        async def start_and_register(pause: Callable[[], None]) -> None:
             """Notes the closer on the loop's thread, since Ctrl-C may end this one's wait."""
-            self.engine = await start_engine(name, self.config, source, tp_group, limits, seed, from_disk)
+            self.engine = await start_engine(name, self.config, source, tp_group, limits, seed, from_disk, pause)
             self.loop.closers.append(self.engine.close)
             if name == "sglang":  # it sets uvloop's policy, under which our loop could not start a subprocess
                 asyncio.set_event_loop_policy(None)
 
         began = time.perf_counter()
-        with self._ranks.status.phase("start_engine"):
-            self.loop.run(start_and_register())
+        with self._ranks.status.phase("start_engine"), self.loop.paused(start_and_register):
+            meanwhile()
+            if self.judge:
+                self.judge.load_model()
+            torch.cuda.empty_cache()  # the engine sizes itself by the memory that is free now
         if name == "sglang":
-            say(f"SGLang started in {time.perf_counter() - began:.0f} s")
+            say(f"SGLang is ready after {time.perf_counter() - began:.0f} s")
 
     def new_pool(self, settings: SamplingSettings | None) -> RolloutPool:
         """Without settings the pool only scores."""

@@ -4,8 +4,9 @@ import asyncio
 import signal
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
+from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
@@ -35,6 +36,27 @@ class BackgroundLoop:
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return self.submit(coroutine).result()
+
+    @contextmanager
+    def paused(self, start: Callable[[Callable[[], None]], Coroutine[Any, Any, None]]) -> Iterator[None]:
+        """Runs `start(pause)` until it calls `pause`, then the block, and then the rest. The loop waits too."""
+        reached: futures.Future[None] = futures.Future()
+        resumed: futures.Future[None] = futures.Future()
+
+        def pause() -> None:
+            reached.set_result(None)
+            resumed.result()
+
+        try:
+            whole = self.submit(start(pause))
+            futures.wait([whole, reached], return_when=futures.FIRST_COMPLETED)
+            if whole.done():
+                whole.result()
+            yield
+            resumed.set_result(None)
+        finally:
+            resumed.cancel()  # after a failure, `pause` raises
+        whole.result()
 
     def cancel_tasks(self, name: str | None = None) -> None:
         """Cancels the tasks of that name, or all, and gives them a bounded time to clean up."""

@@ -1,5 +1,6 @@
 """Chooses an engine and starts it."""
 
+from collections.abc import Callable
 from importlib import metadata
 
 import torch
@@ -74,13 +75,24 @@ def tp_size(config: RolloutConfig, name: str) -> int:
 
 
 async def start_engine(
-    name: str, config: RolloutConfig, model: ModelSource, ranks: Ranks, limits: EngineLimits, seed: int, from_disk: bool
+    name: str,
+    config: RolloutConfig,
+    model: ModelSource,
+    ranks: Ranks,
+    limits: EngineLimits,
+    seed: int,
+    from_disk: bool,
+    pause: Callable[[], None] = lambda: None,
 ) -> Engine:
-    """Starts an engine that `ranks` share. Without `from_disk` it has no weights until its first sync."""
+    """Starts an engine that `ranks` share. Without `from_disk` it has no weights until its first sync.
+
+    It calls `pause` once, before it takes any of the GPU's memory.
+    """
     check_model(name, model, is_trained=not from_disk)
     device = ranks.device
     dtype = compute_dtype(device) if config.dtype == "auto" else getattr(torch, config.dtype)
     if name == "hf":
+        pause()
         return HFEngine(model, device, dtype, limits.sequences, from_disk, ranks.status.progress)
     from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
     from spmd_rl.rollout.backends.sglang.engine import SessionEngine, SGLangEngine
@@ -92,7 +104,7 @@ async def start_engine(
     if kind is SessionEngine:
         say(f"SGLang {version} samples with its own kernels: our faster ones are for {SGLANG_VERSIONS[0]}")
     arguments = engine_arguments(config, model, device, dtype, limits, seed, from_disk)
-    engine = kind(arguments, model.spec, ranks, from_disk, model.vision if model.sees else None)
+    engine = kind(arguments, model.spec, ranks, from_disk, model.vision if model.sees else None, pause)
     try:
         await engine.freeze_heaps()
     except BaseException:  # the job ended while the engine started, so nobody else will close it

@@ -50,18 +50,21 @@ class SGLangEngine:
     All ranks of `tp_group` sleep and sync together. Only the first has SGLang's front end, and can sample.
     """
 
-    _launch: Any = PatchedEngine
-
     def __init__(
-        self, arguments: dict[str, Any], spec: ModelSpec, tp_group: Ranks, from_disk: bool, vision: Vision | None = None
+        self,
+        arguments: dict[str, Any],
+        spec: ModelSpec,
+        tp_group: Ranks,
+        from_disk: bool,
+        vision: Vision | None,
+        pause: Callable[[], None],
     ) -> None:
         self._tp_group = tp_group
         self._device = tp_group.device
         self._rendezvous = Rendezvous(tp_group)
-        with ExitStack() as sockets, closing_sockets(sockets), engine_environment(self._rendezvous.environment):
-            self._engine = self._launch(**self._rendezvous.arguments | arguments)
+        with ExitStack() as sockets, closing_sockets(sockets):
+            self._engine = self._launch(self._rendezvous.arguments | arguments, pause)
             self._sockets = sockets.pop_all()  # after a start that fails they close at once
-        atexit.unregister(self._engine.shutdown)  # it would kill all of the caller's children
         self._policy_only = {"disable_draft_model": True} if arguments.get("speculative_algorithm") else {}
         self._spec = spec
         self._vision = vision
@@ -148,6 +151,18 @@ class SGLangEngine:
         self._remove_leftovers()
         gc.unfreeze()
 
+    def _launch(self, arguments: dict[str, Any], pause: Callable[[], None]) -> Any:
+        with ExitStack() as environment:
+
+            def pause_in_own_environment() -> None:
+                """The trainer's NCCL must not see what SGLang has set for its own."""
+                environment.close()
+                pause()
+                environment.enter_context(engine_environment(self._rendezvous.environment))
+
+            environment.enter_context(engine_environment(self._rendezvous.environment))
+            return PatchedEngine(pause_in_own_environment, **arguments)
+
     async def _wake(self, part: str) -> None:
         if part in self._asleep:
             request = io_struct.ResumeMemoryOccupationReqInput(tags=[part])
@@ -186,13 +201,20 @@ class SGLangEngine:
 class SessionEngine(SGLangEngine):
     """SGLang 1.0, which takes weights only inside a session."""
 
-    _launch = sglang.Engine  # its sampler has another interface
     _is_in_session = False
 
     async def finish_sync(self, version: int) -> None:
         await super().finish_sync(version)
         await self._update(lambda: self._manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
         self._is_in_session = False
+
+    def _launch(self, arguments: dict[str, Any], pause: Callable[[], None]) -> Any:
+        """Without the patches that are for 0.5.17."""
+        pause()
+        with engine_environment(self._rendezvous.environment):
+            engine = sglang.Engine(**arguments)
+        atexit.unregister(engine.shutdown)  # it would kill all of the caller's children
+        return engine
 
     async def _send(self, message: weight_loader.Message) -> None:
         if not self._is_in_session:

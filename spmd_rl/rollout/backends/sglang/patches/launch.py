@@ -1,16 +1,23 @@
 """Starts SGLang 0.5.17 with our changes."""
 
+import atexit
+from collections.abc import Callable
 from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any
 
-from spmd_rl.rollout.backends.sglang.patches import bursts, earliest_end
+from spmd_rl.rollout.backends.sglang.patches import bursts, earliest_end, early_start
 from spmd_rl.rollout.backends.sglang.patches.sampler import FusedEngine
 
 
 class PatchedEngine(FusedEngine):
-    def __init__(self, decode_steps: int = 1, **arguments: Any) -> None:
-        self.run_scheduler_process_func = partial(_run_scheduler, decode_steps)  # type: ignore[method-assign]
-        super().__init__(**arguments)
+    def __init__(self, pause: Callable[[], None], decode_steps: int = 1, **arguments: Any) -> None:
+        try:
+            with early_start.pausing_after_spawn(type(self), pause) as gate:
+                self.run_scheduler_process_func = partial(_run_scheduler, gate, decode_steps)  # type: ignore[method-assign]
+                super().__init__(**arguments)
+        finally:
+            atexit.unregister(self.shutdown)  # it would kill all of the caller's children
 
     @classmethod
     def _launch_detokenizer_subprocesses(cls, server_args: Any, **others: Any) -> tuple[list[Any], list[str]]:
@@ -20,8 +27,9 @@ class PatchedEngine(FusedEngine):
         return super()._launch_detokenizer_subprocesses(server_args, **others)
 
 
-def _run_scheduler(decode_steps: int, *args: Any, **kwargs: Any) -> None:
+def _run_scheduler(gate: Connection, decode_steps: int, *args: Any, **kwargs: Any) -> None:
     earliest_end.install()
     if decode_steps > 1:
         bursts.install(decode_steps)
-    FusedEngine.run_scheduler_process_func(*args, **kwargs)
+    if early_start.may_start(gate):
+        FusedEngine.run_scheduler_process_func(*args, **kwargs)
