@@ -30,7 +30,7 @@ class ModelSpec:
     tower_pattern = "visual|vision|audio|multi_modal|connector"
     hf_engine_obstacle: str | None = None  # why the hf engine cannot sample from it
     sequence_split_obstacle: str | None = None  # why its packed rows cannot be split among ranks
-    sglang_ignores_window = False
+    sglang_ignores_window = False  # it attends to all earlier tokens, whatever `sliding_window` says
 
     def __init__(self, config: Any) -> None:
         self.config = config.get_text_config()

@@ -114,8 +114,8 @@ async def start_engine(
 
 
 def _warn_of_ignored_window(model: ModelSource, longest: int) -> None:
-    window = min(filter(None, model.spec.attention_windows), default=longest)
-    if model.spec.sglang_ignores_window and window < longest:
+    windows = model.spec.attention_windows if model.spec.sglang_ignores_window else []
+    if (window := min(filter(None, windows), default=longest)) < longest:
         warn(
             f"SGLang ignores the sliding window of {model.name}, so past {window} tokens it samples from another model "
             f"than the one that is trained. Set rollout.max_model_len={window}"
