@@ -28,6 +28,7 @@ from tests.support.jobs import (
     run,
     shared_data,
     small_run,
+    weights,
     write_jsonl,
 )
 from tests.support.models import EOS, TEMPLATE, make_model, plain_log_probs, plain_model
@@ -115,8 +116,12 @@ def test_one_step_equals_a_plain_training_loop_on_its_samples(model, digits, her
     norm = float(torch.nn.utils.clip_grad_norm_(plain.parameters(), 1))
     assert metrics["actor/grad_norm"] == pytest.approx(norm, rel=1e-4)
     torch.optim.AdamW(plain.parameters(), 1e-3).step()
-    plain.save_pretrained(tmp_path / "plain")
-    assert largest_difference(tmp_path / "model", tmp_path / "plain") < 1e-5
+    trained = weights(tmp_path / "model")
+    assert trained.keys() == dict(plain.named_parameters()).keys()
+    for name, parameter in plain.named_parameters():
+        # Adam's first step is g / (|g| + 1e-8), which magnifies the rounding of a gradient near 1e-8.
+        is_tiny = (parameter.grad != 0) & (parameter.grad.abs() < 1e-6)
+        assert ((trained[name] - parameter).abs() < torch.where(is_tiny, 2e-4, 1e-6)).all(), name
     assert metrics["reward/failed_error"] == 16 - len(scored) > 0 and "reward_extra/characters" in metrics
     assert said.count("ValueError: odd one out") == 1
 
