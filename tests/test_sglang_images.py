@@ -1,4 +1,4 @@
-"""SGLang on images, for each family that sees, against plain transformers."""
+"""Our models for Gemma 3 and SmolVLM on SGLang, against plain transformers."""
 
 import asyncio
 from contextlib import closing, contextmanager

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -37,12 +37,16 @@ class _Seeing(nn.Module):
         return general_mm_embed_routine(input_ids, forward_batch, self.language_model, self, positions=positions)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self.language_model.load_weights(self._load_tower(weights))
+
+    def _load_tower(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields the other tensors, under the text model's own names."""
         in_tower = {_short(name): parameter for name, parameter in self.vision.named_parameters()}
         for name, tensor in weights:
-            if _short(name) in in_tower:
-                in_tower[_short(name)].data.copy_(tensor)
+            if (parameter := in_tower.get(_short(name))) is not None:
+                parameter.data.copy_(tensor)
             else:
-                self.language_model.load_weights([(re.sub(self.text_names, "", name), tensor)])
+                yield re.sub(self.text_names, "", name), tensor
 
     def _features(self, tile: Any) -> torch.Tensor:
         inputs = {name: values.to(self.vision.device) for name, values in tile.model_specific_data.items()}
