@@ -9,8 +9,8 @@ from spmd_rl.data.branches import BranchTokeniser, PairReader
 from spmd_rl.errors import UsageError
 from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.source import ModelSource
-from tests.support.jobs import job_on, largest_difference, on_ranks, read_jsonl, write_jsonl
-from tests.support.models import TURNS_TEMPLATE, make_model, plain_model
+from tests.support.jobs import job_on, largest_difference, on_ranks, read_jsonl, run, write_jsonl
+from tests.support.models import GPU_SHAPE, TURNS_TEMPLATE, make_model, plain_model
 
 trl = pytest.importorskip("trl")
 PAIRS = [("is 1+1 two or three?", " 2", " it is 3"), ("ab", " cd ef", " ce"), ("the sky is", " blue.", " green")]
@@ -68,6 +68,21 @@ def test_each_step_has_trls_loss_rewards_and_gradient_norm(start, tmp_path, form
     assert ours[-1]["val/loss"] < 0.5 and ours[-1]["val/accuracy"] == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_on_a_gpu_it_begins_as_trl_does_and_learns(tmp_path, lora_rank):
+    start = make_model(tmp_path / "start", template=TURNS_TEMPLATE, initializer_range=0.02, **GPU_SHAPE)
+    data = f"data.train_files={write_jsonl(tmp_path / 'pairs.jsonl', rows('chat'))}"
+    run("dpo", *line(start, tmp_path / "ours", data, f"model.lora_rank={lora_rank}"))
+    ours, theirs = read_jsonl(tmp_path / "ours/metrics.jsonl"), trls_steps(start, rows("chat"), tmp_path / "trl")
+    losses = [row["train/loss"] for row in ours]
+    print(losses, [row["loss"] for row in theirs], ours[0]["train/grad_norm"], theirs[0]["grad_norm"])
+    assert losses[0] == pytest.approx(theirs[0]["loss"], abs=0.01) and losses[0] > losses[1] > losses[2]
+    if not lora_rank:
+        assert losses == pytest.approx([row["loss"] for row in theirs], abs=0.02)
+        assert ours[0]["train/grad_norm"] == pytest.approx(theirs[0]["grad_norm"], rel=0.03)
+
+
 def _on_ranks(ranks, lines):
     for arguments in lines:
         job_on(ranks, "dpo", arguments)
@@ -87,9 +102,9 @@ def test_pairs_that_are_split_and_a_resume_on_other_ranks_change_nothing(start, 
 
 
 def test_with_lora_the_reference_is_the_model_without_adapters(start, tmp_path):
-    run = spmd_rl.dpo(*line(start, tmp_path, "model.lora_rank=4", "actor.optim.lr=1e-2"), data=rows("standard"))
-    margins = [row["train/margin"] for row in run.metrics]
-    assert margins[0] == 0 < margins[1] < margins[2] and (run.model / "lora_adapter").is_dir()
+    result = spmd_rl.dpo(*line(start, tmp_path, "model.lora_rank=4", "actor.optim.lr=1e-2"), data=rows("standard"))
+    margins = [row["train/margin"] for row in result.metrics]
+    assert margins[0] == 0 < margins[1] < margins[2] and (result.model / "lora_adapter").is_dir()
 
 
 def test_text_gets_the_chat_template_on_request_and_a_repeated_prompt_counts_once(start, tmp_path):

@@ -17,7 +17,7 @@ from spmd_rl.run.export_checkpoint import export
 from tests.support import gradients
 from tests.support.gradients import Rig, make_groups, plain_gradient, relative_error
 from tests.support.jobs import job_on, largest_difference, on_ranks, read_jsonl, small_run, stopped_after_one_step
-from tests.support.models import TURNS_TEMPLATE, make_model, plain_model
+from tests.support.models import GPU_SHAPE, TURNS_TEMPLATE, make_model, plain_model
 from tests.test_layouts import OFFLOAD, SAMPLERS, SEQUENCE, SHARDS, share_process_groups
 
 EXPERTS, REPLAY = "actor.expert_parallel_size=", "rollout.enable_rollout_routing_replay=true"
@@ -134,6 +134,26 @@ def test_ranks_whose_experts_get_no_token_go_along(launched, folders, monkeypatc
     gradient, metrics = launched[0]["idle"]
     assert relative_error(gradient, replayed_gradient(folders["qwen3-moe"], first_two, monkeypatch)) < 1e-4
     assert launched[0]["held"] == 4 and metrics["moe/load/max"] == pytest.approx(8, rel=0.1)
+
+
+def compiled_gradients(ranks, folder, layout):
+    rig = Rig(ranks, folder, [REPLAY, *layout.split()])
+    return [rig.gradient(with_routes(make_groups(), choose), 104) for choose in (route, first_two)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "layout"), [(1, ""), (2, f"{EXPERTS}2 {RECOMPUTE}"), (4, f"{EXPERTS}2")])
+def test_nccl_ranks_that_share_the_card_give_the_plain_gradient(tmp_path, monkeypatch, count, layout):
+    """The routes are replayed, since rounding would change a token's experts."""
+    shape = GPU_SHAPE | {"head_dim": 128, "moe_intermediate_size": 128, "initializer_range": 0.06}
+    folder = make_model(tmp_path, "qwen3-moe", dtype=torch.bfloat16, **shape)
+    found = on_ranks(count, compiled_gradients, folder, layout)[0]
+    errors = []
+    for gradient, choose in zip(found, (route, first_two), strict=True):
+        with monkeypatch.context() as patch:
+            errors.append(relative_error(gradient, replayed_gradient(folder, choose, patch)))
+    print(layout, errors)
+    assert max(errors) < 0.06
 
 
 @pytest.mark.parametrize(("name", "steps", "more"), [("race", 4, ""), ("lora", 2, "model.lora_rank=2")])

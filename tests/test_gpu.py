@@ -21,8 +21,10 @@ def edit_distance(first, second):
     return row[-1]
 
 
-@pytest.mark.parametrize("staleness", [0, 2], ids=["on-policy", "partial"])
-def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_path, staleness):
+@pytest.mark.parametrize(
+    "setting", ["rollout.max_staleness=0", "rollout.max_staleness=2", "actor.fp8=true", "rollout.decode_steps=16"]
+)
+def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_path, setting):
     model = make_model(tmp_path / "start", "qwen2", initializer_range=0.02, tie_word_embeddings=False, **GPU_SHAPE)
     data = write_jsonl(tmp_path / "digits.jsonl", digit_rows(10))
     settings = [
@@ -30,7 +32,7 @@ def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_pa
         "data.train_batch_size=10",
         "data.max_response_length=4",
         "rollout.n=32",
-        f"rollout.max_staleness={staleness}",
+        setting,
         "rollout.val_kwargs.max_response_length=12",
         "actor.optim.lr=3e-4",
         "actor.entropy_coeff=0.1",
@@ -42,7 +44,8 @@ def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_pa
     command = ["train", *small_run(model, data, tmp_path), *SGLANG_ON_GPU, *settings]
     run(*command, ranks=1, fault=("record_resources", str(usage_file)))
 
-    rewards = [row["critic/score/mean"] for row in read_jsonl(tmp_path / "metrics.jsonl")[1:]]
+    steps = read_jsonl(tmp_path / "metrics.jsonl")[1:]
+    rewards, gaps = ([row[name] for row in steps] for name in ("critic/score/mean", "rollout/logprob_gap"))
     trained, samples = plain_model(tmp_path / "model"), read_jsonl(tmp_path / "val" / f"{STEPS}.jsonl")
     edits = sum(
         edit_distance(s["response_ids"], plain_greedy(trained, s["prompt_ids"], len(s["response_ids"])))
@@ -53,7 +56,9 @@ def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_pa
     print(
         f"reward {rewards[0]:.3f} to {sum(rewards[-5:]) / 5:.3f}; {edits} edits in {tokens} tokens; {early} to {late}"
     )
-    print([round(sum(rewards[step : step + 10]) / 10, 2) for step in range(0, STEPS, 10)])
+    print(
+        [round(sum(rewards[step : step + 10]) / 10, 2) for step in range(0, STEPS, 10)], f"gap {sum(gaps) / STEPS:.4f}"
+    )
     assert rewards[0] < 0.1 and sum(rewards[-5:]) / 5 > 0.9
     assert edits <= 0.1 * tokens
     assert late["rss"] < 1.03 * early["rss"] and late["files"] <= early["files"] + 4

@@ -21,6 +21,7 @@ from spmd_rl.images import Image
 from spmd_rl.run.export_checkpoint import export
 from tests.support.engines import HYBRID_KERNELS, SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import largest_difference, read_jsonl, run, small_run, weights, write_jsonl
+from tests.support.models import GPU_HYBRID_SHAPE
 from tests.support.vision import Plain, encoded, make_seeing_model, picture
 
 A, B = picture(0), picture(1, (16, 32))
@@ -138,6 +139,40 @@ def test_engine_and_trainer_agree_while_the_tower_trains(pictures, tmp_path, eng
     assert any(not torch.equal(before[name], after[name].float()) for name in before if "visual" in name)
     assert Plain(tmp_path / "run/model").prompt("it", A)["pixel_values"].shape[0] == 24
     assert any(row.get("images") for row in read_jsonl(tmp_path / "run/samples/1.jsonl"))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize(
+    "engine",
+    [pytest.param([], id="cpu", marks=pytest.mark.chaos), pytest.param(SGLANG_ON_GPU, id="gpu", marks=pytest.mark.gpu)],
+)
+def test_a_model_learns_to_name_a_pictures_colour(tmp_path, engine, kind):
+    """All prompts have the same ids, so without the image no more than a third of the answers can be right."""
+    shape = GPU_HYBRID_SHAPE if kind == "qwen3_5" else {"hidden_size": 256, "head_dim": 128}
+    tower = {"hidden_size": 128, "initializer_range": 0.02}
+    start = make_seeing_model(tmp_path / "start", kind, tower, **shape, initializer_range=0.02)
+    files = [
+        tinted_rows(tmp_path / f"{name}.parquet", seeds) for name, seeds in (("a", range(60)), ("b", range(60, 90)))
+    ]
+    own = [f"data.val_files={files[1]}", "reward.custom_reward_function.name=is_the_answer", "data.train_batch_size=6"]
+    own += ["data.max_response_length=1", "rollout.n=32", "actor.optim.lr=1e-4", "actor.entropy_coeff=0.1"]
+    run("train", *small_run(start, files[0], tmp_path / "run"), *own, "trainer.total_training_steps=40", *engine)
+    first, *steps = read_jsonl(tmp_path / "run/metrics.jsonl")
+    scores = [value for row in (first, steps[-1]) for name, value in row.items() if name.startswith("val-core")]
+    gap = max(row["rollout/logprob_gap"] for row in steps)
+    print(f"held-out: {scores}; largest gap {gap:.3g}", [round(row["critic/score/mean"], 2) for row in steps[::4]])
+    assert scores[0] < 0.4 and scores[-1] > 0.9 and gap < 0.05
+
+
+def tinted_rows(path, seeds):
+    """Noise in which one of red, green and blue is strong. Its number is the answer."""
+    images = [PIL.Image.fromarray(np.array(picture(n)) // 2 + 127 * np.eye(3, dtype=np.uint8)[n % 3]) for n in seeds]
+    rows = [
+        {"prompt": "<image>it", "images": [encoded(a)], "answer": str(n % 3)}
+        for n, a in zip(seeds, images, strict=True)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    return path
 
 
 @pytest.mark.parametrize("setting", ["actor.freeze_vision_tower=true", "model.lora_rank=2", "rollout.max_staleness=1"])

@@ -127,10 +127,12 @@ def test_without_torchao_the_message_says_how_to_get_it(model, digits, here, tmp
 def learn(ranks, task, root):
     find_torchao()
     for name in OPTIMIZERS:
-        job_on(ranks, "train", [*task.settings("grpo", root / name, 30), f"{KEY}={name}", "reward.num_workers=1"])
+        own = [f"{KEY}={name}", "reward.num_workers=1", "rollout.name=hf", "actor.use_torch_compile=false"]
+        job_on(ranks, "train", [*task.settings("grpo", root / name, 30), *own])
 
 
 @pytest.mark.chaos
+@pytest.mark.gpu
 def test_each_learns_on_two_ranks(tmp_path):
     on_ranks(2, learn, NextDigit(tmp_path), tmp_path)
     for name in OPTIMIZERS:

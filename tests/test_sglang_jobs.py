@@ -129,13 +129,14 @@ def test_two_ranks_train_are_preempted_and_resume_on_one(platform, digits, tmp_p
     assert_greedy(platform, tmp_path / "model", tmp_path / "val" / f"{stopped + 2}.jsonl")
 
 
-@pytest.mark.parametrize("example", ["ppo", "lora", "distillation"])
+@pytest.mark.parametrize("example", ["ppo", "lora", "distillation", "grpo rollout.top_k=8 rollout.renormalize=true"])
 def test_an_algorithm_learns_with_a_healthy_gap(platform, tmp_path, example):
+    example, *more = example.split()
     if not platform.is_gpu and example != "lora":
         pytest.skip("only LoRA changes what the engine gets")
     task = NextDigit(tmp_path, **GPU_SHAPE if platform.is_gpu else {})
     steps, lr = (40, 2e-4) if platform.is_gpu else (14, 1e-3)
-    run("train", *task.settings(example, tmp_path, steps, lr), *platform.settings, ranks=1)
+    run("train", *task.settings(example, tmp_path, steps, lr), *more, *platform.settings, ranks=1)
     curve, gaps = rewards(tmp_path), [row["rollout/logprob_gap"] for row in read_jsonl(tmp_path / "metrics.jsonl")]
     print(f"{example}: reward {[round(each, 2) for each in curve[::4]]}, largest gap {max(gaps):.3g}")
     assert curve[0] < 0.4 and sum(curve[-3:]) / 3 > 0.55 and max(gaps) < platform.healthy_gap

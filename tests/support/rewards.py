@@ -18,6 +18,10 @@ def counts_on(data_source, solution_str, ground_truth, extra_info):
     return sum(a == b for a, b in zip(solution_str, wanted, strict=False)) / 4
 
 
+def is_the_answer(data_source, solution_str, ground_truth, extra_info):
+    return float(solution_str == ground_truth)
+
+
 def fails_on_odd_checksums(data_source, solution_str, ground_truth, extra_info):
     if zlib.crc32(solution_str.encode()) % 2:
         raise ValueError("odd one out")
