@@ -26,6 +26,7 @@ FIGURES = {
     "gap": "rollout/logprob_gap",
     "staleness": "rollout/staleness/mean",
     "micro_batches": "perf/micro_batches",
+    "router_disagreement": "moe/router_disagreement",
     "trainer_peak_gib": "perf/max_memory_allocated_gb",
 }
 
@@ -55,22 +56,33 @@ def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any, loop: A
     from spmd_rl.engine.memory.estimate import Memory
     from spmd_rl.jobs.parts import open_models
     from spmd_rl.jobs.train import train
+    from spmd_rl.rollout.weight_sync import WeightSync
     from spmd_rl.run.state import RunState
 
     workload = CASES[name].workload
-    while_sampling = []
+    card: dict[str, list[float]] = {"sampling": [], "update": [], "weight_sync": []}
+    sync, load = WeightSync.sync, WeightSync._load
 
     async def episode(episode: Any) -> None:
         await workload.episode(episode)
         if episode.draw % workload.prompts == episode.index == 0:
-            while_sampling.append(card_gib()[0])
+            card["sampling"].append(card_gib()[0])
 
-    with card_peak_gib() as peak, mock.patch.object(RunState, "export"):  # nobody wants the model
+    def after_update(*arguments: Any) -> None:
+        card["update"].append(card_gib()[0])  # the allocator still holds its blocks
+        sync(*arguments)
+
+    def load_and_look(*arguments: Any) -> None:
+        load(*arguments)
+        card["weight_sync"].append(card_gib()[0])
+
+    watching = mock.patch.multiple(WeightSync, sync=after_update, _load=load_and_look)
+    with card_peak_gib() as peak, watching, mock.patch.object(RunState, "export"):  # nobody wants the model
         train(config, ranks, loop, episode)
         rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
         figures = medians(list(map(_step_figures, rows[:steps]))) | {"peak_gib": peak()}
     estimate = Memory(config, open_models(config), card_gib()[1]).estimate(config, gpus=1)
-    figures |= {"sampling_gib": max(while_sampling), "estimate": asdict(estimate)}
+    figures |= {"card_gib": {phase: max(seen) for phase, seen in card.items()}, "estimate": asdict(estimate)}
     if CASES[name].is_inspected:
         figures["save_stalls_s"] = [row[_STALL] for row in rows if _STALL in row]
         figures["kernels_s"] = kernel_seconds(next((folder / "run/traces").iterdir()))

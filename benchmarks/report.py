@@ -80,7 +80,7 @@ def _remarks(ours: dict[str, Any], peer: dict[str, Any] | None) -> list[str]:
     if estimate := ours.get("estimate"):
         peak = max(step.get("trainer_peak_gib", 0) for step in ours["steps"])
         remarks.append(f"the trainer peaks at {peak:.1f} GiB (`check` estimates {estimate['update']:.1f})")
-        remarks.append(f"the card holds {ours['sampling_gib']:.1f} GiB while sampling ({estimate['sampling']:.1f})")
+        remarks += [f"the card, {p}: {gib:.1f} ({estimate['card'][p]:.1f})" for p, gib in ours["card_gib"].items()]
     if stalls := ours.get("save_stalls_s"):
         remarks.append(f"saves stalled {' and '.join(map(_shown, stalls))} s")
         remarks += [f"{kind} {_shown(seconds)} s" for kind, seconds in ours["kernels_s"].items()]

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 import zlib
 from functools import partial
 from statistics import mean
@@ -16,13 +17,14 @@ from statistics import mean
 import pyarrow as pa
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import spmd_rl
 from spmd_rl import Task, TaskSource, UsageError
 from spmd_rl.in_memory import InMemory
 from spmd_rl.run.state import RunState
 from tests.support import tutorial
-from tests.support.jobs import ROOT, digit_rows, largest_difference, read_jsonl, run, small_run, steps_logged
+from tests.support.jobs import ROOT, digit_rows, largest_difference, read_jsonl, run, small_run, steps_logged, weights
 from tests.support.leftovers import nothing_left
 from tests.support.models import TEMPLATE, make_model, plain_greedy, plain_model
 
@@ -349,6 +351,17 @@ def test_a_fingerprint_follows_what_a_function_refers_to_and_not_where_it_stands
         return InMemory("f", defined(above + code.replace("VALUE", value), "f")).fingerprint
 
     assert fingerprint("1") == fingerprint("1", above="# moved down\nunused = 1\n") != fingerprint("2")
+
+
+def test_an_error_inside_the_model_keeps_its_place_and_none_of_the_model(settings, tmp_path):
+    broken = make_model(tmp_path / "broken")
+    save_file({name: each * torch.nan for name, each in weights(broken).items()}, f"{broken}/model.safetensors")
+    before = live_tensors()
+    with pytest.raises(spmd_rl.UsageError, match="weights are broken") as kept:
+        spmd_rl.train(settings, {"model.path": broken}, data=ROWS)
+    assert live_tensors() <= before
+    last = traceback.extract_tb(kept.tb)[-1]
+    assert last.name == "check_head" and last.line.startswith("raise UsageError")
 
 
 def test_an_unguarded_script_resumes_after_ctrl_c_and_the_command_gives_the_same(

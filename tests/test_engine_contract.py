@@ -27,7 +27,7 @@ from spmd_rl.runtime.event_loop import BackgroundLoop
 from spmd_rl.runtime.status import Status
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import weights
-from tests.support.models import GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
+from tests.support.models import EOS, GPU_SHAPE, make_model, plain_greedy, plain_log_probs, plain_model
 
 PROMPT = [1, 3, 9, 20, 31, 12, 4]
 GREEDY = SamplingParams(temperature=0)
@@ -240,14 +240,25 @@ def test_penalties_count_only_the_response(harness, presence, frequency, repetit
     assert harness.one(sampling, 25).tokens.token_ids == expected
 
 
+@torch.no_grad()
+def sure_greedy(harness, prompt):
+    """Up to the model's own end, or to a choice that rounding could change."""
+    ids = plain_greedy(harness.models[0], prompt, 30)
+    best, second = plain_log_probs(harness.models[0], prompt, ids).topk(2).values.T
+    is_sure = best - second > harness.tolerance / 3
+    return ids[: next((n for n, token in enumerate(ids) if token == EOS or not is_sure[n]), None)]
+
+
 def test_the_first_of_several_ends_holds(harness):
     """In a burst of five, the cap and a stop string may both come after a stop token."""
-    free = harness.one(count=40).tokens.token_ids
-    for end in (n for n in range(1, 35) if free[n] not in free[:n]):
+    prompts = ([*PROMPT, token] for token in range(5, 25))
+    prompt, free = max(((each, sure_greedy(harness, each)) for each in prompts), key=lambda pair: len(set(pair[1])))
+    assert len(set(free)) > 6
+    for end in (n for n in range(1, len(free) - 2) if free[n] not in free[:n]):
         later = harness.source.decode(free[end + 1 : end + 3])
         stop = (later,) * (later not in harness.source.decode(free[: end + 1]))
-        sampling = replace(GREEDY, stop_token_ids=frozenset([free[end]]), stop=stop)
-        for completion in harness.many([Request(PROMPT, count, sampling, 0) for count in (end + 2, 40)]):
+        sampling = replace(GREEDY, stop_token_ids=frozenset([EOS, free[end]]), stop=stop)
+        for completion in harness.many([Request(prompt, count, sampling, 0) for count in (end + 2, 40)]):
             assert (completion.tokens.token_ids, completion.finish_reason) == (free[: end + 1], "stop")
 
 

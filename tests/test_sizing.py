@@ -139,4 +139,4 @@ def test_the_example_of_a_30b_mixture_fits_8_gpus_and_the_advice_finds_a_layout(
 
 def test_the_command_needs_no_data_and_no_weights(shapes):
     printed = run("check", f"model.path={shapes / '7b'}", "--gpus", 4, "--gpu-memory=40").stdout
-    assert "each of 4 GPU(s), of which 36 GiB are usable" in printed and "It will not fit" in printed
+    assert "each of 4 GPU(s), of which 37 GiB are usable" in printed and "It will not fit" in printed

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from multiprocessing import resource_sharer, resource_tracker
+from types import FunctionType, TracebackType
 
 import psutil
 
@@ -58,7 +59,23 @@ def _clear_frames(error: BaseException | None) -> None:
     """Drops the tracebacks' variables. A notebook keeps the last exception, and those would keep the models."""
     while error:
         traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = _without_closures(error.__traceback__)
         error = error.__cause__ or error.__context__
+
+
+def _without_closures(entry: TracebackType | None) -> TracebackType | None:
+    """The same places, in empty frames. A cleared frame still holds its function, and so all that this encloses."""
+    entries = []
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    for old in reversed(entries):
+        old.tb_next = entry  # `with` raises its own entry again
+        real = old.tb_frame.f_code
+        place = {"co_filename": real.co_filename, "co_name": real.co_name, "co_firstlineno": old.tb_lineno}
+        empty = FunctionType((lambda: (yield)).__code__.replace(**place), {})()  # type: ignore[arg-type]
+        entry = TracebackType(entry, empty.gi_frame, 0, old.tb_lineno)
+    return entry
 
 
 def _end_children_and_threads(children: list[psutil.Process], threads: list[threading.Thread]) -> None:
@@ -94,3 +111,5 @@ def _free_gpu_memory() -> None:
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.ipc_collect()
         torch.cuda.empty_cache()
+        if budget := sys.modules.get("spmd_rl.engine.memory.budget"):
+            budget.lift_memory_limit()

@@ -1,12 +1,13 @@
 """The token budget of a micro-batch."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 
 from spmd_rl.config.schema import ActorConfig
 from spmd_rl.console import say
-from spmd_rl.engine.memory.footprint import TOKEN_STEP, Footprint
+from spmd_rl.engine.memory.footprint import SPARE_BYTES, TOKEN_STEP, Footprint
 from spmd_rl.engine.packing import dummy_row
 from spmd_rl.engine.sharded_model import ShardedModel
 from spmd_rl.errors import UsageError
@@ -16,6 +17,7 @@ from spmd_rl.parallel.rendezvous import ranks_per_gpu
 _ON_CPU = 2048
 _LARGEST_PROBE = 16384
 _PROBE_LENGTH = 128
+_limits = ExitStack()  # the allocator is the process's, so its limit outlasts a job
 
 
 def check_budget(config: ActorConfig, longest: int) -> None:
@@ -35,12 +37,31 @@ def token_budget(config: ActorConfig, models: list[ShardedModel], longest: int, 
         return config.ppo_max_token_len_per_gpu
     with ranks.status.phase("measure_memory"):
         budget = ranks.gather(min((_measured_budget(model, longest) for model in models), default=0))[0]
+    if ranks.device.type == "cuda" and models and budget > _least(models[0], longest):
+        _keep_spare_memory(ranks.device)
     say(f"micro-batches hold up to {budget} tokens (actor.ppo_max_token_len_per_gpu)")
     return budget
 
 
+def lift_memory_limit() -> None:
+    _limits.close()
+
+
+def _keep_spare_memory(device: torch.device) -> None:
+    """Makes the allocator give back its cached blocks before it would fill the card."""
+    free, size = torch.cuda.mem_get_info(device)
+    share = (torch.cuda.memory_reserved(device) + (free - SPARE_BYTES) / ranks_per_gpu()) / size
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    _limits.callback(torch.cuda.set_per_process_memory_fraction, before, device)
+    torch.cuda.set_per_process_memory_fraction(min(share, before), device)
+
+
+def _least(model: ShardedModel, longest: int) -> int:
+    return -(-longest // model.trainers.sp_group.size)
+
+
 def _measured_budget(model: ShardedModel, longest: int) -> int:
-    least = -(-longest // model.trainers.sp_group.size)
+    least = _least(model, longest)
     if model.device.type != "cuda" or model.packing_obstacle:
         return max(least, _ON_CPU)
     with model.on_device():

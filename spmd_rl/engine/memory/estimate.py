@@ -8,7 +8,7 @@ from transformers import AutoModel
 from spmd_rl.balance import ceildiv
 from spmd_rl.config.derived import batches_under_way, engine_sleeps, loads_reference, max_sequences, needs_reference
 from spmd_rl.config.schema import Config, FrozenOffloadConfig, ModelConfig
-from spmd_rl.engine.memory.footprint import Footprint
+from spmd_rl.engine.memory.footprint import SPARE_BYTES, Footprint
 from spmd_rl.engine.memory.traffic import Passes, sync_traffic, update_traffic
 from spmd_rl.engine.models import keeps_gathered, offloads_optimizer
 from spmd_rl.models.instantiate import skeleton, with_value_head
@@ -17,18 +17,21 @@ from spmd_rl.models.source import ModelSource, ModelSources
 from spmd_rl.parallel.dims import ParallelDims
 
 _GIB = 1 << 30
-_USABLE_SHARE = 0.9  # the rest goes to CUDA itself, to graphs, and to the allocator's gaps
+_RUNTIME_BYTES = 3.5 * _GIB  # CUDA's contexts and kernels, and SGLang's graphs
+_CACHED_SHARE = 0.12  # of what an update allocates: blocks that the allocator keeps beside it
+_STATES_SHARE = 0.9 / 1.9  # of its cache, SGLang gives so much to recurrent states, however few sequences run
 _STATES_PER_SEQUENCE = 5  # SGLang also keeps copies of a recurrent state for its prefix cache
 _FEWEST_SEQUENCES = 8  # in the cache; with fewer, sampling would crawl
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """GiB on the fullest GPU."""
+    """GiB on the fullest GPU. The first three count tensors."""
 
     sampling: float
     update: float
     weight_sync: float
+    card: dict[str, float]  # by those names: the card's own peak, as nvidia-smi shows it
     fits: bool
     sequences_at_once: int  # in the engine's cache
     sequences_wanted: int
@@ -51,7 +54,8 @@ class Memory:
 
     def __init__(self, config: Config, sources: ModelSources, gpu_gib: float) -> None:
         self.sources = sources
-        self.usable_gib = gpu_gib * _USABLE_SHARE
+        self.gpu_gib = gpu_gib
+        self._usable = gpu_gib * _GIB - _RUNTIME_BYTES - SPARE_BYTES  # by tensors
         self._size = gpu_gib * _GIB
         self._plain = Footprint.of(skeleton(sources.policy).requires_grad_(False))
         # Each with the section of the config that may offload it.
@@ -82,19 +86,23 @@ class Memory:
         weights = self._plain.weights / dims.tp_size
         cache_shards = min(dims.tp_size, max(1, self.sources.policy.spec.kv_heads))
         sequence = self._plain.kv_cache * self.sources.max_length / cache_shards
-        sequence += _STATES_PER_SEQUENCE * self._plain.recurrent_state / dims.tp_size
         room = rollout.gpu_memory_utilization * (self._size - beside_engine) - weights
+        state = _STATES_PER_SEQUENCE * self._plain.recurrent_state / dims.tp_size
+        states = max(state, _STATES_SHARE * room) if state else 0
         groups = ceildiv(batches_under_way(rollout) * config.data.train_batch_size, dims.engines)
         wanted = min(groups * rollout.n, max_sequences(rollout, "sglang"))
-        at_once = max(0, min(int(room // max(1, sequence)), wanted))
-        sampling = beside_engine + weights + max(1, at_once) * sequence
+        at_once = int(max(0, min((room - states) // max(1, sequence), states // state if state else wanted, wanted)))
+        sampling = beside_engine + weights + states + max(1, at_once) * sequence
         sleeps = engine_sleeps(rollout)
         held = resident if dims.only_sampling else beside_engine if sleeps else sampling
         update, tokens = self._update(config, dims, models, held)
         in_transit = 2 * self._plain.gathered + (rollout.update_weights_bucket_megabytes << 20)
         sync = max(resident, beside_engine + weights if sleeps else sampling) + in_transit
-        fits = at_once >= min(_FEWEST_SEQUENCES, wanted) and max(update, sync) <= self.usable_gib * _GIB
-        return Estimate(sampling / _GIB, update / _GIB, sync / _GIB, fits, at_once, wanted, tokens)
+        fits = at_once >= min(_FEWEST_SEQUENCES, wanted) and max(update, sync) <= self._usable
+        cached = min(_CACHED_SHARE * (update - held), max(0, self._usable - update))
+        peaks = {"sampling": sampling, "update": update + cached, "weight_sync": sync}
+        card = {phase: (peak + _RUNTIME_BYTES) / _GIB for phase, peak in peaks.items()}
+        return Estimate(sampling / _GIB, update / _GIB, sync / _GIB, card, fits, at_once, wanted, tokens)
 
     def traffic(self, config: Config, gpus: int, micro_batch: int) -> tuple[Counter[str], float]:
         """The bytes that a trainer sends in a step for the policy and its reference, and the policy's FLOPs on it."""
@@ -113,7 +121,7 @@ class Memory:
 
     def _update(self, config: Config, dims: ParallelDims, models: list[_Placed], held: float) -> tuple[float, int]:
         """The peak on a trainer that holds so many bytes already, and the tokens of its micro-batches."""
-        fitting = min(m.model.token_budget(self.usable_gib * _GIB - held - m.offloaded, m.kept) for m in models)
+        fitting = min(m.model.token_budget(self._size - _RUNTIME_BYTES - held - m.offloaded, m.kept) for m in models)
         budget = config.actor.ppo_max_token_len_per_gpu or max(fitting, ceildiv(self.sources.max_length, dims.sp_size))
         in_step = self._step_tokens(config, dims)
         tokens = min(budget, in_step)

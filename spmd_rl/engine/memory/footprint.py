@@ -9,7 +9,7 @@ from spmd_rl.models.spec import DeltaShape, ModelSpec
 
 _HEAD_BYTES = 2 << 30  # a chunk of logits, and its gradient
 _USABLE_SHARE = 0.85  # the allocator's blocks never fit exactly
-_SPARE_BYTES = 1 << 30
+SPARE_BYTES = 3 << 30  # of the card stay free
 _MOST_TOKENS = 65536  # more is no faster
 TOKEN_STEP = 1024  # whole steps keep a restarted run's budget the same
 
@@ -82,7 +82,7 @@ class Footprint:
 
     def token_budget(self, free: float, kept: float) -> int:
         """The largest micro-batch for so many free bytes, if the head, reductions and a layer's backward coincide."""
-        fixed = self._cast + self._gradients + _HEAD_BYTES + 10 * min(self.gathered, self.trained) + _SPARE_BYTES
+        fixed = self._cast + self._gradients + _HEAD_BYTES + 10 * min(self.gathered, self.trained) + SPARE_BYTES
         tokens = (free * _USABLE_SHARE - fixed) / (kept + self.layer_backward)
         return min(_MOST_TOKENS, int(tokens) // TOKEN_STEP * TOKEN_STEP)
 

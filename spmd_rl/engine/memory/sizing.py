@@ -6,6 +6,7 @@ from typing import Any
 
 from spmd_rl.config.schema import Config, RolloutConfig, leaves, set_key
 from spmd_rl.engine.memory.estimate import Memory
+from spmd_rl.engine.memory.footprint import SPARE_BYTES
 from spmd_rl.parallel.dims import SP_KEY, TP_KEY, ParallelDims
 
 _MOST_GPUS = 1024
@@ -41,14 +42,15 @@ class Sizing:
         dims.check_ranks()
         dims.check_models(*self._specs)
         estimate = self._memory.estimate(config, gpus)
-        usable = self._memory.usable_gib
+        card = estimate.card
+        usable = self._memory.gpu_gib - SPARE_BYTES / 2**30
         lines = [
             f"estimated memory on each of {gpus} GPU(s), of which {usable:.0f} GiB are usable{dims.describe()}:",
-            f"  sampling     {estimate.sampling:6.1f} GiB with a cache for {estimate.sequences_at_once} sequences "
+            f"  sampling     {card['sampling']:6.1f} GiB with a cache for {estimate.sequences_at_once} sequences "
             f"of {self._memory.sources.max_length} tokens, of the {estimate.sequences_wanted} that an engine gets",
-            f"  update       {estimate.update:6.1f} GiB with micro-batches of {estimate.micro_batch} tokens a GPU"
+            f"  update       {card['update']:6.1f} GiB with micro-batches of {estimate.micro_batch} tokens a GPU"
             + ("" if config.actor.ppo_max_token_len_per_gpu else "; their size follows the free memory"),
-            f"  weight sync  {estimate.weight_sync:6.1f} GiB",
+            f"  weight sync  {card['weight_sync']:6.1f} GiB",
         ]
         lines += self._communication(dims, estimate.micro_batch) if dims.trainers > 1 else []
         return "\n".join([*lines, "It should fit." if estimate.fits else f"It will not fit. {self._advice(gpus)}"])
