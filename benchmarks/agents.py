@@ -2,28 +2,35 @@
 
     python -m benchmarks.agents [--small] [CONFIG.yaml key=value ...]
 
-It trains with and without shared prefixes, and counts what SGLang prefills. Then it samples 1,024 episodes at once,
-through `episode.chat` and through the `openai` client. --small is for a CPU: a tiny model, and 1/16 of each size.
+One run warms up, then takes a step with shared prefixes and one without. After each of those two it samples the first
+4 turns of 1,024 episodes at once: through `episode.chat`, then through the `openai` client. All 10 turns of so many
+would not fit the cache of an 80 GB card. --small is for a CPU: a tiny model, and 1/16 of each size.
 """
 
 import json
 import random
-import statistics
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import astuple, dataclass
+from collections import Counter
+from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.workloads import LETTERS, SAMPLES, write_model
+import openai
 
-TURNS, TASKS, STEPS = 10, 8, 3
+from benchmarks.workloads import LETTERS, SAMPLES, write_model
+from spmd_rl.in_memory import InMemory
+from spmd_rl.jobs.launch import launch
+from spmd_rl.runtime.environment import prepare_environment
+
+TURNS, CROWD_TURNS, TASKS, LAST_STEP = 10, 4, 2, 3
+_UPDATE = "timing_s/update_actor"
 TEMPLATE = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Agent:
     """Its lengths are in tokens."""
 
@@ -33,13 +40,11 @@ class Agent:
     answer: int = 64
     reply: int = 128
     open_episodes: int = 1024
+    step: int = 0
 
-    async def by_chat(self, episode: Any) -> float:
-        return await self._converse(episode, episode.chat)
-
-    async def by_http(self, episode: Any) -> float:
-        import openai
-
+    async def act(self, episode: Any) -> float:
+        if not (episode.row["is_crowd"] and self.step == LAST_STEP):
+            return await self._converse(episode, episode.chat)
         http = openai.DefaultAsyncHttpxClient(verify=False)  # loopback needs no certificates, which are slow to load
         async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key, http_client=http) as client:
             return await self._converse(episode, lambda **request: client.chat.completions.create(model="m", **request))
@@ -48,6 +53,9 @@ class Agent:
         turn = self.reasoning + self.answer
         context = self.system + self.task + TURNS * (self.answer + self.reply + 2) + turn
         own = [f"data.max_response_length={TURNS * turn}", f"rollout.max_model_len={context}", f"rollout.n={SAMPLES}"]
+        own += [f"data.train_batch_size={TASKS}", f"trainer.total_training_steps={LAST_STEP}", "trainer.save_freq=-1"]
+        own += [f"rollout.val_kwargs.n={SAMPLES}", "rollout.val_kwargs.temperature=1", "trainer.test_freq=2"]
+        own += ["trainer.val_before_train=false", "rollout.gpu_memory_utilization=0.8"]
         return [*own, "rollout.ignore_eos=true", "rollout.name=sglang"]
 
     def distinct_prompt_tokens(self) -> int:
@@ -57,7 +65,7 @@ class Agent:
     async def _converse(self, episode: Any, ask: Any) -> float:
         """Random weights say nothing that could be kept, so the history gets other text of an answer's length."""
         messages = [_message("system", self.system), _message("user", self.task, episode.draw)]
-        for turn in range(TURNS):
+        for turn in range(CROWD_TURNS if episode.row["is_crowd"] else TURNS if self.step > 1 else 1):
             await ask(messages=messages, max_tokens=self.reasoning + self.answer)
             seed = episode.draw, episode.index, turn
             messages += [_message("assistant", self.answer, *seed), _message("user", self.reply, *seed)]
@@ -68,74 +76,55 @@ def _message(role: str, length: int, *seed: int) -> dict[str, str]:
     return {"role": role, "content": "".join(random.Random(f"{role}{seed}").choices(LETTERS, k=length))}
 
 
-def _launch(command: str, episode: Any, settings: list[str], job: Any = None) -> Any:
-    from spmd_rl.in_memory import InMemory
-    from spmd_rl.jobs.launch import launch
-
-    given = {"rollout.custom_episode.path": InMemory("agent", episode), "model.custom_chat_template": TEMPLATE}
-    return launch(command, settings, given, job)
-
-
-def _train(agent: Agent, folder: Path, settings: list[str]) -> dict[str, float]:
-    from spmd_rl.runtime.environment import prepare_environment
-
-    prepare_environment()  # before torch is imported
+def run(agent: Agent, config: Any, ranks: Any, loop: Any) -> list[dict[str, float]]:
+    """Returns the metrics of the three steps, with the tokens that each prefilled."""
+    from spmd_rl.jobs.train import Trainer
     from spmd_rl.rollout.backends.sglang.engine import SGLangEngine
     from spmd_rl.run.state import RunState
 
-    prefilled = []
+    prefilled: Counter[int] = Counter()
     generate = SGLangEngine._generate
 
     async def counting(engine: Any, **request: Any) -> Any:
         output = await generate(engine, **request)
-        prefilled.append(output["meta_info"]["prompt_tokens"] - output["meta_info"]["cached_tokens"])
+        if ranks.status.phase_name == "gen":
+            prefilled[agent.step] += output["meta_info"]["prompt_tokens"] - output["meta_info"]["cached_tokens"]
         return output
 
-    (rows := folder / "tasks.jsonl").write_text('{"task": 0}\n' * TASKS)
-    own = [f"data.train_files={rows}", f"data.train_batch_size={TASKS}", f"trainer.total_training_steps={STEPS}"]
-    own += [f"trainer.default_local_dir={folder}/run", "trainer.resume_mode=disable", "trainer.save_freq=-1"]
-    with mock.patch.object(SGLangEngine, "_generate", counting), mock.patch.object(RunState, "export"):
-        _launch("train", agent.by_chat, [*own, *settings])
-    steps = list(map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()))[1:]  # the first warms up
-    names = {"update_s": "timing_s/update_actor", "rollout_s": "timing_s/gen", "tokens": "perf/computed_tokens"}
-    figures = {short: statistics.median(step[name] for step in steps) for short, name in names.items()}
-    return figures | {"prefilled": sum(prefilled) / STEPS}
+    class Alternating(Trainer):
+        def step(self, step: int) -> dict[str, float]:
+            agent.step = step
+            config.actor.share_prefix = step < LAST_STEP
+            self.balancer = replace(self.balancer, share_prefix=config.actor.share_prefix)
+            return super().step(step) | {"prefilled": prefilled[step]}
 
-
-def _rollout_seconds(episode: Any, tasks: int, folder: Path, settings: list[str]) -> float:
-    def job(config: Any, ranks: Any, loop: Any) -> float:
-        from spmd_rl.jobs.offline import generate
-
-        generate(config, ranks, loop)
-        return ranks.status.take_timings()["timing_s/gen"]
-
-    (rows := folder / "tasks.jsonl").write_text('{"task": 0}\n' * tasks)
-    own = [f"data.path={rows}", f"data.output_path={folder}/{episode.__name__}.jsonl"]
-    return _launch("generate", episode, [*own, *settings], job)
+    trainer = Alternating(config, ranks, loop)
+    patches = mock.patch.object(SGLangEngine, "_generate", counting), mock.patch.object(RunState, "export")
+    with patches[0], patches[1], trainer.worker.ending_episodes():
+        return list(map(json.loads, trainer.run().metrics.read_text().splitlines()))
 
 
 def main(arguments: list[str]) -> None:
+    prepare_environment()  # before torch is imported
     is_small = "--small" in arguments
     agent = Agent(*(size // 16 for size in astuple(Agent()))) if is_small else Agent()
     shape = "tiny" if is_small else "1.5b"
-    with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        settings = [f"model.path={folder / shape}", *agent.settings(), *(a for a in arguments if a != "--small")]
-        processes.submit(write_model, folder, shape).result()
-        shared, apart = (
-            processes.submit(_train, agent, folder, [*settings, f"actor.share_prefix={shares}"]).result()
-            for shares in (True, False)
-        )
-        print(f"shared: {shared}\nnot shared: {apart}")
-        print(f"update, not shared / shared = {apart['update_s'] / shared['update_s']:.2f}")
-        print(f"tokens prefilled / distinct = {shared['prefilled'] / agent.distinct_prompt_tokens():.2f}", flush=True)
-        chat, http = (
-            processes.submit(_rollout_seconds, episode, agent.open_episodes // SAMPLES, folder, settings).result()
-            for episode in (agent.by_chat, agent.by_http)
-        )
-        print(
-            f"rollout of {agent.open_episodes} episodes, HTTP / chat = {http:.1f} s / {chat:.1f} s = {http / chat:.2f}"
-        )
+        write_model(folder, shape)
+        (folder / "few.jsonl").write_text('{"is_crowd": false}\n' * TASKS)
+        (folder / "crowd.jsonl").write_text('{"is_crowd": true}\n' * (agent.open_episodes // SAMPLES))
+        own = [f"model.path={folder / shape}", f"trainer.default_local_dir={folder}/run"]
+        own += [f"data.train_files={folder}/few.jsonl", f"data.val_files={folder}/crowd.jsonl"]
+        given = {"rollout.custom_episode.path": InMemory("agent", agent.act), "model.custom_chat_template": TEMPLATE}
+        settings = [*own, *agent.settings(), *(each for each in arguments if each != "--small")]
+        *_, shared, apart = launch("train", settings, given, partial(run, agent))
+    for label, step in {"shared": shared, "not shared": apart}.items():
+        print(f"{label}: update {step[_UPDATE]:.2f} s, {step['perf/computed_tokens']:,} tokens computed")
+    print(f"update, not shared / shared = {apart[_UPDATE] / shared[_UPDATE]:.2f}")
+    print(f"tokens prefilled / distinct = {shared['prefilled'] / agent.distinct_prompt_tokens():.2f}")
+    chat, http = shared["timing_s/testing"], apart["timing_s/testing"]
+    print(f"rollout of {agent.open_episodes} episodes, HTTP / chat = {http:.1f} s / {chat:.1f} s = {http / chat:.2f}")
 
 
 if __name__ == "__main__":

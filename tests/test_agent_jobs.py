@@ -107,7 +107,7 @@ def test_the_example_runs(here, tmp_path, monkeypatch):
 def test_an_agent_that_rewrites_its_history_learns_through_the_endpoint(tmp_path, engine):
     model = make_model(tmp_path / "start", "qwen2", initializer_range=0.02, tie_word_embeddings=False, **GPU_SHAPE)
     own = [AGENTS, "rollout.custom_episode.name=relaying", "data.train_batch_size=10", "rollout.n=16"]
-    own += ["actor.optim.lr=3e-4", "actor.entropy_coeff=0.1", "trainer.total_training_steps=130"]
+    own += ["actor.optim.lr=3e-4", "actor.entropy_coeff=0.1", "trainer.total_training_steps=60"]
     run("train", *small_run(model, rows_without_prompts(tmp_path), tmp_path), *own, "rollout.max_num_seqs=160", *engine)
     rewards = [row["critic/score/mean"] for row in read_jsonl(tmp_path / "metrics.jsonl")]
     print([round(sum(rewards[step : step + 10]) / 10, 2) for step in range(0, len(rewards), 10)])

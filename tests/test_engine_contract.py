@@ -104,7 +104,7 @@ class Harness:
         pytest.param(([*SGLANG_ON_CPU, BURSTS], "cpu"), id="bursts-cpu", marks=pytest.mark.sglang),
         pytest.param(([*SGLANG_ON_GPU, BURSTS], "cuda:0"), id="bursts-gpu", marks=pytest.mark.gpu),
         pytest.param((["rollout.name=hf"], "cuda:0"), id="hf-gpu", marks=pytest.mark.gpu),
-        pytest.param((SGLANG_ON_GPU, "cuda:0"), id="sglang-gpu", marks=pytest.mark.gpu),
+        pytest.param(([*SGLANG_ON_GPU, "rollout.decode_steps=1"], "cuda:0"), id="sglang-gpu", marks=pytest.mark.gpu),
     ],
 )
 def started(request, tmp_path_factory):

@@ -200,7 +200,9 @@ class RolloutConfig:
     gpu_memory_utilization: float = option(
         0.8, "SGLang: its largest share of the memory that the trainer leaves.", above=0, most=1
     )
-    decode_steps: int = option(1, "SGLang: tokens [decoded at a time](performance.md#decoding-in-bursts).", least=1)
+    decode_steps: int | None = option(
+        None, "SGLang: tokens [decoded at a time](performance.md#decoding); 16 where it can.", least=1
+    )
     enforce_eager: bool = option(False, "SGLang: use no CUDA graphs.")
     free_cache_engine: bool = option(True, "Free the engine's memory during the update.")
     load_format: str | None = option(None, "SGLang: its load format; by default `dummy` in `train` without a draft.")

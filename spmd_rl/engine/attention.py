@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from spmd_rl.engine.packing import VarlenMetadata
+from spmd_rl.engine.split_attention import split_attention
 from spmd_rl.engine.tower import attend_within_images
 from spmd_rl.engine.ulysses import Whole
 
@@ -47,6 +48,10 @@ def packed_attention(
     varlen: VarlenMetadata = arguments["varlen_metadata"]
     query, key, value = split.by_heads(*(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))
     query = query.contiguous()
+    if varlen.ancestors and _fits_cudnn(query, value, arguments):
+        scale = arguments.get("scaling") or query.shape[-1] ** -0.5
+        longest = varlen.max_seqlen_q, varlen.max_seqlen_k
+        return split.by_tokens(split_attention(query, key, value, *varlen.ancestors, *longest, scale)[0])[None], None
     key, value = (_along_paths(states, varlen.key_index) for states in (key, value))
     output: Any
     if _needs_scores(arguments) or not _fits_flash(query, value):
@@ -82,6 +87,12 @@ def _fits_flash(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
     is_half = query.dtype in (torch.bfloat16, torch.float16)
     return query.is_cuda and is_half and size == value.shape[-1] and size % 8 == 0 and size <= 256
+
+
+def _fits_cudnn(query: Tensor, value: Tensor, arguments: dict[str, Any]) -> bool:
+    is_causal = arguments.get("sliding_window") is None and not arguments["varlen_metadata"].image_blocks
+    is_usual = query.dtype == torch.bfloat16 and query.shape[-1] == value.shape[-1] in (64, 128, 256)
+    return is_causal and is_usual and not _needs_scores(arguments)
 
 
 @torch.compiler.disable  # a Python loop over segments would be compiled again for every row

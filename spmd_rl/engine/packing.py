@@ -8,8 +8,12 @@ import numpy as np
 import torch
 
 from spmd_rl.balance.tree import PrefixTree, build_tree
+from spmd_rl.engine.cudnn_attention import has_cudnn
 from spmd_rl.images import Image, ImageToken
 from spmd_rl.types import ROUTE_DTYPE
+
+ANCESTORS_FILLER = 2  # compiled code would take a length of 0 or 1 for a constant
+_LONG_SEGMENT = 3072  # from here on split_attention.py is the faster
 
 
 @dataclass
@@ -33,6 +37,16 @@ class VarlenMetadata:
         self.cu_seqlens_k = torch.tensor(np.cumsum([0, *self.key_lengths]), dtype=torch.int32, device=device)
         self.key_index = torch.tensor(np.concatenate(paths), device=device)
         self.image_blocks: ImageBlocks | None = None
+        # For long segments, the same apart: the keys before each segment, and where it begins in the row and in those.
+        self.ancestors: tuple[torch.Tensor, torch.Tensor] | None = None
+        if self._typical_length() >= _LONG_SEGMENT and has_cudnn(device):
+            rows = [path[:-added] for path, added in zip(paths, self.query_lengths, strict=True)]
+            index = torch.tensor(np.concatenate([np.zeros(ANCESTORS_FILLER, int), *rows]), device=device)
+            self.ancestors = index, torch.stack([self.cu_seqlens_q, self.cu_seqlens_k - self.cu_seqlens_q])
+
+    def _typical_length(self) -> float:
+        """Of a token's segment."""
+        return sum(length**2 for length in self.query_lengths) / sum(self.query_lengths)
 
 
 class PackedRow(NamedTuple):

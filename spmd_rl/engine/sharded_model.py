@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -84,6 +85,7 @@ class ShardedModel:
             # Sizes that happen to be equal at first would be assumed equal, and compiled again later.
             torch.fx.experimental._config.use_duck_shape = False
             torch._dynamo.config.specialize_float = True  # scales and epsilons never change
+            torch._inductor.config.shape_padding = False  # it decides by the number of tokens, and compiles again
             # Policy, reference and critic share their layers' code, and each runs with and without gradients.
             torch._dynamo.config.recompile_limit = 64
             if isinstance(self._head, LogProbHead):

@@ -109,6 +109,7 @@ class Trainer(TrainingJob):
         self.worker.start_engine(self.engine_name, loads, step, from_disk=False, meanwhile=self.load_trainer)
         self.ranks.barrier()
         self.weight_sync = WeightSync(self.worker.engine, self.worker.loop, config.rollout, self.topology)
+        self.weight_sync.sleep()  # or the first sync would need room beside the KV cache
         tokenise = self.tokeniser.token_ids
         filters = config.algorithm.filter_groups
         self.position = self.collector = Collector(

@@ -1,10 +1,12 @@
 """The long-lived pool of groups in flight. Each trajectory is scored as soon as it ends, while others decode."""
 
 import asyncio
+import gc
 import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,6 +19,7 @@ from spmd_rl.runtime.event_loop import BackgroundLoop
 from spmd_rl.runtime.status import Status
 from spmd_rl.types import Group, Score, Task, Trajectory
 
+_OBJECTS_PER_COLLECTION = 10_000
 _POLL_SECONDS = 0.05
 EPISODE_TASKS = "episode"  # the name of their asyncio tasks
 
@@ -95,13 +98,14 @@ class RolloutPool:
         waiting = iter(groups)
         if self.runner:
             self._loop.run(self.runner.gate.open(version))
-        while not (self._status.stop_requested.is_set() or is_enough()):
-            while len(self._in_flight) < in_flight and (group := next(waiting, None)):
-                self.add(group)
-            if not self._in_flight:
-                break
-            if finished := self._take():
-                yield finished
+        with _collecting_seldom():
+            while not (self._status.stop_requested.is_set() or is_enough()):
+                while len(self._in_flight) < in_flight and (group := next(waiting, None)):
+                    self.add(group)
+                if not self._in_flight:
+                    break
+                if finished := self._take():
+                    yield finished
         if self.runner:
             self._loop.run(self.runner.gate.close())
 
@@ -137,3 +141,14 @@ class RolloutPool:
         if self._judge and trajectory.score == Score():
             trajectory.score = await self._judge.score(group.task, trajectory, reward)
             self._status.progress()
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A full garbage collection walks every token of every open episode, which took a quarter of an agent's rollout."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], _OBJECTS_PER_COLLECTION))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

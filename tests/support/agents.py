@@ -36,8 +36,8 @@ async def rewriting(episode):
 
 
 async def relaying(episode):
-    """Counts on two digits, and then two more in a new context that holds only the last digit that it said."""
+    """Counts on by a digit, and then by another in a new context that holds only what it said."""
     async with connect(episode) as client:
-        first = (await ask(client, user(str(episode.row["digit"])), max_tokens=2)).content
-        second = (await ask(client, user(first[-1:] or "?"), max_tokens=2)).content
-    return counts_on(None, first.ljust(2) + second, episode.row["digit"], None)
+        first = (await ask(client, user(str(episode.row["digit"])), max_tokens=1)).content
+        second = (await ask(client, user(first[-1:] or "?"), max_tokens=1)).content
+    return 2 * counts_on(None, first[-1:].ljust(1) + second[-1:], episode.row["digit"], None)

@@ -18,7 +18,7 @@ from spmd_rl.parallel.dims import ParallelDims
 
 _GIB = 1 << 30
 _RUNTIME_BYTES = 3.5 * _GIB  # CUDA's contexts and kernels, and SGLang's graphs
-_CACHED_SHARE = 0.12  # of what an update allocates: blocks that the allocator keeps beside it
+_CACHED_SHARE = 0.22  # of what an update allocates: blocks that the allocator keeps beside it
 _STATES_SHARE = 0.9 / 1.9  # of its cache, SGLang gives so much to recurrent states, however few sequences run
 _STATES_PER_SEQUENCE = 5  # SGLang also keeps copies of a recurrent state for its prefix cache
 _FEWEST_SEQUENCES = 8  # in the cache; with fewer, sampling would crawl

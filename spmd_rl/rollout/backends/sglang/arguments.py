@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +27,7 @@ LOADER = "spmd_rl.rollout.backends.sglang.patches.weight_loader.handle_message"
 SPARE_POSITIONS = 8
 _SPARE_CACHE = 256
 _LONG_CONTEXT = 3072
+_BURST = 16
 
 
 def engine_arguments(
@@ -64,8 +67,8 @@ def engine_arguments(
         arguments["enable_return_routed_experts"] = True
     if speculates(config):
         arguments |= draft_arguments(config)
-    if config.decode_steps > 1:  # ours, for patches/launch.py; a burst takes the place of the overlap
-        arguments |= {"decode_steps": config.decode_steps, "disable_overlap_schedule": True}
+    if (steps := config.decode_steps or _default_steps(config, source)) > 1:  # a burst takes the place of the overlap
+        arguments |= {"decode_steps": steps, "disable_overlap_schedule": True}  # the first is for patches/launch.py
     if device.type == "cuda":
         arguments["base_gpu_id"] = device.index
         arguments["enable_memory_saver"] = engine_sleeps(config) and not from_disk
@@ -103,6 +106,18 @@ def engine_environment(rendezvous: dict[str, str]) -> Iterator[None]:
         for name in [name for name in os.environ if name in changes or name.startswith("NCCL_")]:
             del os.environ[name]
         os.environ.update({name: value for name, value in before.items() if name not in os.environ})
+
+
+def _default_steps(config: RolloutConfig, source: ModelSource) -> int:
+    """A burst wherever patches/bursts.py will take it. After Hopper, SGLang's cache has pages of several tokens."""
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (10, 0):
+        return 1
+    needs_each_token = config.presence_penalty or config.frequency_penalty or config.repetition_penalty != 1
+    needs_each_token = needs_each_token or config.renormalize or config.enable_rollout_routing_replay
+    is_plain = source.config is source.text_config and not (source.spec.delta or source.spec.has_sliding_window)
+    is_changed = any(re.search("overlap|radix|page_size|speculative", name) for name in config.engine_kwargs)
+    is_patched = metadata.version("sglang") == "0.5.17"
+    return _BURST if is_patched and is_plain and not (needs_each_token or is_changed) else 1
 
 
 def _check_names(source: ModelSource) -> None:

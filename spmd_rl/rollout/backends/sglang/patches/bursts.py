@@ -29,7 +29,7 @@ def install(most_steps: int) -> None:
 
     def event_loop(scheduler: Any) -> None:
         if obstacle := _obstacle(scheduler):
-            say_here(f"warning: SGLang decodes one token at a time, since {obstacle}. Leave out rollout.decode_steps")
+            say_here(f"warning: SGLang decodes one token at a time, since {obstacle}. Set rollout.decode_steps=1")
         else:
             Scheduler.run_batch, Scheduler.process_batch_result = run_batch, process_batch_result
         loop(scheduler)
