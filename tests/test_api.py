@@ -364,6 +364,20 @@ def test_an_error_inside_the_model_keeps_its_place_and_none_of_the_model(setting
     assert last.name == "check_head" and last.line.startswith("raise UsageError")
 
 
+def test_a_lock_that_a_library_made_during_a_job_leaves_no_error_at_exit():
+    script = """
+import multiprocessing
+from spmd_rl.runtime.cleanup import leaving_nothing_behind
+
+with leaving_nothing_behind():
+    lock = multiprocessing.get_context("spawn").RLock()
+with lock:
+    print("usable")
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert (ended.stdout, ended.stderr) == ("usable\n", "")
+
+
 def test_an_unguarded_script_resumes_after_ctrl_c_and_the_command_gives_the_same(
     unbroken, settings, digits, tmp_path, monkeypatch
 ):

@@ -48,7 +48,9 @@ def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_pa
     run(*command, ranks=1, fault=("record_resources", str(usage_file)))
 
     steps = read_jsonl(tmp_path / "metrics.jsonl")[1:]
-    rewards, gaps = ([row[name] for row in steps] for name in ("critic/score/mean", "rollout/logprob_gap"))
+    rewards, gaps = (
+        [row[name] for row in steps if name in row] for name in ("critic/score/mean", "rollout/logprob_gap")
+    )
     trained, samples = plain_model(tmp_path / "model"), read_jsonl(tmp_path / "val" / f"{STEPS}.jsonl")
     edits = sum(
         edit_distance(s["response_ids"], plain_greedy(trained, s["prompt_ids"], len(s["response_ids"])))
@@ -60,7 +62,8 @@ def test_reward_rises_and_the_synced_engine_writes_what_transformers_does(tmp_pa
         f"reward {rewards[0]:.3f} to {sum(rewards[-5:]) / 5:.3f}; {edits} edits in {tokens} tokens; {early} to {late}"
     )
     print(
-        [round(sum(rewards[step : step + 10]) / 10, 2) for step in range(0, STEPS, 10)], f"gap {sum(gaps) / STEPS:.4f}"
+        [round(sum(rewards[step : step + 10]) / 10, 2) for step in range(0, STEPS, 10)],
+        f"gap {sum(gaps) / len(gaps):.4f}",
     )
     assert rewards[0] < 0.1 and sum(rewards[-5:]) / 5 > 0.75  # some seeds settle on a wrong digit in one place
     assert edits <= 0.1 * tokens

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import time
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -72,6 +73,24 @@ def on_two_ranks(model, digits, tmp_path_factory):
     own = ["trainer.save_freq=1", "reward.num_workers=1", f"trainer.rollout_data_dir={folder}/samples"]
     own += [f"data.val_files={digits}", "trainer.val_before_train=false", f"trainer.validation_data_dir={folder}/val"]
     return folder, on_ranks(2, train_damage_and_resume, [*small_run(model, digits, folder), *own], folder)
+
+
+def test_training_goes_on_while_the_checkpoint_before_gets_its_checksums(model, digits, tmp_path, here, monkeypatch):
+    checksum, logged = saver.checksum, []
+
+    def after_step_2(path, progress):
+        deadline = time.monotonic() + 60
+        while path.parent.name == ".step_1.tmp" and 2 not in steps_logged(tmp_path) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        logged.append(steps_logged(tmp_path))
+        return checksum(path, progress)
+
+    monkeypatch.setattr(saver, "checksum", after_step_2)
+    own = ["trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=3"]
+    here("train", *small_run(model, digits, tmp_path), *own, "trainer.total_training_steps=3")
+    assert logged[0] == [1, 2]  # a step's line follows its copy to the host
+    folders = [Checkpoint.open(tmp_path / f"checkpoints/step_{step}").folder for step in (1, 2, 3)]
+    assert len({(folder / "__0_0.distcp").read_bytes() for folder in folders}) == 3
 
 
 def test_outputs_that_share_a_folder_are_all_whole(on_two_ranks):

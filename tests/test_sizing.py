@@ -1,7 +1,7 @@
-"""`check --gpus`, against peaks that `make bench` measured on one H200."""
+"""`check --gpus`, against peaks that `make bench` measured on one H100 or H200."""
 
 import pytest
-from transformers import Qwen2Config, Qwen3MoeConfig
+from transformers import AutoConfig, Qwen3MoeConfig
 
 from benchmarks.workloads import CASES, SHAPES
 from spmd_rl.config.load import load_config
@@ -23,7 +23,7 @@ def shapes(tmp_path_factory):
     """Folders without weights."""
     root = tmp_path_factory.mktemp("shapes")
     for name, shape in (SHAPES | {"72b": SHAPES["7b"] | LARGE}).items():
-        Qwen2Config(**shape).save_pretrained(root / name)
+        AutoConfig.for_model(**{"model_type": "qwen2"} | shape).save_pretrained(root / name)
         make_tokenizer().save_pretrained(root / name)
     return root
 
@@ -71,6 +71,24 @@ def test_with_the_default_budget_too(shapes, name, update_gib, sampling_gib):
     found = estimate(shapes / case.shape, " ".join(settings), gpu_gib=139.8)
     assert found.update == pytest.approx(update_gib, rel=0.15)
     assert sampling_gib is None or found.sampling == pytest.approx(sampling_gib, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "gpu_gib", "measured_gib"),
+    [
+        ("hybrid", "", 79.2, (52.1, 71.7, None)),
+        ("moe", "", 79.2, (55.5, 78.5, None)),
+        ("moe", f"data.train_batch_size=32 {BUDGET}8192", 139.8, (46.8, 78.1, 47.6)),
+        ("7b-80gb", "", 139.8, (55.0, 79.1, 49.4)),
+        ("tail", "", 139.8, (52.8, 117.4, 25.2)),
+    ],
+)
+def test_the_cards_own_peaks_are_within_10_percent(shapes, name, more, gpu_gib, measured_gib):
+    case = CASES[name]
+    settings = [*case.workload.settings(), *case.settings, f"data.train_batch_size={case.workload.prompts}", more]
+    found = estimate(shapes / case.shape, " ".join(settings), gpu_gib=gpu_gib).card
+    for phase, measured in zip(("sampling", "update", "weight_sync"), measured_gib, strict=True):
+        assert measured is None or found[phase] == pytest.approx(measured, rel=0.1), phase
 
 
 def test_sampling_by_hand(shapes):

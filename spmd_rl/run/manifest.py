@@ -26,9 +26,10 @@ class DamagedCheckpoint(Exception):
 def checksum(path: Path, progress: Progress) -> int:
     """The file's CRC-32. Reading and zlib both release the GIL, so training goes on meanwhile."""
     value = 0
+    chunk = memoryview(bytearray(min(_CHUNK_BYTES, path.stat().st_size + 1)))  # fresh pages would cost a third more
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            value = zlib.crc32(chunk, value)
+        while size := file.readinto(chunk):
+            value = zlib.crc32(chunk[:size], value)
             progress()
     return value
 

@@ -34,12 +34,14 @@ class CheckpointSaver:
         self._chunks_read = ranks.counter()  # for checksums, by all ranks
         self._host_copy: dict[str, Any] | None = None  # kept, and pinned: later saves are one quick transfer
         self._writer: threading.Thread | None = None
+        self._is_copy_free = threading.Event()
+        self._has_failed = False
         self._staged: tuple[dict[str, Any], dict[str, Any]] | None = None
         self.own_files: list[Path] = []  # what this rank has added to the staged checkpoint, beside its tensors
 
     def stage(self, tensors: dict[str, Any], state: dict[str, Any]) -> Path:
-        """Copies the tensors aside, once the checkpoint before is on disk. Returns the folder for its other files."""
-        self.wait()
+        """Copies the tensors aside, once the last ones are on disk. Returns the folder for its other files."""
+        self.wait(until=self._is_copy_free)
         if self._host_copy is None:
             self._host_copy = tree_map(zeros_on_host, tensors)
         with torch.no_grad():
@@ -50,14 +52,17 @@ class CheckpointSaver:
     def write_staged(self) -> None:
         """Starts to write, and returns at once. A failure ends the job from the writer's thread."""
         if self._staged:
-            self._writer = threading.Thread(target=self._write, args=self._staged, name="checkpoint", daemon=True)
+            self._is_copy_free.clear()
+            work = *self._staged, self.own_files, self._writer
+            self._writer = threading.Thread(target=self._write, args=work, name="checkpoint", daemon=True)
             self._writer.start()
             self._staged = None
 
-    def wait(self) -> None:
+    def wait(self, until: threading.Event | None = None) -> None:
+        """Returns when all checkpoints are whole, or earlier on that event."""
         done = -1
-        while self._writer and self._writer.is_alive():
-            self._writer.join(1)
+        while self._writer and self._writer.is_alive() and not (until and until.is_set()):
+            (until.wait if until else self._writer.join)(1)
             if done != (done := self._bytes_written() + self._chunks_read.add(0)):
                 self._ranks.status.progress()
 
@@ -69,24 +74,36 @@ class CheckpointSaver:
     def _draft(self, step: int) -> Path:
         return self._parent / f".step_{step}.tmp"
 
-    def _write(self, tensors: dict[str, Any], state: dict[str, Any]) -> None:
+    def _write(
+        self, tensors: dict[str, Any], state: dict[str, Any], own_files: list[Path], before: threading.Thread | None
+    ) -> None:
+        """`before` may still be taking its checksums, which training does not wait for."""
+        if before:
+            before.join()
+        if self._has_failed:
+            return
         draft = self._draft(state["step"])
         try:
             # The tensors are on the host already; copying ahead would make this thread use the GPU.
             writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
             dcp.save(tensors, storage_writer=writer, process_group=self._group)
-            checksums = self._gather_checksums(draft)
+            self._is_copy_free.set()
+            checksums = self._gather_checksums(draft, own_files)
             if self._ranks.rank == 0:
                 self._commit(draft, state, checksums)
             dist.barrier(self._group)
         except (dcp.CheckpointException, OSError) as error:
-            self._ranks.status.fail(self._folder.loss() or self._give_up(draft, error))
+            self._fail(self._folder.loss() or self._give_up(draft, error))
         except Exception as error:
-            self._ranks.status.fail(error)
+            self._fail(error)
 
-    def _gather_checksums(self, draft: Path) -> Checksums:
+    def _fail(self, error: BaseException) -> None:
+        self._has_failed = True
+        self._ranks.status.fail(error)
+
+    def _gather_checksums(self, draft: Path, own_files: list[Path]) -> Checksums:
         """Each rank reads the files that it wrote, which its node still has in memory. Rank 0 gets all checksums."""
-        files = [*draft.glob(f"__{self._ranks.rank}_*.distcp"), *self.own_files]
+        files = [*draft.glob(f"__{self._ranks.rank}_*.distcp"), *own_files]
         own = {str(path.relative_to(draft)): checksum(path, self._note_chunk) for path in files}
         parts: list[Any] = [{}] * self._ranks.size
         dist.gather_object(own, parts if self._ranks.rank == 0 else None, group=self._group)

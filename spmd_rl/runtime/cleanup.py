@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from multiprocessing import resource_sharer, resource_tracker
+from multiprocessing import resource_sharer, resource_tracker, synchronize, util
 from types import FunctionType, TracebackType
 
 import psutil
@@ -93,9 +93,17 @@ def _end_children_and_threads(children: list[psutil.Process], threads: list[thre
             child.join(_CLOSING_SECONDS)  # multiprocessing would list for ever one that another has waited for
     psutil.wait_procs(set(killed.values()) & set(psutil.Process().children()), _CLOSING_SECONDS)
     if set(psutil.Process().children()) - set(children):
+        _unlink_semaphores()
         _try_for_a_while(resource_tracker._resource_tracker._stop)  # type: ignore[attr-defined]
     if not children:
         _try_for_a_while(resource_sharer.stop)  # the thread that hands tensors to other processes
+
+
+def _unlink_semaphores() -> None:
+    """Such as tqdm's lock, which stays usable. The tracker would remove them, and Python then fail to at its exit."""
+    for finalizer in list(util._finalizer_registry.values()):  # type: ignore[attr-defined]
+        if finalizer._callback is synchronize.SemLock._cleanup:  # type: ignore[attr-defined]
+            finalizer()
 
 
 def _try_for_a_while(stop: Callable[[], None]) -> None:

@@ -18,7 +18,9 @@ from spmd_rl.parallel.dims import ParallelDims
 
 _GIB = 1 << 30
 _RUNTIME_BYTES = 3.5 * _GIB  # CUDA's contexts and kernels, and SGLang's graphs
-_CACHED_SHARE = 0.22  # of what an update allocates: blocks that the allocator keeps beside it
+# The allocator keeps unused blocks beside an update's tensors: this share of those, up to so many bytes.
+_CACHED_SHARE = 0.35
+_MOST_CACHED_BYTES = 9 * _GIB
 _STATES_SHARE = 0.9 / 1.9  # of its cache, SGLang gives so much to recurrent states, however few sequences run
 _STATES_PER_SEQUENCE = 5  # SGLang also keeps copies of a recurrent state for its prefix cache
 _FEWEST_SEQUENCES = 8  # in the cache; with fewer, sampling would crawl
@@ -99,7 +101,7 @@ class Memory:
         in_transit = 2 * self._plain.gathered + (rollout.update_weights_bucket_megabytes << 20)
         sync = max(resident, beside_engine + weights if sleeps else sampling) + in_transit
         fits = at_once >= min(_FEWEST_SEQUENCES, wanted) and max(update, sync) <= self._usable
-        cached = min(_CACHED_SHARE * (update - held), max(0, self._usable - update))
+        cached = min(_CACHED_SHARE * (update - held), _MOST_CACHED_BYTES, max(0, self._usable - update))
         peaks = {"sampling": sampling, "update": update + cached, "weight_sync": sync}
         card = {phase: (peak + _RUNTIME_BYTES) / _GIB for phase, peak in peaks.items()}
         return Estimate(sampling / _GIB, update / _GIB, sync / _GIB, card, fits, at_once, wanted, tokens)
