@@ -29,6 +29,14 @@ def make_draft(folder, target):
     return folder
 
 
+def make_predictable(folder):
+    """On a GPU a draft's token is accepted with the target's probability for it. Flat odds would hide a lost draft."""
+    tensors = weights(folder)
+    tensors["model.embed_tokens.weight"] *= 100
+    tensors["lm_head.weight"] *= 3
+    save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
+
+
 @pytest.mark.parametrize(
     "is_gpu",
     [pytest.param(False, id="cpu", marks=pytest.mark.sglang), pytest.param(True, id="gpu", marks=pytest.mark.gpu)],
@@ -37,6 +45,8 @@ def test_log_probs_stay_the_policys_the_draft_outlasts_syncs_and_nothing_follows
     if metadata.version("sglang") != "0.5.17":
         pytest.skip("training with a draft needs a patch of 0.5.17")
     model = make_model(tmp_path / "start", initializer_range=0.03, **(GPU_SHAPE if is_gpu else {}))
+    if is_gpu:
+        make_predictable(model)
     settings = SGLANG_ON_GPU if is_gpu else [*SGLANG_ON_CPU, "rollout.engine_kwargs.attention_backend=intel_amx"]
     own = [f"{KEY}algorithm=EAGLE", f"{KEY}draft_model_path={make_draft(tmp_path / 'draft', model)}"]
     own += [f"{KEY}num_steps=3", f"{KEY}eagle_topk=1", f"{KEY}num_draft_tokens=4", f"rollout.stop_token_ids={STOPS}"]
@@ -46,7 +56,7 @@ def test_log_probs_stay_the_policys_the_draft_outlasts_syncs_and_nothing_follows
     rows = read_jsonl(tmp_path / "run/metrics.jsonl")
     print([(row["rollout/logprob_gap"], row["rollout/draft_acceptance"]) for row in rows])
     assert max(row["rollout/logprob_gap"] for row in rows) < (0.05 if is_gpu else 1e-4)
-    assert all((0 if is_gpu else 0.2) < row["rollout/draft_acceptance"] < 1 for row in rows)
+    assert all((0.05 if is_gpu else 0.2) < row["rollout/draft_acceptance"] < 1 for row in rows)
     responses = [each["response_ids"] for step in (1, 2, 3) for each in read_jsonl(tmp_path / f"all/{step}.jsonl")]
     assert {len(ids) for ids in responses} == {1, 2, 3, 4, 5}
     assert not {token for ids in responses for token in ids[:-1]} & set(STOPS)

@@ -82,10 +82,13 @@ def _forward(
 
 def _attend(attention: Any, normed: thin.Normed, positions: torch.Tensor, batch: Any) -> torch.Tensor:
     inputs = normed, attention.qkv_proj
-    if hasattr(attention, "q_norm"):  # a head's norm needs all of the head, which no one program has
-        q, k, v = thin.plain_product(*inputs).split([attention.q_size, attention.kv_size, attention.kv_size], dim=-1)
+    cache = get_token_to_kv_pool().get_kv_buffer(attention.attn.layer_id)
+    has_norms = hasattr(attention, "q_norm")  # which need a whole head, and no one program has that
+    if not has_norms and all(each.ndim == 3 and each.is_contiguous() for each in cache):
+        turns = attention.rotary_emb.cos_sin_cache
+        q = thin.rotated_product(*inputs, turns, positions, (*cache, batch.out_cache_loc))
+        return attention.attn(q, None, None, batch, save_kv_cache=False)
+    q, k, v = thin.plain_product(*inputs).split([attention.q_size, attention.kv_size, attention.kv_size], dim=-1)
+    if has_norms:
         q, k = apply_qk_norm(q, k, attention.q_norm, attention.k_norm, attention.head_dim)
-        return attention.attn(*attention.rotary_emb(positions, q, k), v, batch)
-    cache = *get_token_to_kv_pool().get_kv_buffer(attention.attn.layer_id), batch.out_cache_loc
-    q = thin.rotated_product(*inputs, attention.rotary_emb.cos_sin_cache, positions, cache)
-    return attention.attn(q, None, None, batch, save_kv_cache=False)
+    return attention.attn(*attention.rotary_emb(positions, q, k), v, batch)
