@@ -250,6 +250,24 @@ def test_a_text_model_with_the_whole_models_names_never_reaches_sglang_with_them
         sglang_arguments(folder, from_disk=True)
 
 
+def test_llama_4s_text_model_is_sampled_from_disk_only_with_its_experts_apart(tmp_path):
+    folder = make_model(tmp_path, "llama4")
+    check_model("sglang", ModelSource(ModelConfig(folder)), is_trained=False)
+    with pytest.raises(UsageError, match="only into the whole model"):
+        sglang_arguments(folder, from_disk=True)
+    apart = {name.replace("experts.gate_up", "experts.0.gate"): each for name, each in weights(folder).items()}
+    save_file(apart, tmp_path / "model.safetensors", {"format": "pt"})
+    assert sglang_arguments(folder, from_disk=True)["load_format"] == "auto"
+
+
+@pytest.mark.sglang  # whose transformers is the older one
+def test_olmo_3_with_one_rotary_setting_for_all_layers_gets_a_warning(tmp_path, capfd):
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+    source = ModelSource(ModelConfig(make_model(tmp_path, "olmo3", rope_scaling=yarn)))
+    is_by_layer = "sliding_attention" in source.text_config.rope_parameters
+    assert ("to the sliding layers too" in capfd.readouterr().err) != is_by_layer
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

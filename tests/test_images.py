@@ -113,6 +113,13 @@ def test_a_bad_image_names_its_row(seeing, images, message):
         spmd_rl.generate(f"model.path={seeing}", data=rows)
 
 
+@pytest.mark.sglang
+def test_prompts_in_chunks_are_refused_where_an_image_attends_both_ways(pictures, tmp_path, here):
+    line = [*small_run(make_seeing_model(tmp_path / "start", "gemma3"), pictures, tmp_path / "run"), *ROOM]
+    with pytest.raises(UsageError, match="must read each image whole"):
+        here("check", *line, "rollout.name=sglang", "rollout.engine_kwargs.chunked_prefill_size=32")
+
+
 def test_a_text_model_refuses_images(model, pictures):
     with pytest.raises(UsageError, match=r"row 0.*cannot be shown images"):
         spmd_rl.generate(f"model.path={model}", data=pictures)

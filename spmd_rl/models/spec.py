@@ -178,7 +178,9 @@ class Llama4(ModelSpec):
         self._is_whole = config is not self.config
 
     def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
-        return None if self._is_whole else "it loads fused experts only into the whole model, with its vision tower"
+        if self._is_whole or not is_trained:  # files may hold each expert apart, which the engine's start checks
+            return None
+        return "it loads fused experts only into the whole model, with its vision tower"
 
     def decoder(self, model: Any) -> Any:
         """Its `base_model` is the whole model."""

@@ -128,6 +128,11 @@ def _check_names(source: ModelSource) -> None:
             f"{source.key}: {source.name} is a text model whose weights are named as those of one with a vision tower, "
             "so SGLang would load none. Write it again with `spmd_rl export`, or set rollout.name=hf"
         )
+    if source.config.model_type == "llama4_text" and any(name.endswith("experts.gate_up_proj") for name in names):
+        raise UsageError(
+            f"{source.key}: SGLang loads the fused experts of {source.name} only into the whole model, "
+            "with its vision tower. Set rollout.name=hf, which is many times slower"
+        )
 
 
 def _config_changes(source: ModelSource) -> dict[str, Any]:
