@@ -15,6 +15,7 @@ from transformers import AutoModelForImageTextToText
 
 from spmd_rl.config.schema import ModelConfig, RolloutConfig
 from spmd_rl.engine import attention, flops
+from spmd_rl.engine.cudnn_attention import has_cudnn
 from spmd_rl.engine.packing import pack
 from spmd_rl.errors import UsageError
 from spmd_rl.jobs.parts import open_models
@@ -186,6 +187,37 @@ def edit_config(folder, **changes):
 def sglang_arguments(folder, from_disk, device=CPU):
     source = ModelSource(ModelConfig(str(folder)))
     return engine_arguments(RolloutConfig(), source, device, torch.float32, EngineLimits(1, 8), 0, from_disk)
+
+
+@pytest.mark.parametrize(
+    ("name", "major", "settings", "steps"),
+    [
+        ("qwen3", 9, {}, 16),
+        ("qwen3-moe", 9, {"top_p": 0.9}, 16),
+        ("qwen3", 8, {}, None),  # where SGLang picks FlashInfer
+        ("qwen3", 9, {"engine_kwargs": {"decode_attention_backend": "flashinfer"}}, None),
+        ("qwen3", 9, {"repetition_penalty": 1.1}, None),
+        ("qwen3", 9, {"decode_steps": 1}, None),
+        ("qwen2-window", 9, {}, None),
+        ("qwen3.5", 9, {}, None),
+        ("deepseek-v3", 9, {}, None),
+    ],
+)
+def test_bursts_replace_sglangs_overlap_only_where_they_work(tmp_path, monkeypatch, name, major, settings, steps):
+    source = ModelSource(ModelConfig(make_model(tmp_path, name)))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.5.17")
+    found = engine_arguments(RolloutConfig(**settings), source, CPU, torch.float32, EngineLimits(1, 8), 0, False)
+    assert (found.get("decode_steps"), "disable_overlap_schedule" in found) == (steps, bool(steps))
+
+
+def test_a_broken_cudnn_package_costs_only_speed(tmp_path, monkeypatch, capfd):
+    (tmp_path / "cudnn.py").write_text("raise OSError('no libcudnn')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    assert not has_cudnn.__wrapped__(torch.device("cuda", 0))
+    assert "no libcudnn" in capfd.readouterr().err
 
 
 def test_on_a_gpu_trained_experts_get_tritons_kernels_and_a_tower_gets_no_pool(tmp_path):

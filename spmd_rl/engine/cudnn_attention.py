@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spmd_rl.console import say_here
+
 _FEWEST_SEGMENTS = 64
 _FEWEST_TOKENS = 4096
 _FORWARD = "q", "k", "v", "o", "stats"
@@ -32,8 +34,16 @@ class _Shape(NamedTuple):
 
 @cache
 def has_cudnn(device: torch.device) -> bool:
-    """Its Python package comes with SGLang."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 and bool(find_spec("cudnn"))
+    """Its Python package comes with SGLang. The first long row may come hours into a run, and must not end it."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9 or not find_spec("cudnn"):
+        return False
+    try:
+        for names in (_FORWARD, _BACKWARD):
+            _plan(_Shape(_FEWEST_SEGMENTS, _FEWEST_TOKENS, 4, 2, 128, 1.0), names, device)
+    except Exception as error:
+        say_here(f"warning: long sequences train more slowly, since nvidia-cudnn-frontend fails here: {error!r}")
+        return False
+    return True
 
 
 def execute(tensors: list[Tensor], bounds: Tensor, scale: float) -> None:

@@ -37,7 +37,7 @@ def token_budget(config: ActorConfig, models: list[ShardedModel], longest: int, 
         return config.ppo_max_token_len_per_gpu
     with ranks.status.phase("measure_memory"):
         budget = ranks.gather(min((_measured_budget(model, longest) for model in models), default=0))[0]
-    if ranks.device.type == "cuda" and models and budget > _least(models[0], longest):
+    if models and all(map(_is_measured, models)) and budget > _least(models[0], longest):
         _keep_spare_memory(ranks.device)
     say(f"micro-batches hold up to {budget} tokens (actor.ppo_max_token_len_per_gpu)")
     return budget
@@ -56,13 +56,17 @@ def _keep_spare_memory(device: torch.device) -> None:
     torch.cuda.set_per_process_memory_fraction(min(share, before), device)
 
 
+def _is_measured(model: ShardedModel) -> bool:
+    return model.device.type == "cuda" and not model.packing_obstacle
+
+
 def _least(model: ShardedModel, longest: int) -> int:
     return -(-longest // model.trainers.sp_group.size)
 
 
 def _measured_budget(model: ShardedModel, longest: int) -> int:
     least = _least(model, longest)
-    if model.device.type != "cuda" or model.packing_obstacle:
+    if not _is_measured(model):
         return max(least, _ON_CPU)
     with model.on_device():
         # Kernels are tuned to the first size that they see. So a small eager probe finds a large size that is safe.

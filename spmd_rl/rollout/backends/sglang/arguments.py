@@ -28,6 +28,8 @@ SPARE_POSITIONS = 8
 _SPARE_CACHE = 256
 _LONG_CONTEXT = 3072
 _BURST = 16
+_PLAIN_CACHES = "llama", "mistral", "mixtral", "phi3", "glm4", "glm4_moe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"
+_AGAINST_BURSTS = re.compile("overlap|radix|page_size|speculative|attention_backend|hierarchical|lmcache")
 
 
 def engine_arguments(
@@ -109,15 +111,15 @@ def engine_environment(rendezvous: dict[str, str]) -> Iterator[None]:
 
 
 def _default_steps(config: RolloutConfig, source: ModelSource) -> int:
-    """A burst wherever patches/bursts.py will take it. After Hopper, SGLang's cache has pages of several tokens."""
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (10, 0):
+    """A burst only where patches/bursts.py is sure to take it. On other GPUs, SGLang picks other attention kernels."""
+    is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+    if not is_hopper or metadata.version("sglang") != "0.5.17":
         return 1
-    needs_each_token = config.presence_penalty or config.frequency_penalty or config.repetition_penalty != 1
-    needs_each_token = needs_each_token or config.renormalize or config.enable_rollout_routing_replay
-    is_plain = source.config is source.text_config and not (source.spec.delta or source.spec.has_sliding_window)
-    is_changed = any(re.search("overlap|radix|page_size|speculative", name) for name in config.engine_kwargs)
-    is_patched = metadata.version("sglang") == "0.5.17"
-    return _BURST if is_patched and is_plain and not (needs_each_token or is_changed) else 1
+    has_penalty = config.presence_penalty or config.frequency_penalty or config.repetition_penalty != 1
+    needs_each_token = has_penalty or config.renormalize or config.enable_rollout_routing_replay
+    is_plain = source.config.model_type in _PLAIN_CACHES and not source.spec.has_sliding_window
+    is_changed = any(map(_AGAINST_BURSTS.search, config.engine_kwargs))
+    return _BURST if is_plain and not (needs_each_token or is_changed) else 1
 
 
 def _check_names(source: ModelSource) -> None:

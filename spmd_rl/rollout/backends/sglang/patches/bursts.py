@@ -47,6 +47,10 @@ def install(most_steps: int) -> None:
 def _obstacle(scheduler: Any) -> str | None:
     if type(scheduler.tree_cache) is not RadixCache or scheduler.token_to_kv_pool_allocator.page_size > 1:
         return "this model's cache is not a plain one with a slot for each token"
+    # FlashInfer plans each step in one buffer on the host, which a later step would overwrite before the GPU read it.
+    backend = scheduler.server_args.decode_attention_backend or scheduler.server_args.attention_backend
+    if backend not in ("fa3", "triton", "torch_native", "intel_amx"):
+        return f"its attention is {backend}"
     if scheduler.model_config.is_multimodal:
         return "this model reads images"
     if not scheduler.spec_algorithm.is_none():

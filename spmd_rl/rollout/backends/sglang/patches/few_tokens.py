@@ -48,8 +48,9 @@ def _obstacle(runner: Any) -> str | None:
         return "it is quantised"
     if name := next((name for name in _UNKNOWN_SETTINGS if getattr(arguments, name)), None):
         return f"{name} is set"
-    if arguments.attention_backend not in ("fa3", "triton", "torch_native"):
-        return f"its attention is {arguments.attention_backend}"
+    backend = arguments.decode_attention_backend or arguments.attention_backend
+    if backend not in ("fa3", "triton", "torch_native"):
+        return f"its attention is {backend}"
     is_hopper = runner.device == "cuda" and torch.cuda.get_device_capability()[0] == 9
     if runner.device == "cuda" and (arguments.disable_cuda_graph or runner.dtype != torch.bfloat16 or not is_hopper):
         return "ours need Hopper, CUDA graphs and bfloat16"
