@@ -11,6 +11,7 @@ import spmd_rl
 from benchmarks import traffic
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.engine.models import load_on_ranks
+from spmd_rl.engine.routing import Routing
 from spmd_rl.errors import UsageError
 from spmd_rl.models.source import ModelSource
 from spmd_rl.run.export_checkpoint import export
@@ -178,6 +179,20 @@ def test_each_familys_router_obeys_and_the_load_shows_it(ranks, folders, name):
     rig.gradient(with_routes(make_groups(), first_two), 4096)
     count = rig.policy.spec.experts
     assert (rig.metrics["moe/load/max"], rig.metrics["moe/load/idle"]) == (count / 2, 1 - 2 / count)
+
+
+def test_an_expert_outside_the_trainers_own_groups_keeps_its_weight(tmp_path):
+    groups = {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1}
+    model = plain_model(make_model(tmp_path, "deepseek-v2", **groups))
+    routing = Routing(model, True, torch.device("cpu"))
+    block = model.model.layers[1].mlp
+    given = []
+    block.experts.register_forward_pre_hook(lambda _, inputs: given.append(inputs[2]))
+    hidden = torch.randn(1, 5, 32)
+    with routing.following(torch.tensor([[0, 3] * 2] * 5)):  # one of each group
+        block(hidden)
+    scores = (hidden[0] @ block.gate.weight.T).softmax(-1) * model.config.routed_scaling_factor
+    torch.testing.assert_close(given[0], scores[:, [0, 3]])
 
 
 def test_the_load_is_counted_where_a_critic_shares_the_compiled_code(ranks, folders):

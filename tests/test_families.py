@@ -30,6 +30,7 @@ from spmd_rl.rollout.backends.protocol import EngineLimits, Request, SamplingPar
 from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
 from spmd_rl.rollout.weight_sync import WeightSync
+from spmd_rl.run import export as exports
 from spmd_rl.run.export import export_model
 from spmd_rl.run.export_checkpoint import export
 from spmd_rl.runtime.event_loop import BackgroundLoop
@@ -162,6 +163,12 @@ def test_a_model_that_sees_is_synced_and_exported_in_its_published_layout(tmp_pa
     torch.testing.assert_close(dict(stored_weights(model, CPU)), weights(folder))
 
 
+@pytest.mark.parametrize(("width", "verdict"), [(16, "Refused"), (32, "Refused"), (24, "Accepted")])
+def test_sglang_gets_no_experts_whose_layout_cannot_be_told_from_their_shape(tmp_path, width, verdict):
+    folder = make_seeing_model(tmp_path, "qwen3_vl_moe", moe_intermediate_size=width)
+    assert engine_verdict("sglang", ModelSource(ModelConfig(folder, use_vision_tower=True))) == verdict
+
+
 def test_replay_is_refused_where_sglang_records_no_routes(tmp_path):
     config = RolloutConfig(enable_rollout_routing_replay=True)
     mixtral, qwen = (ModelSource(ModelConfig(make_model(tmp_path / name, name))) for name in ("mixtral", "qwen3-moe"))
@@ -196,6 +203,7 @@ def sglang_arguments(folder, from_disk, device=CPU):
         ("qwen3-moe", 9, {"top_p": 0.9}, 16),
         ("qwen3", 8, {}, None),  # where SGLang picks FlashInfer
         ("qwen3", 9, {"engine_kwargs": {"decode_attention_backend": "flashinfer"}}, None),
+        ("qwen3-moe", 9, {"engine_kwargs": {"enable_dp_attention": True}}, None),
         ("qwen3", 9, {"repetition_penalty": 1.1}, None),
         ("qwen3", 9, {"decode_steps": 1}, None),
         ("qwen2-window", 9, {}, None),
@@ -265,6 +273,18 @@ def test_a_run_and_its_checkpoint_export_the_whole_model(digits, here, tmp_path,
     if not lora_rank:
         export(str(run), str(tmp_path / "text"), "auto", False)
         assert "model.embed_tokens.weight" in weights(tmp_path / "text")
+
+
+@pytest.mark.sglang  # whose transformers builds the bias in the config's dtype
+def test_a_checkpoint_exports_a_routers_bias_unrounded(digits, here, tmp_path, monkeypatch):
+    start = make_model(tmp_path / "start", "deepseek-v3")
+    biases = {name: torch.full([4], 7.001) for name in weights(start) if "e_score" in name}
+    save_file(weights(start) | biases, f"{start}/model.safetensors", {"format": "pt"})
+    save = exports._save_configs  # which names bfloat16 after a run on a GPU
+    monkeypatch.setattr(exports, "_save_configs", lambda *first, **_: save(*first[:3], torch.bfloat16, False))
+    here("train", *small_run(start, digits, tmp_path / "run"), "trainer.total_training_steps=1", "rollout.name=hf")
+    export(str(tmp_path / "run"), str(tmp_path / "out"), "auto", False)
+    assert biases and all(torch.equal(weights(tmp_path / "out")[name], bias) for name, bias in biases.items())
 
 
 def test_a_text_model_with_the_whole_models_names_never_reaches_sglang_with_them(tmp_path):

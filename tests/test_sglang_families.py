@@ -4,10 +4,15 @@ Triton's interpreter runs SGLang's GPU kernels where its torch code lacks soft c
 """
 
 import pytest
+import torch
 
 import spmd_rl
+from spmd_rl.config.schema import ModelConfig
+from spmd_rl.models.instantiate import load_model, stored_weights
+from spmd_rl.models.source import ModelSource
 from tests.support.engines import HYBRID_KERNELS, SGLANG_ON_CPU
 from tests.support.jobs import read_jsonl, run, small_run, write_jsonl
+from tests.support.live_engine import started
 from tests.support.models import FAMILIES, make_model
 from tests.support.vision import SEEING, make_seeing_model, picture
 from tests.test_families import IN_TABLE, documented_paths
@@ -67,14 +72,40 @@ def text_rows():
     return [{"prompt": f"{number} is longer than a window", "answer": "1"} for number in range(4)]
 
 
+def shape_of(name):
+    return SHAPE | ON_TRITON.get(name, {}) | (EXPERTS if "moe_intermediate_size" in FAMILIES[name][1] else {})
+
+
+def backend_of(name):
+    return ["rollout.engine_kwargs.attention_backend=triton"] * (name in ON_TRITON)
+
+
 @pytest.mark.parametrize("name", [*(name for name in ACCEPTED if name != "mistral"), "granite", "hyperclovax"])
 def test_a_text_model(tmp_path, name):
-    changes = SHAPE | ON_TRITON.get(name, {}) | (EXPERTS if "moe_intermediate_size" in FAMILIES[name][1] else {})
-    backend = ["rollout.engine_kwargs.attention_backend=triton"] * (name in ON_TRITON)
+    backend = backend_of(name)
     replay = [REPLAY] * ("num_experts_per_tok" in FAMILIES[name][1])  # which leaves out Mixtral
-    _, gap = train(make_model(tmp_path / "model", name, **changes), text_rows(), tmp_path, *backend, *replay)
+    _, gap = train(make_model(tmp_path / "model", name, **shape_of(name)), text_rows(), tmp_path, *backend, *replay)
     assert gap < 1e-4
     assert_the_export_samples(tmp_path, *backend)
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_in_half_precision_a_sync_equals_a_load_from_disk(ranks, tmp_path, monkeypatch, name):
+    """A float32 copy that a model keeps of a weight can go stale only there: in float32 it is the weight itself."""
+    for variable, value in ENVIRONMENT.items():
+        monkeypatch.setenv(variable, value)
+    old, new = (make_model(tmp_path / str(seed), name, seed, torch.float16, **shape_of(name)) for seed in (0, 1))
+    settings = [*SGLANG_ON_CPU, *backend_of(name), "rollout.dtype=float16"]
+    prompts = [list(range(5, 25))]
+    with started(ranks, old, settings, temperature=0) as (sample, weight_sync):
+        [before] = sample(prompts)
+        weight_sync.sleep()
+        weight_sync.sync(stored_weights(load_model(ModelSource(ModelConfig(new))), ranks.device), 1)
+        [synced] = sample(prompts)
+    with started(ranks, new, settings, temperature=0) as (sample, _):
+        [loaded] = sample(prompts)
+    assert before.tokens.log_probs != pytest.approx(loaded.tokens.log_probs, abs=1e-2)
+    assert synced.tokens.log_probs == pytest.approx(loaded.tokens.log_probs, abs=1e-5)
 
 
 @pytest.mark.parametrize("window", [6, 94])

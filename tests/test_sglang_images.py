@@ -1,41 +1,16 @@
 """Our models for Gemma 3 and SmolVLM on SGLang, against plain transformers."""
 
-import asyncio
-from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 
-from spmd_rl.config.load import load_config
 from spmd_rl.images import image_spans
-from spmd_rl.models.source import ModelSource
-from spmd_rl.parallel.dims import ParallelDims
-from spmd_rl.parallel.topology import Topology
-from spmd_rl.rollout.backends.choice import start_engine
-from spmd_rl.rollout.backends.protocol import EngineLimits, Request, SamplingParams
-from spmd_rl.rollout.weight_sync import WeightSync
-from spmd_rl.runtime.cleanup import leaving_nothing_behind
-from spmd_rl.runtime.event_loop import BackgroundLoop
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import weights
+from tests.support.live_engine import started
 from tests.support.vision import Plain, make_seeing_model
 from tests.test_image_gradients import PROMPTS, make_groups, plain_log_probs
-
-
-@contextmanager
-def started(ranks, folder, settings):
-    config = load_config([f"model.path={folder}", "model.use_vision_tower=true", "data.train_files=unused", *settings])
-    with leaving_nothing_behind(), closing(BackgroundLoop(ranks.device)) as loop:
-        limits = EngineLimits(8, 256)
-        engine = loop.run(start_engine("sglang", config.rollout, ModelSource(config.model), ranks, limits, 0, True))
-        loop.closers.append(engine.close)
-
-        async def together(prompts):
-            return await asyncio.gather(*(engine.generate(Request(ids, 4, SamplingParams(), 0)) for ids in prompts))
-
-        weight_sync = WeightSync(engine, loop, config.rollout, Topology(ranks, ParallelDims(1)))
-        yield lambda prompts: loop.run(together(prompts)), weight_sync
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "idefics3"])
@@ -52,6 +27,7 @@ def test_log_probs_from_disk_from_the_prefix_cache_and_after_a_sync(ranks, tmp_p
     rounds += [[(g.trajectories[1].sequences[0].token_ids, parts) for g, parts in zip(groups, PROMPTS, strict=True)]]
     # Chunks of 8 would end inside an image.
     settings = [*(SGLANG_ON_GPU if is_gpu else SGLANG_ON_CPU), "rollout.max_num_batched_tokens=8"]
+    settings += ["model.use_vision_tower=true"]
     if kind == "gemma3":  # a last token is always computed again, so the cache's part of this one ends there too
         ids = groups[2].prompt_ids
         rounds[1] += [(ids[: image_spans(ids)[0][1]], PROMPTS[2][:1])]

@@ -82,13 +82,16 @@ class _ChosenTopK(TorchFunctionMode):
         self._routes = routes
         self._scores_shape = len(routes), experts
         self.own: Tensor | None = None  # the router's choice
+        self._unmasked: dict[Tensor, Tensor] = {}  # DeepSeek-V2 zeroes the scores outside the groups that it chose
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func is Tensor.masked_fill:
+            self._unmasked[result] = args[0]
         if func not in (torch.topk, Tensor.topk) or args[0].shape != self._scores_shape:
             return result
         if result.indices.shape != self._routes.shape:
             return result
         self.own = result.indices
         chosen = torch.where(self._routes >= 0, self._routes, result.indices)
-        return torch.return_types.topk((args[0].gather(1, chosen), chosen))
+        return torch.return_types.topk((self._unmasked.get(args[0], args[0]).gather(1, chosen), chosen))

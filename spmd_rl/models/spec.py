@@ -188,6 +188,10 @@ class Llama4(ModelSpec):
 
 
 class Qwen3VLMoe(ModelSpec):
+    def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
+        is_square = self.hidden_size / self.config.moe_intermediate_size in (1, 2)
+        return "it and transformers read square expert matrices each the other way round" if is_square else None
+
     def names_on_disk(self, model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Its experts are published, and read by SGLang, transposed. transformers turns them only when it loads."""
         stored = super().names_on_disk(model, tensors)

@@ -36,7 +36,7 @@ def export(path: str, output: str, dtype_name: str, trust_remote_code: bool, bas
 
     def read(names: list[str]) -> dict[str, torch.Tensor]:
         """Those tensors from the checkpoint, or from the base model if they are frozen."""
-        dtypes = {name: dtype if name in parameters else tensors[name].dtype for name in names}
+        dtypes = {name: dtype if name in parameters else _widened(tensors[name]) for name in names}
         dtypes |= dict.fromkeys(adapter_tensors(dtypes), torch.float32)
         loaded = {name: torch.empty(tensors[name].shape, dtype=dtypes[name]) for name in names if name in stored}
         if loaded:
@@ -47,6 +47,11 @@ def export(path: str, output: str, dtype_name: str, trust_remote_code: bool, bas
     adapters = read(list(adapter_tensors(tensors)))
     export_model(folder, weights, adapters, source, model, dtype, {"step": checkpoint.step})
     say(f"wrote the model of step {checkpoint.step} to {output}")
+
+
+def _widened(buffer: torch.Tensor) -> torch.dtype:
+    """A skeleton may hold a router's bias in bfloat16 where the trained model had float32."""
+    return torch.float32 if buffer.is_floating_point() else buffer.dtype
 
 
 def _model_to_fill(checkpoint: Checkpoint, saved: ModelSource, path: str | None) -> tuple[ModelSource, Any]:

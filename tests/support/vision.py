@@ -32,7 +32,7 @@ _GEMMA = {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attentio
 SEEING = {
     "qwen2_5_vl": ({}, _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}),
     "qwen3_vl": ({"head_dim": 16}, _QWEN3_TOWER),
-    "qwen3_vl_moe": ({"head_dim": 16, **_EXPERTS}, _QWEN3_TOWER),
+    "qwen3_vl_moe": ({"head_dim": 16, **_EXPERTS, "moe_intermediate_size": 24}, _QWEN3_TOWER),
     "qwen3_5": (_HYBRID, _QWEN3_TOWER | {"deepstack_visual_indexes": []}),
     "qwen3_5_moe": (_HYBRID_EXPERTS, _QWEN3_TOWER | {"deepstack_visual_indexes": []}),
     "gemma3": (_GEMMA, _SIGLIP | {"vision_use_head": False}),

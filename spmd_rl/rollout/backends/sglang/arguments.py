@@ -29,7 +29,7 @@ _SPARE_CACHE = 256
 _LONG_CONTEXT = 3072
 _BURST = 16
 _PLAIN_CACHES = "llama", "mistral", "mixtral", "phi3", "glm4", "glm4_moe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"
-_AGAINST_BURSTS = re.compile("overlap|radix|page_size|speculative|attention_backend|hierarchical|lmcache")
+_AGAINST_BURSTS = re.compile("overlap|radix|page_size|speculative|attention_backend|dp_attention|hierarchical|lmcache")
 
 
 def engine_arguments(

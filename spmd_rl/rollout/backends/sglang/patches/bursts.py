@@ -51,6 +51,8 @@ def _obstacle(scheduler: Any) -> str | None:
     backend = scheduler.server_args.decode_attention_backend or scheduler.server_args.attention_backend
     if backend not in ("fa3", "triton", "torch_native", "intel_amx"):
         return f"its attention is {backend}"
+    if scheduler.server_args.enable_dp_attention:
+        return "its shards have batches of their own"
     if scheduler.model_config.is_multimodal:
         return "this model reads images"
     if not scheduler.spec_algorithm.is_none():

@@ -20,11 +20,11 @@ def _update_finish_state(request: Any, count: int = 1) -> None:
     if count <= 1 or request.finished():
         _update(request, count)
         return
+    new = request.output_ids[-count:]  # SGLang's check replaces an id that is out of range
     if not request.to_finish:  # an abort
         _update(request, count)
         if not request.finished():
             return
-    new = request.output_ids[-count:]
     del request.output_ids[-count:]
     request.finished_reason = None
     for token in new:

@@ -6,7 +6,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from spmd_rl.rollout.backends.sglang.patches import bursts, earliest_end, early_start, few_tokens
+from spmd_rl.rollout.backends.sglang.patches import bursts, earliest_end, early_start, few_tokens, route_capture
 from spmd_rl.rollout.backends.sglang.patches.sampler import FusedEngine
 
 
@@ -30,6 +30,7 @@ class PatchedEngine(FusedEngine):
 def _run_scheduler(gate: Connection, decode_steps: int, *args: Any, **kwargs: Any) -> None:
     earliest_end.install()
     few_tokens.install()
+    route_capture.install()
     if decode_steps > 1:
         bursts.install(decode_steps)
     if early_start.may_start(gate):
