@@ -232,7 +232,9 @@ def test_on_a_gpu_trained_experts_get_tritons_kernels_and_a_tower_gets_no_pool(t
     gpu = torch.device("cuda", 0)
     mixture = make_model(tmp_path / "mixture", "gpt-oss")
     assert sglang_arguments(mixture, False, gpu)["moe_runner_backend"] == "triton"
-    assert not {"moe_runner_backend", "mm_feature_transport"} & sglang_arguments(mixture, True, gpu).keys()
+    assert sglang_arguments(mixture, False, gpu)["disable_hybrid_swa_memory"]
+    only_in_train = {"moe_runner_backend", "mm_feature_transport", "disable_hybrid_swa_memory"}
+    assert not only_in_train & sglang_arguments(mixture, True, gpu).keys()
     whole = sglang_arguments(make_model_with_tower(tmp_path / "whole", "qwen3.5"), False, gpu)
     assert whole["mm_feature_transport"] == "cpu" and "moe_runner_backend" not in whole
 

@@ -4,7 +4,6 @@ Triton's interpreter runs SGLang's GPU kernels where its torch code lacks soft c
 """
 
 import pytest
-import torch
 
 import spmd_rl
 from spmd_rl.config.schema import ModelConfig
@@ -94,7 +93,7 @@ def test_in_half_precision_a_sync_equals_a_load_from_disk(ranks, tmp_path, monke
     """A float32 copy that a model keeps of a weight can go stale only there: in float32 it is the weight itself."""
     for variable, value in ENVIRONMENT.items():
         monkeypatch.setenv(variable, value)
-    old, new = (make_model(tmp_path / str(seed), name, seed, torch.float16, **shape_of(name)) for seed in (0, 1))
+    old, new = (make_model(tmp_path / str(seed), name, seed, **shape_of(name)) for seed in (0, 1))
     settings = [*SGLANG_ON_CPU, *backend_of(name), "rollout.dtype=float16"]
     prompts = [list(range(5, 25))]
     with started(ranks, old, settings, temperature=0) as (sample, weight_sync):

@@ -34,6 +34,17 @@ def test_a_sync_reaches_a_glm_router_that_has_run_in_bfloat16(module, name):
     torch.testing.assert_close(router(hidden), hidden.float() @ weight.float().T)
 
 
+def test_a_sync_restores_a_norm_without_a_weight_after_sleep():
+    from sglang.srt.layers.layernorm import RMSNorm
+
+    norm = RMSNorm(8, has_weight=False)
+    norm.weight.zero_()  # as sleep leaves all but parameters and buffers
+    model = torch.nn.Sequential(norm, torch.nn.Linear(1, 1))
+    weight_loader.handle_message(model, [weight_loader.control_message("finish", "tower", CPU)])
+    hidden = torch.randn(3, 8)
+    torch.testing.assert_close(norm.forward_native(hidden), torch.nn.functional.rms_norm(hidden, [8], eps=1e-6))
+
+
 def test_the_next_forward_leaves_routes_alone_that_are_not_yet_on_the_host():
     from sglang.srt.state_capturer.base import BaseTopkCapturer
 

@@ -162,6 +162,12 @@ class DeepseekV2(ModelSpec):
                 module.scaling = factor**2 / math.sqrt(module.qk_head_dim)
 
 
+class GptOss(ModelSpec):
+    def sglang_overrides(self) -> dict[str, Any]:
+        """It would build some layers in the dtype of config.json, whatever the engine's."""
+        return {"dtype": None}
+
+
 class HyperClovaX(ModelSpec):
     @property
     def logit_scale(self) -> float:
@@ -271,6 +277,7 @@ class GatedDelta(ModelSpec):
 SPECS: dict[str, type[ModelSpec]] = {  # by the text model's model_type
     "deepseek_v2": DeepseekV2,
     "gemma3_text": Gemma3,
+    "gpt_oss": GptOss,
     "hyperclovax": HyperClovaX,
     "llama4_text": Llama4,
     "olmo3": Olmo3,

@@ -29,6 +29,7 @@ _SPARE_CACHE = 256
 _LONG_CONTEXT = 3072
 _BURST = 16
 _PLAIN_CACHES = "llama", "mistral", "mixtral", "phi3", "glm4", "glm4_moe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"
+_WINDOWED_CACHES = "gpt_oss", "llama4"
 _AGAINST_BURSTS = re.compile("overlap|radix|page_size|speculative|attention_backend|dp_attention|hierarchical|lmcache")
 
 
@@ -74,6 +75,8 @@ def engine_arguments(
     if device.type == "cuda":
         arguments["base_gpu_id"] = device.index
         arguments["enable_memory_saver"] = engine_sleeps(config) and not from_disk
+        if arguments["enable_memory_saver"] and source.config.model_type in _WINDOWED_CACHES:
+            arguments["disable_hybrid_swa_memory"] = True  # 0.5.17 never frees that kind of cache
         if source.spec.experts and not from_disk:  # other kernels reorder the weights, or record no routes
             arguments["moe_runner_backend"] = "triton"
         if source.config is not source.text_config:  # our pixels are on the host, and its pool for others takes 1 GiB

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from spmd_rl.parallel.buckets import Bucket, flatten, unflatten
-from spmd_rl.rollout.backends.sglang.patches.glm_router import renew_router_copies
+from spmd_rl.rollout.backends.sglang.patches.derived_weights import restore_derived_weights
 from spmd_rl.rollout.backends.sglang.patches.image_cache import forget_image_features
 from spmd_rl.rollout.backends.sglang.patches.sleep import finish_kernels_before_sleep
 
@@ -50,7 +50,7 @@ def handle_message(model: Any, messages: list[Message]) -> None:
     elif request["action"] == "load":
         _load(model, unflatten(request["entries"], buffer))
     else:
-        renew_router_copies(model)
+        restore_derived_weights(model)
         problems = _problems + _unreached(_text_parameters(model, request["towers"]))
         report = ("; ".join(problems) or "ok").encode()[: len(buffer)]
         buffer[: len(report)] = torch.tensor(list(report), dtype=torch.uint8)
