@@ -113,6 +113,11 @@ class Score:
     # By reward, for people to read: its `score`, None if it failed, and all else that it returned, as JSON values.
     reward_details: dict[str, Any] = field(default_factory=dict, compare=False)
 
+    @property
+    def lacks_a_part(self) -> bool:
+        """Whether one of its rewards gave None, which means that it does not apply."""
+        return any(part["score"] is None for part in self.reward_details.values())
+
 
 @dataclass
 class Trajectory:

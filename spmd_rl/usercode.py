@@ -51,6 +51,8 @@ def load_module(path: str, key: str) -> ModuleType:
     """Imports a file, or the module that `pkg://name` names."""
     name = _module_name(path)
     if name is None and not (_as_file(path).is_file() or is_frozen(name_of_file(_as_file(path)))):
+        if path.startswith("<") and path.endswith(">"):  # as a run's config has an InMemory
+            raise UsageError(f"{key}: {path} was given to a run in Python, and is not stored. Pass it again")
         raise UsageError(f"{key}: no such file: {path}")
     try:
         return _import_file(_as_file(path)) if name is None else import_by_name(f"{name}:")

@@ -51,6 +51,27 @@ def test_a_runs_snapshots_score_as_the_run_validated_them(model, digits, tmp_pat
             spmd_rl.evaluate(first, tmp_path)
 
 
+def test_a_run_folder_is_scored_with_the_rewards_and_state_of_its_validation(model, tmp_path):
+    def ramp(completions, trainer_state):
+        return [trainer_state.global_step / trainer_state.max_steps] * len(completions)
+
+    def passes(completions, tests):
+        return [1.0] * len(completions)
+
+    (tmp_path / "group.py").write_text("def compute_score(solution_strs, **_): return [5] * len(solution_strs)")
+    maths = [{"prompt": "a", "data_source": "maths"}]
+    rows = [*maths, {"prompt": "b", "tests": "x", "data_source": "code"}]
+    line = [f"model.path={model}", f"trainer.default_local_dir={tmp_path}/run", "trainer.total_training_steps=2"]
+    line += ["data.train_batch_size=2", "rollout.n=2", "data.max_response_length=2", "reward.num_workers=1"]
+    line += [f"reward.custom_group_function={{path: {tmp_path}/group.py, name: compute_score}}"]
+    line += ["reward.sources={maths: {ramp: 1, group: 1}, code: {passes: 1}}"]
+    trained = spmd_rl.train(*line, data=rows, val_data=maths, rewards=[ramp, passes])
+    figures = spmd_rl.evaluate(trained.folder, data=maths, rewards=[ramp, passes])
+    assert figures[2]["test_score/maths"] == trained.metrics[-1]["val-core/maths/reward/mean@1"] == 1
+    with pytest.raises(UsageError, match="given to a run in Python"):
+        spmd_rl.evaluate(trained.folder, data=maths)
+
+
 def test_rejection_sampling_trains_on_the_responses_that_pass(digits, tmp_path, here):
     start = make_model(tmp_path / "start", template=TURNS_TEMPLATE)
     sampled, scored = tmp_path / "sampled.parquet", tmp_path / "scored.jsonl"

@@ -125,6 +125,15 @@ def test_a_system_message_is_kept_or_its_loss_is_noted(start):
     assert "system message" in lost and "two sides are the same" in same
 
 
+def test_sides_that_go_on_from_the_prompt_keep_it_and_odd_prompts_are_noted(start):
+    read = PairReader(DataConfig(), True, False).read
+    row = {"prompt": said("a", "b"), "chosen": said("c", "d"), "rejected": said("c", "e")}
+    assert read(0, row).messages == said("a", "b") + said("c")
+    doubts = BranchTokeniser(ChatFormat(ModelSource(ModelConfig(start)), {}), DataConfig(), 9).doubts
+    assert "repeat the prompt" in doubts(read(0, {"question": "a?", "chosen": "a? b", "rejected": "a? c"}))[0]
+    assert "ends with an assistant" in doubts(read(0, {"messages": said("a", "b"), "chosen": "b", "rejected": "c"}))[0]
+
+
 @pytest.mark.parametrize(
     ("row", "setting", "message"),
     [

@@ -75,6 +75,12 @@ def test_bad_settings_name_the_cause(url, message):
         rows(url)
 
 
+@pytest.mark.parametrize(("split", "is_warned"), [("", True), ("&split=train", False)])
+def test_generate_says_when_it_takes_validations_questions(capfd, split, is_warned):
+    Table([f"reasoning_gym://chain_sum?size=1{split}"], "data.path", DataConfig(), Status().progress)
+    assert ("validation's questions" in capfd.readouterr().err) == is_warned
+
+
 def test_an_unknown_name_gets_the_nearest():
     with pytest.raises(UsageError, match=r"data.path: reasoning_gym://leg_count: no such data set. .* leg_counting"):
         Table(["reasoning_gym://leg_count"], "data.path", DataConfig(), Status().progress)

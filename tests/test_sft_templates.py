@@ -157,6 +157,32 @@ def test_a_prompt_beside_its_whole_conversation(chat_of):
     assert written(chat_of("qwen2_5"), row)[1] == ["One.<|im_end|>"]
 
 
+@pytest.mark.parametrize("reply", [{"completion": "So 1."}, {"messages": [user("1?"), assistant("So 1.")]}])
+def test_a_written_out_reply_beats_the_bare_answer_unless_that_is_named(reply):
+    row = {"problem": "1?", "answer": "1", "final": "one", **reply}
+    for key, trained in {"answer": "So 1.", "final": "one"}.items():
+        task = ConversationReader(DataConfig(answer_key=key), needs_prompt=True, needs_truth=False).read(0, row)
+        assert [message["content"] for message in task.messages] == ["1?", trained]
+
+
+def test_a_greeting_and_a_prompts_last_turn_are_only_context(chat_of):
+    rest = [user("1?"), assistant("One.")]
+    for row in ({"messages": [assistant("Hi."), *rest]}, {"prompt": [user("a"), assistant("Hi.")], "completion": rest}):
+        text, trained = written(chat_of("qwen2_5"), row)
+        assert "Hi." in text and trained == ["One.<|im_end|>"]
+
+
+def test_a_text_and_its_completion_can_go_without_the_template(chat_of):
+    chat, config = chat_of("qwen2_5"), DataConfig(apply_chat_template=False)
+    task = ConversationReader(config, needs_prompt=True, needs_truth=False).read(
+        0, {"prompt": "1+1", "completion": "=2"}
+    )
+    ids, mask = ConversationTokeniser(chat, config, 99).tokens_and_mask(task)
+    tokenizer = chat.source.tokenizer
+    assert ids == tokenizer("1+1=2" + tokenizer.eos_token)["input_ids"]
+    assert tokenizer.decode(ids[mask.index(1) :]) == "=2" + tokenizer.eos_token
+
+
 def test_a_prompt_template_that_was_applied_is_not_called_missing():
     reader = ConversationReader(DataConfig(prompt_template="Say: {prompt}"), needs_prompt=True, needs_truth=False)
     assert not reader.lacks_template(reader.read(0, {"prompt": "1?", "answer": "One."}))

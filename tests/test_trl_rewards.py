@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -10,8 +11,12 @@ import torch
 from transformers import AutoTokenizer
 
 import spmd_rl
+from spmd_rl.algorithms.choice import group_filter
+from spmd_rl.algorithms.estimator import AdvantageEstimator
+from spmd_rl.config.schema import AlgorithmConfig, RewardConfig
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.in_memory import InMemory
+from spmd_rl.types import Group, Score, Task, Trajectory
 from tests.support.jobs import read_jsonl, write_jsonl
 
 trl = pytest.importorskip("trl")
@@ -146,6 +151,41 @@ def test_bad_rewards_name_their_cause(model, here, tmp_path):
     assert "such as 'ab': 2" in checked.out and "TRL gives the model a text prompt as it is" in checked.err
     said = score("picky", f"data.output_path={tmp_path}/out.jsonl").err
     assert read_jsonl(tmp_path / "out.jsonl")[0]["scores"] == [1, None, None] and "no reward applies" in said
+
+
+def test_only_the_main_reward_says_what_is_right(tmp_path, capfd):
+    def right(completions, solution, log_metric):
+        log_metric("acc", 0.25)
+        return [wanted and float(each == wanted) for each, wanted in zip(completions, solution, strict=True)]
+
+    def tidy(completions):
+        return [1.0] * len(completions)
+
+    rows = [{"prompt": "q", "solution": each, "responses": ["a", "b"], "data_source": "maths"} for each in ("a", None)]
+    output = [f"data.output_path={tmp_path}/out.jsonl", "data.output_fields=[reward_details]"]
+    for sources, more in (("math: {tidy: 1}", output), ("maths: {tidy: 1, right: 1}", [])):
+        figures = spmd_rl.evaluate(QUICK, f"reward.sources={{{sources}}}", *more, data=rows, rewards=[right, tidy])
+        assert (figures["pass@1/maths"], figures["pass@2/maths"], figures["test_score/maths"]) == (0.5, 1, 1.25)
+    assert capfd.readouterr().err.count("the data_source maths gets all rewards") == 1
+    details = json.loads(read_jsonl(tmp_path / "out.jsonl")[0]["reward_details"][1])
+    assert details == {"right": {"mean_acc": 0.25, "score": 0}, "tidy": {"score": 1}}
+
+
+@pytest.mark.parametrize("metric", ["acc", "right"])
+def test_the_filter_and_gdpo_pass_over_samples_to_which_their_reward_does_not_apply(metric):
+    def group(*values):
+        metrics = [{} if value is None else {"acc": value, "right": value} for value in values]
+        scores = [
+            Score(1, None, each | {"tidy": 1}, reward_details={"right": {"score": each.get("acc")}}) for each in metrics
+        ]
+        return Group(0, Task([]), [], [Trajectory(score=score) for score in scores])
+
+    config = AlgorithmConfig(adv_estimator="gdpo", gdpo_reward_keys=[metric])
+    config.filter_groups.enable, config.filter_groups.metric = True, metric
+    keeps = group_filter(config, ["right", "tidy"])
+    assert keeps(group(0, None, 1)) and not keeps(group(1, None, 1)) and not keeps(group(None, None))
+    estimator = AdvantageEstimator(config, RewardConfig().overlong_buffer, None, ["right", "tidy"])
+    assert math.isnan(estimator._part(group(None).trajectories[0].score, metric))
 
 
 def test_a_resume_sees_a_change_to_the_settings_of_trls_rewards():

@@ -66,11 +66,14 @@ def _load(plugin: PluginConfig, key: str, *keywords: str) -> Callable[..., Any] 
 
 
 def _is_mixed(metric: str, group: Group) -> bool:
-    return len({_entry(each.score, metric) for each in group.trajectories if each.score.value is not None}) > 1
+    return len({_entry(each.score, metric) for each in group.trajectories if each.score.value is not None} - {None}) > 1
 
 
 def _entry(score: Score, metric: str) -> float | None:
-    if metric not in ("score", *score.metrics):
+    """None where the reward does not apply. A lone reward's plain number is also its `acc`."""
+    if metric not in ("score", *score.metrics) and (metric != "acc" or score.metrics):
+        if score.lacks_a_part:
+            return None
         entries = ", ".join(["score", *score.metrics])
         raise RunError(f"algorithm.filter_groups.metric: a reward has no entry {metric!r}, only {entries}")
     return score.metrics.get(metric, score.value)

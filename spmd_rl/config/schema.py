@@ -8,7 +8,7 @@ from typing import Any
 
 LOGGERS = ("console", "tensorboard", "wandb", "mlflow")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
-_OUTPUT_FIELDS = ("token_counts", "finish_reasons", "token_ids", "log_probs")
+_OUTPUT_FIELDS = ("token_counts", "finish_reasons", "token_ids", "log_probs", "reward_details")
 _TRUNCATIONS = ("error", "left", "right", "middle")
 _CHECK_MODES = ("strict", "ignore_strippable", "disable")
 _LOSS_AGG_MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")

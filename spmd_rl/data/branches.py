@@ -10,7 +10,7 @@ from spmd_rl.data.files import DataFile
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import is_text, to_messages
 from spmd_rl.data.responses import stored_trajectories
-from spmd_rl.data.rows import TaskReader, Tokeniser, no_column
+from spmd_rl.data.rows import TaskReader, no_column
 from spmd_rl.images import MARK
 from spmd_rl.types import Group, Message, Task, Trajectory
 
@@ -90,6 +90,10 @@ class BranchTokeniser(ConversationTokeniser):
             notes.append("with a system message that only data.apply_chat_template=true would show")
         if self.config.min_score is None and task.responses[0] == task.responses[1]:
             notes.append("whose two sides are the same, which teaches nothing")
+        if task.messages[-1]["role"] == "assistant":
+            notes.append("whose prompt ends with an assistant's message, which both sides then follow")
+        elif (prompt := task.messages[-1]["content"]) and all(each.text.startswith(prompt) for each in task.responses):
+            notes += ["whose two sides repeat the prompt, which the model so sees twice"] * task.is_raw
         return notes
 
     def _branches(self, task: Task) -> list[tuple[list[int], list[int]]]:
@@ -110,14 +114,6 @@ class BranchTokeniser(ConversationTokeniser):
         was_bare = not (self.uses_template or self.config.min_score is None or any(r.messages for r in task.responses))
         return is_text and (task.is_raw or was_bare)
 
-    def _raw(self, prompt: str, texts: list[str]) -> list[tuple[list[int], list[int]]]:
-        """As in TRL, each text is encoded with its prompt, and counts from where any departs from the prompt's ids."""
-        end = self.chat.source.tokenizer.eos_token or ""
-        plain = Tokeniser(self.chat, replace(self.config, apply_chat_template=False), self.limit)
-        encoded = plain.encode([prompt, *(prompt + text.removesuffix(end) + end for text in texts)])
-        shared = max(1, len(os.path.commonprefix(encoded)))  # noqa: RUF071  # nothing predicts the first token
-        return [self.checked(ids, [0] * shared + [1] * (len(ids) - shared)) for ids in encoded[1:]]
-
 
 def _split_texts(prompt: Any, chosen: str, rejected: str) -> tuple[Any, list[Trajectory]]:
     start = 0
@@ -130,7 +126,7 @@ def _split_texts(prompt: Any, chosen: str, rejected: str) -> tuple[Any, list[Tra
 
 
 def _split_messages(prompt: Any, *stored: Any) -> tuple[Any, list[Trajectory]]:
-    """Sides that begin before the answer hold the whole prompt, but perhaps for a system message in its column."""
+    """Sides that begin before the answer hold the prompt, but for a system message or earlier turns in its column."""
     if any(map(is_text, stored)):
         raise RowError("one side of the pair is text, and the other is chat messages")
     sides = [[side] if isinstance(side, dict) else side for side in stored]
@@ -141,7 +137,8 @@ def _split_messages(prompt: Any, *stored: Any) -> tuple[Any, list[Trajectory]]:
         start = next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(chosen), len(rejected)) - 1)
         column = to_messages(prompt, "prompt", None) if start and not (is_blank(prompt) or is_text(prompt)) else []
         lacks_system = column and column[0]["role"] == "system" != chosen[0]["role"]
-        prompt = (column[:1] if lacks_system else []) + chosen[:start]
+        goes_on = column and column[-1]["role"] == "assistant" and column[-1] not in chosen
+        prompt = (column if goes_on else column[:1] if lacks_system else []) + chosen[:start]
     if not prompt or {chosen[start]["role"], rejected[start]["role"]} != {"assistant"}:
         raise RowError("`chosen` and `rejected` must be the assistant's answers to the same prompt")
     return prompt, [Trajectory(messages=with_calls_parsed(side[start:])) for side in (chosen, rejected)]

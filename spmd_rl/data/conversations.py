@@ -1,8 +1,9 @@
 """Whole conversations for `sft`, as the tokens and masks that an episode with the same turns would have."""
 
 import json
+import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from spmd_rl.data.columns import as_flag, first_present, is_blank, lookup, structured
@@ -22,8 +23,7 @@ class ConversationReader(TaskReader):
         """A task whose last message is an assistant's that is trained on."""
         task = super()._task(task_id, row)
         messages = with_system(self._with_answer(task), row)
-        turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-        if not turns or turns[0] == 0:
+        if not (turns := _answers(messages)):
             raise RowError("sft needs an assistant's message after the prompt, or an answer column (data.answer_key)")
         trained = [place for place in turns if _is_trained(messages[place])]
         if not trained:
@@ -34,22 +34,32 @@ class ConversationReader(TaskReader):
         return task
 
     def _with_answer(self, task: Task) -> list[Message]:
-        """The row's messages. If the last is not the assistant's, the row's answer or `completion` follows."""
+        """The row's messages with a reply. A written-out one beats the bare answer, unless data.answer_key is set."""
         messages = task.messages
-        if messages[-1]["role"] == "assistant":
+        has_answer = not is_empty_truth(task.ground_truth)
+        if not (has_answer and self.config.answer_key != "answer") and (whole := self._with_reply(task)):
+            return whole
+        if messages[-1]["role"] == "assistant" or not has_answer:
             return messages
-        if not is_empty_truth(task.ground_truth):
-            if isinstance(task.ground_truth, list | dict):
-                raise RowError("sft needs one answer as text, not a list or a struct")
-            return [*messages, {"role": "assistant", "content": str(task.ground_truth)}]
-        if is_blank(completion := lookup(task.row, "completion")):
-            key, whole = first_present(task.row, ("messages", "conversations"))  # some sets repeat the prompt in it
-            is_only_prompt = self.config.prompt_key == "prompt" and len(messages) == 1 and not is_blank(whole)
-            return to_messages(whole, key, None) if is_only_prompt else messages
-        added = to_messages(completion, "completion", None)
-        if len(added) == 1:  # plain text is read as a user's
-            added[0]["role"] = "assistant"
-        return [message | {"loss": False} for message in messages] + added  # as in TRL, the prompt is not trained on
+        if isinstance(task.ground_truth, list | dict):
+            raise RowError("sft needs one answer as text, not a list or a struct")
+        return [*messages, {"role": "assistant", "content": str(task.ground_truth)}]
+
+    def _with_reply(self, task: Task) -> list[Message] | None:
+        """The prompt with its `completion`, or the conversation in which some sets repeat it."""
+        messages = task.messages
+        if not is_blank(completion := lookup(task.row, "completion")):
+            added = to_messages(completion, "completion", None)
+            if len(added) == 1:  # plain text is read as a user's
+                added[0]["role"] = "assistant"
+            if messages[-1]["role"] == added[0]["role"] == "assistant":
+                return None
+            return [message | {"loss": False} for message in messages] + added  # as in TRL
+        key, stored = first_present(task.row, ("messages", "conversations"))
+        if self.config.prompt_key != "prompt" or len(messages) > 1 or is_blank(stored):
+            return None
+        whole = to_messages(stored, key, None)
+        return whole if _answers(whole) else None
 
 
 @dataclass
@@ -58,7 +68,7 @@ class ConversationTokeniser(Tokeniser):
     reads_conversations = True
 
     def __post_init__(self) -> None:
-        if not self.uses_template:
+        if not self.uses_template and self.config.apply_chat_template is not False:
             raise UsageError("sft needs a chat template: set model.custom_chat_template")
 
     def _allowed_by_keys(self) -> int:
@@ -80,6 +90,11 @@ class ConversationTokeniser(Tokeniser):
 
     def tokens_and_mask(self, task: Task) -> tuple[list[int], list[int]]:
         """The token ids and the loss mask, which is 1 on what the assistant says, its stop token included."""
+        if self.config.apply_chat_template is False:
+            prompt, *rest = task.messages
+            if len(rest) != 1 or "images" in prompt:
+                raise RowError("data.apply_chat_template=false is for a text and its answer, without more messages")
+            return self._raw(prompt["content"], [rest[0]["content"]])[0]
         chat = self.chat.with_options(_template_options(task.row))
         try:
             ids, mask = self._write(chat, task.messages)
@@ -93,8 +108,16 @@ class ConversationTokeniser(Tokeniser):
             raise RowError(f"the assistant says nothing within the limit of {self.limit} tokens")
         return ids, mask
 
+    def _raw(self, prompt: str, texts: list[str]) -> list[tuple[list[int], list[int]]]:
+        """As in TRL, each text is encoded with its prompt, and counts from where any departs from the prompt's ids."""
+        end = self.chat.source.tokenizer.eos_token or ""
+        plain = Tokeniser(self.chat, replace(self.config, apply_chat_template=False), self.limit)
+        encoded = plain.encode([prompt, *(prompt + text.removesuffix(end) + end for text in texts)])
+        shared = max(1, len(os.path.commonprefix(encoded)))  # noqa: RUF071  # nothing predicts the first token
+        return [self.checked(ids, [0] * shared + [1] * (len(ids) - shared)) for ids in encoded[1:]]
+
     def _write(self, chat: ChatFormat, messages: list[Message]) -> tuple[list[int], list[int]]:
-        places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        places = _answers(messages)
         replies = [messages[place + 1 : end] for place, end in zip(places, [*places[1:], None], strict=True)]
         turns = [write_turn(chat, messages[: place + 1], after) for place, after in zip(places, replies, strict=True)]
         opening = chat.render(messages[: places[0]])
@@ -110,6 +133,11 @@ class ConversationTokeniser(Tokeniser):
             ids += said + between
             mask += [int(_is_trained(messages[place]))] * len(said) + [0] * len(between)
         return ids, mask
+
+
+def _answers(messages: list[Message]) -> list[int]:
+    """The places of the assistant's turns. A greeting with nothing before it is only context."""
+    return [place for place, message in enumerate(messages) if place and message["role"] == "assistant"]
 
 
 def _is_trained(message: Message) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
 
 SCHEME = "reasoning_gym://"
@@ -27,6 +28,8 @@ def gym_rows(url: str, key: str, has_template: bool) -> Iterator[dict[str, Any]]
     if not find_spec("reasoning_gym"):
         raise UsageError(f"{key}: {url} needs the package reasoning-gym: pip install 'spmd_rl[reasoning-gym]'")
     command = [sys.executable, "-m", __name__, url, "train" if key == "data.train_files" else "test"]
+    if key == "data.path" and "split=" not in url:
+        warn(f"{key}: {url} gives validation's questions. To train on their responses, add the setting split=train")
     env = os.environ | {"PYTHONHASHSEED": "0"}
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=env) as process:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from spmd_rl.config.derived import is_multi_turn
+from spmd_rl.config.derived import is_multi_turn, reward_weights
 from spmd_rl.config.schema import Config
 from spmd_rl.console import say, warn
 from spmd_rl.data.responses import has_responses, needs_sampling
@@ -97,9 +97,13 @@ class OfflineJob:
         if rewards and rewards.takes_columns:
             adds_template = data.apply_chat_template is None and bool(tokeniser and tokeniser.uses_template)
             has_tokens = bool(source) or "token_ids" in table[0]
-            rewards.offer_columns(self._tasks.columns, self._tasks[0], has_tokens, adds_template)
-        if rewards and source and config.rollout.n == 1 and config.reward.custom_group_function.path:
-            warn("reward.custom_group_function gets groups of one, with nothing to compare: raise rollout.n")
+            rewards.offer_columns(
+                self._tasks.columns, self._tasks[0], has_tokens, adds_template, self._tasks.data_sources
+            )
+        self._rewards = rewards
+        self._has_lone_groups = (
+            is_graded and source and config.rollout.n == 1 and config.reward.custom_group_function.path
+        )
         self._worker = RolloutWorker(config.rollout, topology, loop, self.episodes, rewards)
         columns = added_columns(data.output_fields, bool(source), is_multi_turn(config.rollout), is_graded)
         if tokeniser and opens_thought(tokeniser.render(Task(self._tasks[0].messages or [QUESTION]))):
@@ -116,6 +120,8 @@ class OfflineJob:
 
     def run(self) -> dict[str, Any]:
         """Returns the figures of `eval`."""
+        if self._has_lone_groups:
+            warn("reward.custom_group_function gets groups of one, with nothing to compare: raise rollout.n")
         with self._worker.ending_episodes():
             if self.output:
                 return self._results.run_into(self.output, self._sweep, self.identity, self._config.data.overwrite)
@@ -128,6 +134,7 @@ class OfflineJob:
         config = self._config
         worker = self._worker
         ranks = worker.topology.world
+        self._score_as_validation(config.trainer.total_training_steps or max(models))
         worker.start_engine(self._engine_name, [(self._tasks.size, self._settings)], 0, from_disk=False)
         weight_sync = WeightSync(worker.engine, worker.loop, config.rollout, worker.topology)
         figures = {}
@@ -138,6 +145,15 @@ class OfflineJob:
                 weight_sync.sync(stored_weights(load_on_ranks(source, ranks), ranks.device), step)
                 figures[step] = replace(self._results).run(self._sweep)
         return figures
+
+    def _score_as_validation(self, total_steps: int) -> None:
+        if self._has_lone_groups:
+            if list(reward_weights(self._config.reward, self._config.rollout)) == ["group"]:
+                raise UsageError("reward.custom_group_function is the only reward, and needs rollout.n above 1")
+            warn("reward.custom_group_function is left out, as in validation: rollout.n=1 gives no group")
+        if self._rewards:
+            self._rewards.skips_groups_of_one = True
+            self._rewards.max_steps = total_steps
 
     def _sweep(self, todo: np.ndarray) -> Iterator[Group]:
         if self._settings and not self._worker.engine:

@@ -4,7 +4,8 @@ The group function and TRL's functions are called once a group has ended, and al
 """
 
 import asyncio
-from collections.abc import Callable
+import difflib
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -66,13 +67,20 @@ class Rewards:
     def takes_columns(self) -> bool:
         return any(each.columns is not None for each in self._scorers.values())
 
-    def offer_columns(self, columns: list[str], first: Task, has_tokens: bool, adds_template: bool) -> None:
-        """Takes the columns that any row has, and refuses a function of TRL's that needs another."""
+    def offer_columns(
+        self, columns: list[str], first: Task, has_tokens: bool, adds_template: bool, sources: Collection[str] = ()
+    ) -> None:
+        """Takes the columns that any row has, and refuses a function of TRL's that needs another.
+
+        With `sources`, only the rewards of those count.
+        """
         if adds_template and first.is_text:
             warn(_OTHER_PROMPTS)
         self._columns = columns = list(dict.fromkeys(columns))
         given = {*columns, "completion_ids"} if has_tokens else set(columns)
         for name, scorer in self._scorers.items():
+            if sources and not any(name in self._sum(source).weights for source in sources):
+                continue
             names = set(scorer.columns or ()) - given
             if "completion_ids" in names:
                 raise UsageError(f"reward {name} needs completion_ids: generate with data.output_fields=[token_ids]")
@@ -96,7 +104,7 @@ class Rewards:
 
     async def score(self, task: Task, trajectory: Trajectory, from_episode: Any = None) -> Score:
         in_thought = trajectory.starts_in_thought
-        own = self._sum(task)
+        own = self._sum(task.data_source)
 
         async def part(name: str) -> Score:
             if name == "episode" or (name == own.main and from_episode is not None):
@@ -118,7 +126,7 @@ class Rewards:
     async def score_group(self, group: Group) -> None:
         """Adds the parts that take a whole group. A group from a checkpoint may have them already."""
         skipped = "group" if self.skips_groups_of_one and len(group.trajectories) == 1 else None
-        own = self._sum(group.task)
+        own = self._sum(group.task.data_source)
         names = [name for name in own.weights if name in self._by_group and name != skipped]
         todo = {name: left for name in names if (left := [t for t in group.trajectories if _awaits(t.score, name)])}
         for_trl = self.max_steps, self._columns
@@ -140,8 +148,12 @@ class Rewards:
         await self.score_group(Group(0, task, [], [trajectory]))
         return trajectory.score
 
-    def _sum(self, task: Task) -> "_Sum":
-        return self._by_source.get(task.data_source, self._common)
+    def _sum(self, source: str) -> "_Sum":
+        if source not in self._by_source:
+            self._by_source[source] = self._common
+            for near in difflib.get_close_matches(str(source), self._config.sources, n=1):
+                self._causes.report(f"the data_source {source} gets all rewards", f"reward.sources lists only {near}")
+        return self._by_source[source]
 
     def _reported(self, name: str, part: Score) -> Score:
         """The part, with its name in any failure. A cause that is new is shown."""
@@ -160,9 +172,9 @@ class _Sum(NamedTuple):
 
     @classmethod
     def of(cls, weights: dict[str, float], config: RewardConfig, is_own: bool = False) -> "_Sum":
-        """Where a source's own rewards have no main one, the first function among them is."""
+        """Where a source's own rewards have no main one, the first function among them is, in Python's order."""
         functions = [name for name, each in config.functions.items() if isinstance(each.path, InMemory)]
-        functions = [name for name in weights if name in config.functions] if is_own else functions
+        functions += [name for name in weights if name in config.functions] if is_own else []
         return cls(weights, next((name for name in (*_MAIN, *functions) if name in weights), None))
 
     def add(self, total: Score, name: str, part: Score) -> Score:

@@ -80,6 +80,7 @@ class Completions:
             logged[column] = value
 
     def _log_metric(self, name: str, value: float) -> None:
+        name = "mean_acc" if name == "acc" else name  # which would say whether each sample is right
         self._log_extra(name, [value] * len(self._logged))
 
 

@@ -13,7 +13,7 @@ from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.run.folder import RunFolder, resolved
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.run.samples import Decode, sample_rows, write_samples
-from spmd_rl.run.tally import is_right
+from spmd_rl.run.tally import is_graded, is_right
 from spmd_rl.types import Group, Rollout, Sequence, Trajectory
 
 _RUN_BYTES = 400_000_000  # of samples/, shared among the run's steps
@@ -128,7 +128,7 @@ def _log_pass_rates(folder: RunFolder, step: int, groups: list[Group], ranks: Ra
 
 def _visit(group: Group) -> list[Any]:
     """The task's id, how many of its samples were right, how many have a score, and their mean."""
-    scores = [each.score for each in group.trajectories if each.score.value is not None]
+    scores = [each.score for each in group.trajectories if is_graded(each.score)]
     mean = float(f"{statistics.fmean(score.value or 0 for score in scores):.4g}") if scores else None
     task_id = group.task.id if isinstance(group.task.id, int) else str(group.task.id)
     return [task_id, sum(map(is_right, scores)), len(scores), mean]

@@ -35,18 +35,22 @@ ADDED_COLUMNS = {
     "turn_details": Column(_DETAILS, lambda group, each: each.extra_info),
     "scores": Column(pa.float64(), lambda group, each: each.score.value),
     "extracted_answers": Column(pa.string(), lambda group, each: each.score.answer),
+    "reward_details": Column(
+        pa.string(), lambda group, each: json.dumps(each.score.reward_details, ensure_ascii=False)
+    ),
 }
 _BATCH_ROWS = 4096
 _BATCH_CHARACTERS = 1 << 24
 
 
 def added_columns(fields: list[str], samples: bool, is_multi_turn: bool, is_graded: bool) -> list[str]:
-    columns = ["responses", *fields] if samples else []
+    of_rewards = ["reward_details"] if "reward_details" in fields else []
+    columns = ["responses", *(name for name in fields if name not in of_rewards)] if samples else []
     if samples and is_graded:
         columns += ["finish_reasons"]
     if samples and is_multi_turn:
         columns += ["transcripts", "turn_details", "finish_reasons"]
-    return list(dict.fromkeys(columns + (["scores", "extracted_answers"] if is_graded else [])))
+    return list(dict.fromkeys(columns + (["scores", "extracted_answers", *of_rewards] if is_graded else [])))
 
 
 def parquet_schema(table: Table, added: list[str], dropped: set[str]) -> pa.Schema:

@@ -78,14 +78,20 @@ def _row_figures(scores: Sequence[Score]) -> Iterator[tuple[str, float]]:
         return
     yield "score", sum(score.value or 0 for score in scored) / len(scored)
     yield "no_answer", sum(score.answer is None for score in scored) / len(scored)
-    right = sum(map(is_right, scored))
+    graded = list(filter(is_graded, scores))
+    right = sum(map(is_right, graded))
     for k in {*(2**power for power in range(len(scores).bit_length())), len(scores)}:
-        if k <= len(scored):
-            yield f"pass@{k}", pass_at_k(len(scored), right, k)
-    if len(scores) > 1:
-        yield f"maj@{len(scores)}", _majority(scored)
+        if k <= len(graded):
+            yield f"pass@{k}", pass_at_k(len(graded), right, k)
+    if graded and len(scores) > 1:
+        yield f"maj@{len(scores)}", _majority(graded)
     for name in {name for score in scored for name in score.metrics}:
         yield f"reward_extra/{name}", float(np.mean([s.metrics[name] for s in scored if name in s.metrics]))
+
+
+def is_graded(score: Score) -> bool:
+    """False if a reward failed, or the main one did not apply: the others cannot say what is right."""
+    return score.value is not None and ("acc" in score.metrics or not score.lacks_a_part)
 
 
 def is_right(score: Score) -> bool:
