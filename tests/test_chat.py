@@ -1,6 +1,7 @@
 """`episode.chat`: which calls share a sequence, and which tokens are trained."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
@@ -167,6 +168,36 @@ def test_a_refusal_counts_though_a_call_beside_it_is_answered_or_the_agent_hides
 
     assert scripted().check(beside).finish_reason == "length"
     assert "first call was refused" in scripted().play(hiding).score.detail
+
+
+def test_an_agent_that_retries_a_refused_call_for_ever_is_ended_with_what_it_has(scripted):
+    async def agent(episode):
+        await episode.chat(ASK)
+        while True:
+            with contextlib.suppress(Exception):
+                await episode.chat([{"role": "user", "content": "a b " * 2000}])
+
+    trajectory = scripted().check(agent, "the end")
+    assert (trajectory.finish_reason, trajectory.metrics["chat/calls"]) == ("length", 1)
+
+
+def test_a_call_from_another_loop_is_refused_with_the_cure(scripted):
+    async def agent(episode):
+        for call in (episode.chat(ASK), episode.generate()):
+            with pytest.raises(ValueError, match=r"give a client episode\.base_url"):
+                await asyncio.to_thread(asyncio.run, call)
+        await episode.chat(ASK)
+
+    assert scripted().check(agent, "the end").metrics["chat/calls"] == 1
+
+
+def test_marks_that_only_the_prompt_asks_for_and_half_a_character_stay_text(scripted):
+    said = ["<thinking>2+3</thinking>5", CALL.replace("\\u00f6", "\\ud83d")]
+
+    async def agent(episode):
+        assert [(await episode.chat(ASK, tools=[WEATHER]))["content"] for _ in said] == said
+
+    assert scripted("qwen2_5").check(agent, *said).metrics["chat/malformed"] == 1
 
 
 def test_text_cannot_forge_a_turn(scripted):

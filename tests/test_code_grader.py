@@ -83,6 +83,43 @@ def test_layouts(truth, right, wrong):
     assert scores(truth, right, wrong) == [1, 0]
 
 
+CASE = "import unittest\nclass T(unittest.TestCase):\n    def test_a(self):\n        self.assertEqual(add(2, 3), 5)\n"
+FUNCTIONAL = {"input": "2\n3", "output": "5", "testtype": "functional"}
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        f"from solution import add\n{CASE}",
+        f"{CASE}unittest.main(argv=[''], exit=False)",
+        [{"type": "function_call", "fn_name": "add", "input": [2, 3], "output": [5]}],
+        json.dumps([FUNCTIONAL | {"metadata": {"func_name": "add"}}]),
+    ],
+)
+def test_unittests_cases_and_lists_of_calls(truth):
+    assert scores(truth, ADD, SUBTRACT, "print(5)") == [1, 0, 0]
+
+
+def test_a_functions_name_may_be_in_the_rows_metadata():
+    assert scores([FUNCTIONAL], ADD, SUBTRACT, row={"metadata": '{"func_name": "add"}'}) == [1, 0]
+
+
+def test_an_import_alone_tests_nothing_but_a_constant_can_be_tested():
+    assert scores("from solution import add\ndef verify():\n    assert add(2, 3) == 5", SUBTRACT) == [None]
+    assert scores("from solution import N\nassert N == 5", "N = 5", "N = 4") == [1, 0]
+
+
+def test_standard_input_by_its_path_and_an_arrays_dtype():
+    assert scores(PAIRS, "print(sum(map(int, open('/dev/stdin').read().split())))") == [1]
+    ones = "import numpy as np\ndef f(): return np.ones(2, np.float32)"
+    assert scores("import numpy as np\nassert f().dtype == np.float32", ones, ones.replace("32", "64")) == [1, 0]
+
+
+def test_the_models_own_tests_are_not_taken_for_its_program():
+    own = "def test_add():\n    assert add(1, 1) == 2"
+    assert find_code(fenced(ADD) + "\n" + fenced(own), read_tests(Task([], own))) == ADD + "\n"
+
+
 def test_human_evals_columns_and_the_prompts_own_helpers():
     changes_the_helper = "def twice(n): return n\ndef half(n): return n"
     assert scores(None, "def half(n): return n / 2", "    return n / 2", changes_the_helper, row=HUMAN_EVAL) == [
@@ -243,6 +280,12 @@ def test_the_last_fitting_block_is_the_program(text, code):
         (CALLS | {"fn_name": "a b"}, "not the name of a function"),
         ("assert add(1,", "not valid Python"),
         (HUMAN_EVAL["test"], "no `entry_point`"),
+        ([FUNCTIONAL | {"fn_name": name} for name in "ab"], "the same `fn_name`"),
+        ([FUNCTIONAL], "names the function"),
+        ("class TestAdd:\n    def test_a(self):\n        assert add(2, 3) == 5", "TestAdd needs pytest"),
+        ("async def test_a():\n    assert add(2, 3) == 5", "test_a needs pytest"),
+        ("def test_a(a, b):\n    assert add(a, b) == 5", "test_a needs pytest"),
+        (f"from unittest.mock import patch\n{CASE}", "mocks"),
     ],
 )
 def test_unreadable_tests_say_what_is_wrong(truth, message):

@@ -163,6 +163,9 @@ def test_bad_requests_get_each_apis_error_and_harm_nothing(scripted):
                     assert reply.status_code == 400, (path, body[:200], reply.text)
                     assert reply.json()["error"]["type"] == "invalid_request_error"
                 assert (await http.post(path, content=b" " * (2**24 + 1))).status_code == 413
+            assert (
+                await http.post("chat/completions", json=good | {"continue_final_message": True})
+            ).status_code == 400
             assert (await http.post("responses", json=good)).status_code == 404
         async with openai_client(episode) as client, anthropic_client(episode) as other:
             with pytest.raises(openai.BadRequestError) as refusal:

@@ -29,6 +29,7 @@ _LOADER = "import marshal, sys; exec(marshal.load(sys.stdin.buffer))"
 _TESTS_MEMORY_MB = 1024  # beside as much as the program has, whose results they hold
 _PYTHON = ("python", "python3", "py", "py3")
 _FENCE = re.compile(r"(`{3,}|~{3,})")
+_OPENS_STDIN = re.compile(r"""open\(["']/dev/stdin["']""")
 _DEFINED = re.compile(r"^[ \t]*(?:def|class)[ \t]+(\w+)|^(\w+) *= *lambda", re.MULTILINE)
 
 
@@ -52,6 +53,7 @@ class CodeGrader:
         return Score(float(has_passed), code, {"timed_out": float(last.timed_out)})
 
     async def _run_pairs(self, code: str, tests: Tests) -> tuple[bool, Result]:
+        code = _OPENS_STDIN.sub("open(0", code)  # the sandbox has no such path
         for given, wanted in tests.pairs:
             with start(code, given.encode(errors="replace"), self._config.timeout, self._config.memory_mb) as program:
                 result = await program.result()
@@ -122,6 +124,7 @@ def find_code(text: str, tests: Tests) -> str | None:
     A solution is often followed by an example of its use, or by its output in a block without a language.
     """
     wanted = set(re.findall(r"\w+", tests.function or tests.script))
+    wanted -= {match[1] for match in _DEFINED.finditer(tests.script)} - {tests.function}
 
     def fit(block: tuple[str, str]) -> tuple[bool, bool]:
         language, code = block

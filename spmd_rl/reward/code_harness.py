@@ -69,10 +69,10 @@ class Peer:
         self._own: dict[int, Any] = {}
         self._remotes: dict[int, Remote] = {}
         self._errors: dict[str, type] = {}
-        self.questions = 0
+        self.asked: set[str] = set()
 
     def ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
-        self.questions += 1
+        self.asked.add(operation)
         self._send("ask", operation, list(arguments), keywords)
         kind, result, detail = self.serve()
         if kind == "raise":
@@ -147,7 +147,7 @@ class _Copy(SimpleNamespace):
 def _arguments(name: str, value: Any) -> list[Any]:
     """The arguments from which the class of that name builds an equal value."""
     if name == "numpy.ndarray":
-        return [value.tolist()]
+        return [value.tolist(), value.dtype.str]
     if name == "builtins.complex":
         return [value.real, value.imag]
     if name in _REDUCED.split():
@@ -222,7 +222,8 @@ def run_tests(job: dict[str, Any]) -> None:
             _run_script(job, program, begin)
         except SystemExit as end:  # as from unittest.main()
             assert not end.code
-    if program.questions == 1:
+    has_checked_a_name = "find" in program.asked and len(begun) > 1  # an import alone tests nothing
+    if not (program.asked - {"load", "find"} or has_checked_a_name):
         sys.exit(NEVER_CALLED)
 
 
@@ -263,6 +264,8 @@ def _run_script(job: dict[str, Any], program: Peer, begin: Callable[[int], None]
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used:
             names[node.name]()
+    if unittest := sys.modules.get("unittest"):  # the script may not have run its cases, or not have read the verdict
+        assert unittest.defaultTestLoader.loadTestsFromModule(tests).run(unittest.TestResult()).wasSuccessful()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from spmd_rl.types import Task
 
 _SCRIPTS = ("test_list", "assert_case", "test", "tests")
 _SETUP = ("test_imports", "test_setup_code")
-_CONTEXT = (*_SETUP, "fn_name", "entry_point", "prompt")  # columns that count beside a ground truth
+_CONTEXT = (*_SETUP, "fn_name", "entry_point", "prompt", "metadata")  # columns that count beside a ground truth
 _CHECKS = re.compile(r"assert|\braise")
 
 
@@ -64,7 +64,7 @@ def read_tests(task: Task) -> Tests:
         raise UnreadableTests(f"no tests: found neither asserts nor lists of inputs and outputs among {list(fields)}")
     if len(inputs) != len(outputs):
         raise UnreadableTests(f"the tests have {len(inputs)} inputs, but {len(outputs)} outputs")
-    if function:
+    if function := function or _function_of_calls(fields):
         return _call_tests(inputs, outputs, function)
     return Tests(pairs=[(_stream(given), _stream(wanted)) for given, wanted in zip(inputs, outputs, strict=True)])
 
@@ -98,8 +98,21 @@ def _fields(truth: Any) -> dict[str, Any]:
     if truth and isinstance(truth, list) and all(isinstance(each, dict) for each in truth):
         if not all({"input", "output"} <= each.keys() for each in truth):
             raise UnreadableTests("each test in a list needs `input` and `output`")
-        return {"inputs": [each["input"] for each in truth], "outputs": [each["output"] for each in truth]}
+        if any(each.get("fn_name") != truth[0].get("fn_name") for each in truth):
+            raise UnreadableTests("all tests in a list must have the same `fn_name`")
+        shared = {name: truth[0][name] for name in ("fn_name", "metadata", "testtype", "type") if truth[0].get(name)}
+        return shared | {"inputs": [each["input"] for each in truth], "outputs": [each["output"] for each in truth]}
     return {"test": truth}
+
+
+def _function_of_calls(fields: dict[str, Any]) -> str:
+    """For tests that say that they are calls, the name in their `metadata`, where LiveCodeBench has it."""
+    if fields.get("testtype") != "functional" and fields.get("type") != "function_call":
+        return ""
+    metadata = _parsed(fields.get("metadata"))
+    if not (isinstance(metadata, dict) and metadata.get("func_name")):
+        raise UnreadableTests("the tests are calls, but neither `fn_name` nor `metadata.func_name` names the function")
+    return str(metadata["func_name"])
 
 
 def _lines(code: Any) -> str:
@@ -143,6 +156,7 @@ def _script_tests(script: str, function: str, fields: dict[str, Any]) -> Tests:
         raise UnreadableTests(f"expected tests, but found no assert in {script!r:.80}")
     script = "\n".join([*(_lines(fields[name]) for name in _SETUP if name in fields), script])
     tree = _syntax(script)
+    _refuse_what_would_not_run(tree)
     defines_check = any(isinstance(node, ast.FunctionDef) and node.name == "check" for node in tree.body)
     if defines_check and not any(isinstance(node, ast.Name) and node.id == "check" for node in ast.walk(tree)):
         if not function:
@@ -150,6 +164,23 @@ def _script_tests(script: str, function: str, fields: dict[str, Any]) -> Tests:
         script += f"\ncheck({function})"
         _syntax(script)
     return Tests(script=script, function=function, preamble=_preamble(fields.get("prompt")) if function else "")
+
+
+def _refuse_what_would_not_run(tree: ast.Module) -> None:
+    """Any program would pass such tests, or none would."""
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for node in tree.body:
+        if isinstance(node, ast.Import | ast.ImportFrom) and re.search(r"\bmock\b", ast.unparse(node)):
+            raise UnreadableTests("the tests use mocks, which cannot reach the program's process")
+        name = getattr(node, "name", "")
+        if name.lower().startswith("test") and name not in used and _needs_pytest(node):
+            raise UnreadableTests(f"{name} needs pytest to run: write plain test functions, or a unittest.TestCase")
+
+
+def _needs_pytest(node: ast.stmt) -> bool:
+    if isinstance(node, ast.ClassDef):
+        return not node.bases and any(getattr(each, "name", "").startswith("test") for each in node.body)
+    return not isinstance(node, ast.FunctionDef) or len(node.args.args) > len(node.args.defaults)
 
 
 def _preamble(prompt: Any) -> str:

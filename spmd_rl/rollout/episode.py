@@ -1,5 +1,6 @@
 """What an episode function is given: ways to grow one trajectory, turn by turn or call by call."""
 
+import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ class Episode:
 
     # A custom episode is given these.
     calls: Calls | None = None
+    loop: asyncio.AbstractEventLoop | None = None
     connect: Callable[[], tuple[str, str]]  # returns the endpoint's URL and this episode's key
 
     def __init__(self, gate: Gate, chat: ChatFormat, settings: SamplingSettings, group: Group, index: int) -> None:
@@ -110,11 +112,14 @@ class Episode:
     ) -> Message:
         """Samples an answer to any conversation, as an assistant's message in OpenAI's form."""
         assert self.calls
+        self._need_own_loop()
+        await asyncio.sleep(0)  # or an agent that retries a refused call would hold the loop for good
         request = ChatRequest.read(messages, tools, max_tokens, stop if isinstance(stop, str) else list(stop or ()))
         return copy.deepcopy(self.calls.accept(await self.calls.sample(request)).message)
 
     async def generate(self, max_tokens: int | None = None, stop: str | Iterable[str] = ()) -> Turn:
         """Samples on from the exact ids so far. A pause of the pool only delays it."""
+        self._need_own_loop()
         self._need_open_turn()
         if max_tokens is not None and max_tokens < 1:
             raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
@@ -152,6 +157,10 @@ class Episode:
         """Adds to the assistant's open turn."""
         self._need_open_turn()
         self._insert(self.chat_format.plain_text(text))
+
+    def _need_own_loop(self) -> None:
+        if self.loop not in (None, asyncio.get_running_loop()):
+            raise ValueError("await this on the episode's own event loop. In a thread, give a client episode.base_url")
 
     def _need_open_turn(self) -> None:
         if not self.sequence:

@@ -1,6 +1,7 @@
 """One episode's chat calls. A call that continues an earlier one extends its sequence; any other begins a new one."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from spmd_rl.types import Message, Sequence, Trajectory
 
 _MOST_STOPS = 64
 _LONGEST_STOP = 256
+_MOST_REFUSALS = 1000  # in a row: the agent tries again without end
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Calls:
         self.last: Call | None = None  # that was accepted
         self.refusal: OutOfRoom | None = None  # unless a call that began after it was accepted
         self.sampled = 0
+        self.give_up: Callable[[], None] = lambda: None  # ends the episode
+        self._refusals = 0
         self._sampler = sampler
         self._codec = codec
         self._encode = codec.new_encoder()
@@ -120,6 +124,7 @@ class Calls:
             self.last.request = replace(self.last.request, messages=[], tools=[])
             self.last.digests = []
         self.last = call
+        self._refusals = 0
         if self.refusal is call.known_refusal:
             self.refusal = None
         self._publish()
@@ -188,6 +193,9 @@ class Calls:
 
     def _refuse(self, reason: str) -> NoReturn:
         self._counts["chat/refused"] += 1
+        self._refusals += 1
+        if self._refusals == _MOST_REFUSALS and not self._is_over:
+            self.give_up()
         self.refusal = OutOfRoom(reason)
         raise self.refusal
 
@@ -205,7 +213,8 @@ class Calls:
         opening = source.decode(call.sequence.token_ids[max(0, call.start - OPENING_TOKENS) : call.start])
         self._trajectory.starts_in_thought = opens_thought(opening)
         text = call.text.partition(stop)[0] if stop else call.text
-        thought, text = split_thought(text, self._trajectory.starts_in_thought)
+        in_thought = self._trajectory.starts_in_thought
+        thought, text = split_thought(text, in_thought) if in_thought or self._codec.has_thoughts else ("", text)
         message = {"role": "assistant"} | self._content(text, request)
         if thought and request.shows_reasoning:
             message["reasoning_content"] = thought

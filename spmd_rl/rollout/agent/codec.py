@@ -9,7 +9,7 @@ from spmd_rl.errors import OutOfRoom, UsageError
 from spmd_rl.models.chat import PROBE, QUESTION, ChatFormat
 from spmd_rl.models.turns import written_call
 from spmd_rl.rollout.agent.parsers import PROBE_ARGUMENTS, Parser, ToolCall, choose_format
-from spmd_rl.thoughts import REASONING_FIELDS
+from spmd_rl.thoughts import REASONING_FIELDS, THOUGHT_END
 from spmd_rl.types import Message
 
 Encode = Callable[[str, str], list[int]]
@@ -27,6 +27,8 @@ class Codec:
         self._shared_encode = lru_cache(maxsize=256)(chat.encode_after)  # for system prompts
         stops = filter(None, map(self.source.decode, ([token] for token in sorted(self.source.eos_token_ids))))
         added = self.source.tokenizer.get_added_vocab()
+        # A model without marks of its own writes them only where the prompt asks, and the agent then wants to see them.
+        self.has_thoughts = bool(THOUGHT_END.search(" ".join([str(self.source.tokenizer.chat_template), *added])))
         self._turn_ends = re.compile(f"({'|'.join(re.escape(stop) for stop in stops if stop in added) or '(?!)'})")
 
     def new_encoder(self) -> Encode:

@@ -1,5 +1,6 @@
 """Runs a user's episode function, with its chat calls, its key to the endpoint and its time limit."""
 
+import asyncio
 import inspect
 import threading
 from collections.abc import Callable
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 _KEY = "rollout.custom_episode"
 _LIMITS = "rollout.max_model_len bounds a call, and data.max_response_length what an episode samples"
+_UNSCORED = (
+    "Unless it catches that and returns a score, the reward function or grader scores its last call, or it gets 0"
+)
 
 
 class CustomEpisode:
@@ -40,9 +44,10 @@ class CustomEpisode:
         self._codec = self._codec or Codec(episode.chat_format, self._call_format)
         episode.calls = calls = Calls(episode.sampler, self._codec, episode.trajectory)
         session = Session(calls, episode.sampler)
+        episode.loop = session.loop
         episode.connect = partial(self._connect, session)
         try:
-            reward = await self._in_time(episode)
+            reward = await self._in_time(episode, calls)
             if calls.refusal and not calls.last and not episode.trajectory.trained_tokens:
                 raise calls.refusal
             return reward
@@ -52,9 +57,8 @@ class CustomEpisode:
             # The agent's client raised on a refusal. Leaving such samples out would hide that they ran too long.
             if not calls.last and not episode.trajectory.trained_tokens:
                 raise ValueError(f"its first call was refused: {calls.refusal}. {_LIMITS}") from error
-            self._warn_once(
-                "room", f"an episode ended on {type(error).__name__} (chat/refused): {calls.refusal}. {_LIMITS}"
-            )
+            cause = f"an episode ended on {type(error).__name__} (chat/refused): {calls.refusal}"
+            self._warn_once("room", f"{cause}. {_LIMITS}. {_UNSCORED}")
             raise OutOfRoom from error
         finally:
             calls.end()
@@ -72,9 +76,10 @@ class CustomEpisode:
             self._endpoint.close()
         self._endpoint = None
 
-    async def _in_time(self, episode: Episode) -> Any:
+    async def _in_time(self, episode: Episode, calls: Calls) -> Any:
         try:
-            async with episode.sampler.clock.limit(self._timeout) as deadline:
+            async with episode.sampler.clock.limit(self._timeout) as deadline, asyncio.timeout(None) as patience:
+                calls.give_up = lambda: patience.reschedule(0)
                 return await self._function(episode)
         except TimeoutError as error:
             if not deadline.expired():

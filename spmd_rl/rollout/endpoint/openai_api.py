@@ -13,13 +13,27 @@ Json = dict[str, Any]
 # What would change how tokens are drawn, each with the value that asks for nothing.
 SAMPLING_FIELDS: Json = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1, "logprobs": False}
 SAMPLING_FIELDS |= {"logit_bias": {}, "response_format": {"type": "text"}, "parallel_tool_calls": True}
-SAMPLING_FIELDS |= dict.fromkeys(("seed", "min_p", "reasoning_effort", "chat_template_kwargs"))
+SAMPLING_FIELDS |= dict.fromkeys(
+    (
+        "seed",
+        "min_p",
+        "reasoning_effort",
+        "chat_template_kwargs",
+        "guided_choice",
+        "guided_json",
+        "guided_regex",
+        "structured_outputs",
+    )
+)
+SAMPLING_FIELDS |= {"min_tokens": 0, "ignore_eos": False}
 _CODES = {401: "invalid_api_key", 404: "unknown_url", 413: "request_too_large"}
 
 
 def read_request(body: Json) -> ChatRequest:
     if body.get("n") not in (None, 1):
         raise ValueError("n must be 1: make several calls, which may run at once")
+    if body.get("continue_final_message"):
+        raise ValueError("continue_final_message is not supported: each answer is a new turn")
     if body.get("functions"):
         raise ValueError("functions is not supported: use tools")
     expect(body.get("stream_options") or {}, dict, "stream_options")
