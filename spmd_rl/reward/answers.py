@@ -12,12 +12,17 @@ from spmd_rl.thoughts import THOUGHT_END, THOUGHT_START
 _LAST_CHARACTERS = 20_000
 # Every reward worker imports this, so the long patterns are compiled only when an answer needs them.
 _MARKER = re.compile(
-    r"####|^(?-i:A):|<answer>|^[#* ]{0,8}(?:final )?answer\**$"
+    r"####|^(?-i:A):|<answer>|^[^\w\n]{0,8}(?:final )?answer\**$"
     r"|\b(?:answer|antwort|réponse|respuesta|resposta|risposta|ответ|jawaban|उत्तर|الإجابة|الجواب)"
     r"(?: (?:finale?|corre[ct]{2}[ae]))?\**+\s?(?::|(?:is|ist|lautet|est|es|é|è)\b\s?:?)"
     r"|(?:答案|答え|정답)\**+(?:[是为為は은]:?|\s?:)|答:",
     re.IGNORECASE | re.MULTILINE,
 )
+# Markdown's, with more text under it.
+_HEADING = re.compile(
+    r"^#### \**(\d\d?\. )?\**(?![^\n]{0,80}(?i:answer))[A-Z][a-z][^\n]{0,80}(?<!\.)\n(?=\s?[^\s#])", re.MULTILINE
+)
+_JSON_ANSWER = re.compile(r'"(?:final_)?answer":\s?(?:"([^"\n]*+)"|(-?[\d.]++))')
 _CHECKING = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:our|the|my|this) $", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+(\.*+[^\s$]+)")
 _DISPLAY = re.compile(r"\\\[(?:(?!\\\[).)*?\\\]|\$\$[^$]*+\$\$", re.DOTALL)
@@ -58,7 +63,9 @@ def visible_text(response: str, starts_in_thought: bool = False) -> str:
     *thoughts, text = THOUGHT_END.split(response)
     if THOUGHT_START.search(text) or (starts_in_thought and not thoughts):
         return ""
-    text = normalize(re.sub(r"<\|\w+\|>|```\w*|`|\r", "", text[-_LAST_CHARACTERS:]))
+    text = text[-_LAST_CHARACTERS:].replace("<|begin_of_box|>", "\\boxed{").replace("<|end_of_box|>", "}")  # GLM's
+    text = normalize(re.sub(r"<\|\w+\|>|```\w*|`|\r", "", text))
+    text = _JSON_ANSWER.sub(r"<answer>\1\2</answer>", text)
     return _DISPLAY.sub(lambda match: match[0].replace("\n", " "), text)
 
 
@@ -102,7 +109,12 @@ def marker_ends(text: str) -> list[int]:
 
 
 def _markers(text: str) -> list[re.Match[str]]:
-    return [m for m in _MARKER.finditer(text) if not _CHECKING.search(text, max(0, m.start() - 30), m.start())]
+    headings = {heading.start(): heading[1] for heading in _HEADING.finditer(text)}
+    skipped = {
+        start for start, number in headings.items() if number or len(headings) > 1
+    }  # `#### Paris` may be an answer
+    markers = (marker for marker in _MARKER.finditer(text) if marker.start() not in skipped)
+    return [m for m in markers if not _CHECKING.search(text, max(0, m.start() - 30), m.start())]
 
 
 def _last_run(text: str, found: list[_Found]) -> list[str]:

@@ -9,7 +9,7 @@ from spmd_rl.reward.notation import ASIDE, OR
 _CUE = re.compile(
     r"\\(?:boxed|fbox)\s?\{|[选選]择?:?|\bso,? it is\b|\banswer(?: -|\s?=| (?:would|must|should) be\b)"
     r"|\b(?:option|choice|letter)(?: is\b:?|:(?= ?\S{1,3}$))"
-    r"|\b(?<!not )(?<!n't )(?:choose|pick|select|go with)\b"
+    r"|\b(?<!not )(?<!n't )(?<!might )(?<!could )(?<!may )(?:choose|pick|select|go with)\b"
     r"|\b(?:corresponds to|matches|which is|so|thus|therefore),?(?= option| choice)"
     r"|(?=(?:\b(?:option|choice) |(?<![\w(]))\(?(?-i:[A-J])\)? is (?:the )?(?:correct|right|best|answer)\b)",
     re.IGNORECASE | re.MULTILINE,

@@ -19,6 +19,10 @@ _ROUNDED_DIGITS = 5  # fewest significant digits that may stand for a value such
 _FLOAT_DIGITS = 15
 _ARITHMETIC = Context(prec=40, Emax=MAX_EMAX, Emin=MIN_EMIN, traps=[])
 _NAME = r"\s?\\?[^\W\d]+(?:_\{?\s?\w+\}?)?\s?"
+_NO_VARIABLES = r"\\[A-Za-z]+|[A-Za-z]{4,}|\d[eE][-+]?\d"
+_LABEL = re.compile(r"^\s?(?:\([A-E]\)|[A-E][.)]\s)\s{0,2}(?=[-\d\\])")  # of a choice, before its value
+# x=1 x=2 is a list, and not a chain that ends in 2.
+_SOLUTIONS = re.compile(r"(\b([a-z])(?:_\{?\d\}?)?\s?=[^=,;]*?[\d}])(?:\s|\\\\|\\lor|\\vee)++(?=\2(?:_\{?\d\}?)?\s?=)")
 _DECIMAL = r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?![\d.])|(?<![\d.])\d*\.\d+"
 
 
@@ -26,7 +30,9 @@ def is_equal(truth: str, answer: str) -> bool:
     """Compares two answers in normal notation. A unit counts only where both give one."""
     if max(len(truth), len(answer)) > _LONGEST:
         return _bare(truth) == _bare(answer)
-    truth, answer = map(_undelimited, (truth, answer))
+    truth, answer = (_SOLUTIONS.sub(r"\1, ", _undelimited(each)) for each in (truth, answer))
+    if not _LABEL.match(truth):
+        answer = _LABEL.sub("", answer)
     if re.fullmatch(NUMBER_IN_WORDS, truth):
         truth = in_digits(truth)
     if re.fullmatch(QUANTITY, truth):  # not against a title such as "One Piece"
@@ -35,8 +41,7 @@ def is_equal(truth: str, answer: str) -> bool:
         return any(is_equal(truth, side) for side in _approximations(answer))
     truths, answers = map(_items, (truth, answer))
     if len(truths) == len(answers) > 1 and any(split_unit(item)[1] for item in truths + answers):
-        is_covered = all(any(_is_same_quantity(t, a) for a in answers) for t in truths)
-        return is_covered and all(any(_is_same_quantity(t, a) for t in truths) for a in answers)
+        return _is_same_list(truths, answers)
     return _is_same_quantity(truth, answer)
 
 
@@ -63,6 +68,12 @@ def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
     if re.fullmatch(r"[Nn]o|[^\W\d]{3}[\w ]*", truth):  # as a product of letters, a word would equal its anagrams
         return _bare(truth).casefold() == _bare(answer).casefold()
     both = f"{truth} {answer}"
+    if (
+        not drop_units
+        and len(set(re.findall(r"(?<=\d)_\{?(\d+)\}?(?= |$)", both))) > 1
+        and re.fullmatch(r"[\d_{} ]+", both)
+    ):
+        return False  # math-verify drops a number's base
     numbers = as_number(truth), as_number(answer)
     if None not in numbers:
         return numbers[0] == numbers[1] or (_has_fraction(numbers) and _is_close(*numbers))
@@ -73,8 +84,16 @@ def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
         if re.search(_DECIMAL, both):
             return True
     # math-verify takes a difference below 10^-precision for none.
-    parsed = _parse(truth, drop_units), _parse(answer, drop_units)
+    parsed = (_parse(each if drop_units else _with_case(each, both), drop_units) for each in (truth, answer))
     return math_verify.verify(*parsed, float_rounding=_decimal_places(both), numeric_precision=200)
+
+
+def _with_case(text: str, both: str) -> str:
+    """math-verify takes R for r. A capital whose small letter occurs too gets a hat."""
+    small = set(re.sub(_NO_VARIABLES, "", both))
+    return re.sub(
+        rf"{_NO_VARIABLES}|([A-Z])", lambda m: rf"\hat{{{m[1]}}}" if m[1] and m[1].lower() in small else m[0], text
+    )
 
 
 def _has_fraction(numbers: tuple[Decimal | None, ...]) -> bool:
@@ -92,10 +111,17 @@ def _bare(answer: str) -> str:
 def _approximations(answer: str) -> list[str]:
     r"""The values of `x \approx 2` or `\sqrt{2} \approx 1.41`. Sides that are far apart would be a hedge."""
     sides = [side.strip() for side in answer.split("\\approx") if side.strip() and not re.fullmatch(_NAME, side)]
+    if len(sides) > 1 and _is_name(sides[0]):
+        del sides[0]
     sizes = [_size(split_unit(side)[0]) for side in sides[:3]]
     known = [float(size) for size in sizes if size is not None]
     is_consistent = len(known) == len(sides) and all(abs(size - known[0]) <= 0.05 * abs(size) for size in known)
     return sides if is_consistent else sides[:1]
+
+
+def _is_name(side: str) -> bool:
+    r"""Such as P(X=2) or \Delta H_1."""
+    return not re.search(r"[\d=]|\\frac", re.sub(r"\([^()]*\)|[_^]\{?\w+", "", side)) and _size(side) is None
 
 
 def _items(answer: str) -> list[str]:
@@ -104,11 +130,27 @@ def _items(answer: str) -> list[str]:
     return re.findall(QUANTITY, answer)[:20] if is_list else []
 
 
+def _is_same_list(truths: list[str], answers: list[str]) -> bool:
+    """In any order, and each as often."""
+    left = list(answers)
+    for truth in truths:
+        if (match := next((answer for answer in left if _is_same_quantity(truth, answer)), None)) is None:
+            return False
+        left.remove(match)
+    return True
+
+
 def _is_same_quantity(truth: str, answer: str) -> bool:
     true_value, true_unit = split_unit(truth)
     value, unit = split_unit(answer)
     if is_opposed(true_unit, unit):
         return False
+    if (
+        re.fullmatch("[ap]m", true_unit.lower())
+        and ":" in true_value
+        and _bare(true_value).lstrip("0") != _bare(value).lstrip("0")
+    ):
+        return False  # a time is no ratio
     if "," not in true_value or "," not in value or true_unit or unit:  # 1,2 and 2,1 are lists
         true_value, value = map(decimal_point, (true_value, value))
     if true_unit and unit and not is_same_unit(true_unit, unit):

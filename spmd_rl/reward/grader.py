@@ -14,6 +14,7 @@ from spmd_rl.reward.notation import canonical
 from spmd_rl.reward.number_words import in_digits
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
+_QUOTED = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")(?:\s*+,)?""")
 
 
 def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> dict[str, Any]:
@@ -36,6 +37,9 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     if any(_is_right(answers, truth) for truth in truths):
         return {"score": 1.0, "pred": as_vote(answers)}
     literal = literal_answer(text)
+    verdict = re.match(r"(?is)(yes|no),(?!.*\b(?:yes|no|or|maybe|actually|wait)\b)", literal)  # "No, as 7 is prime"
+    if verdict and verdict[1].casefold() in map(str.casefold, truths):
+        return {"score": 1.0, "pred": verdict[1]}
     # Case does not matter in words, but it does in units: 5 mW is not 5 MW.
     if literal.casefold() in (truth.casefold().rstrip(".") for truth in truths if not truth[0].isdigit()) and literal:
         return {"score": 1.0, "pred": literal}
@@ -57,7 +61,17 @@ def score_as_verl(data_source: str, solution_str: str, ground_truth: Any, extra_
 
 def _accepted(ground_truth: Any) -> list[str]:
     truths = ground_truth if isinstance(ground_truth, list) else _listed(ground_truth)
-    return [str(truth) for truth in truths if truth is not None and truth == truth]  # nor NaN
+    texts = [str(truth) for truth in truths if truth is not None and truth == truth]  # nor NaN
+    return texts + [short for truth in truths if isinstance(truth, float) and (short := _as_float32(truth))]
+
+
+def _as_float32(number: float) -> str | None:
+    """0.1 for 0.10000000149011612, which is what a float32 column makes of it."""
+    if number.is_integer() or len(repr(number)) < 13:
+        return None
+    import numpy as np  # which most reward workers never need
+
+    return str(np.float32(number)) if abs(number) < 1e9 and float(np.float32(number)) == number else None
 
 
 def _listed(truth: Any) -> list[Any]:
@@ -67,7 +81,7 @@ def _listed(truth: Any) -> list[Any]:
     # A lone backslash is LaTeX: \frac does not begin with a form feed.
     escaped = re.sub(r"""(\\(?:[\\"']|u[\da-fA-F]{4}))|\\""", lambda match: match[1] or "\\\\", truth.strip())
     try:
-        entries = ast.literal_eval(escaped)
+        entries = ast.literal_eval(_QUOTED.sub(r"\1,", escaped))  # numpy prints a list without commas
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return [truth]
     return entries if isinstance(entries, list) else [truth]

@@ -85,7 +85,13 @@ _AFTER_NFKC: list[Any] = [
     # LaTeX's spaces, fonts and layout, and the symbols of units.
     (r"\\\\|\\(?:[,;: !]|q?quad\b|displaystyle\b|rm\b)|~", lambda m: m[0] if m[0] == "\\\\" else " "),
     (r"\^\s?(?:\\circ|\{\\circ\})|\\(?:text)?degree\b", "°"),
+    (r"\\(?:text)?color\{\w+\}(?=\{)", r"\\bm"),
+    (r"\\color\{\w+\}\s?", ""),
+    (r"\\(?:boldsymbol|bm)\s?\{((?:[^{}]|\{[^{}]*+\})*+)\}", r"\1"),
     (r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox)\s?\{((?:[^{}]|\{[^{}]*+\})*+)\}", rf"{UPRIGHT}\1"),
+    (r"(?i)(?<=\\boxed\{)\s?(?:(?:final )?answer:|approximately\b)\s*+", ""),
+    (r"(?<=\\boxed\{)\*\*([^*{}]++)\*\*", r"\1"),
+    (r"\s{0,2}\(approx(?:imately|\.)?\)", ""),
     (r"\\Omega\b", "Ω"),
     (r"\\AA\b", "Å"),
     (r"([MLR])_\{?\\odot\b\}?", rf"{UPRIGHT}\1sun"),
