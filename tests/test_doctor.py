@@ -56,6 +56,7 @@ def test_healthy_nodes_pass_and_a_run_is_left_alone(tmp_path):
     (tmp_path / "STOP").touch()
     unset = {"environment": {"GLOO_SOCKET_IFNAME": ""}}
     theirs = ["examples/gsm8k.yaml", f"trainer.rollout_data_dir={tmp_path}/dumps", "trainer.resume_mode=disable"]
+    theirs += ["actor.expert_parallel_size=2", "actor.optim.optimizer=muon"]
     job = on_nodes([unset, unset], "doctor", *theirs, "rollout.name=hf", f"trainer.default_local_dir={tmp_path}").wait()
     found = assert_healthy(job.stdout)
     assert "gloo on lo," in found["network"] and str(tmp_path) in found["folder"]
@@ -110,6 +111,11 @@ def test_a_sync_that_does_nothing_fails_the_tiny_run(tmp_path):
     job = on_nodes([{"syncs": 1}], "doctor", f"trainer.default_local_dir={tmp_path}/new/run").wait(None)
     assert "log-probs differ" in job.stderr and f"That was on {socket.gethostname()}" in job.stderr, job.stderr
     assert list(lines(job.stdout, "ok")) == CHECKS and list(tmp_path.iterdir()) == []
+
+
+def test_a_layout_that_train_would_refuse_is_refused(tmp_path):
+    job = on_nodes([{}], "doctor", "actor.expert_parallel_size=8", f"trainer.default_local_dir={tmp_path}").wait(None)
+    assert "actor.expert_parallel_size" in job.stderr and "All checks passed" not in job.stdout
 
 
 def test_a_folder_that_cannot_be_written(tmp_path):

@@ -3,12 +3,14 @@
 import math
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.distributed.tensor import distribute_tensor
 
-from spmd_rl.engine.rules import moment_bytes
+from spmd_rl.config.schema import OptimConfig
+from spmd_rl.engine.rules import AdamW8bit, choose_rules, moment_bytes
 from spmd_rl.errors import UsageError
 from tests.support.gradients import Rig
 from tests.support.jobs import job_on, on_ranks, small_run, weights
@@ -46,7 +48,7 @@ def our_steps(ranks, folder, settings):
 
 
 def their_steps(folder, optimizer):
-    from torchao.optim import AdamW8bit
+    from torchao.optim import AdamW8bit as Theirs
 
     found = {}
     for name, parameter in plain_model(folder).named_parameters():
@@ -55,8 +57,8 @@ def their_steps(folder, optimizer):
             parts = list(parts[0].view(-1, *parameter.shape[-2:]))
             theirs = torch.optim.Muon(parts, LR, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
         elif optimizer == "adamw_8bit" and parameter.ndim > 1:
-            theirs = AdamW8bit(parts, LR, block_size=64)
-            theirs._new_buffer = lambda p, signed: AdamW8bit._subclass_zeros(p, signed, 64)  # however small it is
+            theirs = Theirs(parts, LR, block_size=64)
+            theirs._new_buffer = lambda p, signed: Theirs._subclass_zeros(p, signed, 64)  # however small it is
         else:
             theirs = torch.optim.AdamW(parts, LR)
         for step in range(STEPS):
@@ -64,6 +66,8 @@ def their_steps(folder, optimizer):
                 part.grad = grad
             with torch.compiler.set_stance("force_eager"):
                 theirs.step()
+            if optimizer == "adamw_8bit" and parameter.ndim > 1:  # the one way in which ours departs from it
+                theirs.state[parts[0]]["exp_avg_sq"].codes.clamp_(min=1)
         found[name] = parameter.detach()
     return found
 
@@ -110,6 +114,22 @@ def test_a_run_resumes_in_another_layout(launched, name):
         for folder in ("start", f"{name}/model", f"{name}-resumed/model")
     )
     assert (resumed - unbroken).norm() < 0.02 * (unbroken - start).norm()
+
+
+def test_a_weight_with_a_small_gradient_and_then_none_moves_no_further_than_with_adamw(ranks):
+    find_torchao()
+    weight = torch.zeros(1, 256)
+    moments = [torch.zeros(shape, dtype=dtype) for shape, dtype in AdamW8bit.moments(weight.shape).values()]
+    for done, grad in enumerate([torch.logspace(-5, 0, 256)[None], torch.zeros(1, 256)]):
+        step = SimpleNamespace(ranks=ranks, done=done, lr=LR, config=OptimConfig())
+        AdamW8bit.apply([SimpleNamespace(weight=weight, grad=grad, moments=moments)], step)
+    assert 1.5 * LR < weight.abs().max() < 2.5 * LR  # AdamW moves each by 1.67 times
+
+
+@pytest.mark.parametrize(("family", "router"), [("llama4", "router.weight"), ("qwen3-next", "expert_gate.weight")])
+def test_muon_leaves_routers_to_adamw(tmp_path, family, router):
+    rules = choose_rules(plain_model(make_model(tmp_path, family)), "muon")
+    assert {rule.__name__ for name, rule in rules.items() if name.endswith(router)} == {"AdamW"}
 
 
 def test_a_checkpoint_of_another_optimizer_is_refused(launched, digits, here, tmp_path):

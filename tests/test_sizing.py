@@ -104,6 +104,12 @@ def test_sampling_by_hand(shapes):
         assert found.sampling * 2**30 == pytest.approx(expected)
 
 
+def test_validation_may_fill_the_engines_cache(shapes):
+    few = "rollout.max_num_seqs=100 data.train_batch_size=8 rollout.n=2"
+    without, validating = (estimate(shapes / "7b", f"{few} {more}", 8) for more in ("", "data.val_files=a"))
+    assert (validating.sampling - without.sampling) * 2**30 == pytest.approx(98 * 1024 * 28 * 2 * 4 * 128 * 2)
+
+
 def test_only_a_step_of_several_micro_batches_holds_gradients_beside_activations(shapes):
     def update(settings, gpus=1):
         return estimate(shapes / "1.5b", f"{BUDGET}18432 rollout.n=8 {settings}", gpus).update * 2**30

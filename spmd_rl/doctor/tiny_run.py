@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from spmd_rl.config.load import load_config
 from spmd_rl.config.schema import Config
@@ -19,12 +19,17 @@ _KEPT_ROLLOUT_KEYS = (
     *("dtype", "gpu_memory_utilization", "enforce_eager", "free_cache_engine"),
     *("ranks", "tensor_model_parallel_size"),
 )
+_KEPT_ACTOR_KEYS = "fsdp_config", "ulysses_sequence_parallel_size", "expert_parallel_size", "use_torch_compile", "fp8"
 
 
 def write_inputs(user: Config, folder: Path, prompts: int) -> None:
     """Writes the model, the prompts and the reward function."""
     kv_heads = math.lcm(user.rollout.tensor_model_parallel_size, user.actor.ulysses_sequence_parallel_size)
-    shape = LlamaConfig(
+    parts = user.actor.expert_parallel_size
+    experts = {"num_experts": 2 * parts, "num_experts_per_tok": 2, "moe_intermediate_size": 4 * kv_heads * _HEAD_SIZE}
+    shape = AutoConfig.for_model(
+        "qwen3_moe" if parts > 1 else "llama",
+        head_dim=_HEAD_SIZE,
         vocab_size=len(_SYMBOLS),
         hidden_size=2 * kv_heads * _HEAD_SIZE,
         intermediate_size=4 * kv_heads * _HEAD_SIZE,
@@ -34,6 +39,7 @@ def write_inputs(user: Config, folder: Path, prompts: int) -> None:
         initializer_range=0.05 / kv_heads**0.5,  # far enough from uniform that other weights show in the log-probs
         bos_token_id=None,
         eos_token_id=1,
+        **experts if parts > 1 else {},
     )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(shape).save_pretrained(folder / "model")
@@ -62,7 +68,6 @@ def tiny_config(user: Config, folder: Path, engine: str, prompts: int) -> Config
     arguments = user.rollout.engine_kwargs.items()  # a draft belongs to the user's model
     config.rollout.engine_kwargs = {name: value for name, value in arguments if not name.startswith("speculative_")}
     config.actor.optim.lr = 2e-3  # so that the second step's log-probs show a sync that did nothing
-    config.actor.fsdp_config = user.actor.fsdp_config
-    config.actor.ulysses_sequence_parallel_size = user.actor.ulysses_sequence_parallel_size
-    config.actor.use_torch_compile = user.actor.use_torch_compile
+    config.actor.optim.optimizer = user.actor.optim.optimizer
+    config.actor = replace(config.actor, **{name: getattr(user.actor, name) for name in _KEPT_ACTOR_KEYS})
     return config

@@ -82,6 +82,8 @@ class AdamW8bit:
         rows = [[each.weight, each.grad, *each.moments] for each in shards if each.weight.numel()]
         with torch._dynamo.utils.disable_cache_limit():  # a kernel for each size of piece
             for weight, grad, *stored in (piece for row in rows for piece in _in_pieces(row)):
+                # A second moment that was rounded to 0 would leave the first to be divided by epsilon alone.
+                stored[2].clamp_(min=1)
                 first = OptimState8bit(stored[0], stored[1], signed, True, torch.float32)
                 second = OptimState8bit(stored[2], stored[3], unsigned, False, torch.float32)
                 kernel(weight, grad, count, first, second, None, *settings)
@@ -140,8 +142,8 @@ def check_installed(optims: Mapping[str, OptimConfig]) -> None:
 
 def _hidden_matrices(model: Any) -> Iterator[Tensor]:
     for layer in ModelSpec.of(model.config).layers(model):
-        for module in layer.modules():
-            if isinstance(module, torch.nn.Linear | Conv1D):
+        for name, module in layer.named_modules():
+            if isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith(("router", "gate")):
                 yield module.weight
             elif is_fused_experts(module):
                 yield from (parameter for parameter in module.parameters(recurse=False) if parameter.ndim == 3)

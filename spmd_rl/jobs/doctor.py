@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+from dataclasses import replace
 from functools import partial
 from multiprocessing import util
 from pathlib import Path
@@ -13,7 +14,9 @@ from spmd_rl.doctor import cluster, node, tiny_run
 from spmd_rl.doctor.report import Report, patience
 from spmd_rl.errors import RunError, UsageError
 from spmd_rl.jobs.train import train
+from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
+from spmd_rl.rollout.backends.choice import tp_size
 from spmd_rl.run.folder import RunFolder
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.runtime.event_loop import BackgroundLoop
@@ -45,6 +48,8 @@ def doctor(config: Config, ranks: Ranks, loop: BackgroundLoop) -> None:
     report.check("bandwidth", partial(cluster.bandwidth, ranks), _NO_NETWORK)
     if report.failed:
         raise UsageError(f"these checks failed, so the tiny run was left out: {', '.join(report.failed)}")
+    dims = ParallelDims.of(config.rollout, config.actor, ranks.size)
+    replace(dims, tp_size=tp_size(config.rollout, engine)).check_ranks()
     report.check("tiny run", partial(_train, config, ranks, loop, scratch, engine), _NO_ENGINE, is_timed=False)
     remove()
     show("All checks passed.")

@@ -171,12 +171,14 @@ def _explaining(failure: str, advice: str) -> Iterator[None]:
 
 def _claim_device() -> torch.device:
     if ranks_per_gpu() > 1:
-        warn(f"{ranks_on_node()} ranks share {torch.cuda.device_count()} GPU(s): good for tests, but slow")
+        advice = "If each has a GPU of its own, let all see all of the node's, with the same CUDA_VISIBLE_DEVICES"
+        warn(f"{ranks_on_node()} ranks share {torch.cuda.device_count()} GPU(s): good for tests, but slow. {advice}")
         # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
         os.environ.setdefault("NCCL_HOSTID", f"spmd_rl-{os.environ['RANK']}")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
         if int(os.environ["WORLD_SIZE"]) == ranks_on_node():
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    number = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())  # a caller may have chosen its own
+    device = torch.device("cuda", number % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
