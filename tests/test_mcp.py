@@ -11,9 +11,11 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
+from mcp import ClientSession
 
 from spmd_rl.errors import UsageError
 from spmd_rl.rollout.agent.mcp_config import read_servers
@@ -51,6 +53,27 @@ def assert_all_ended(folder, seconds=0):
 
 def caller(path, **settings):
     return Caller(mcp_config_path=path, **settings)
+
+
+def test_an_editors_file(tmp_path):
+    entry = local(tmp_path, cwd="${workspaceFolder}", disabledTools=["act"])
+    (path := tmp_path / "mcp.json").write_text(json.dumps({"servers": {"one": entry}}))
+    assert read_servers(str(path))["one"].cwd == str(Path.cwd()) and list(caller(str(path)).tools) == ["add"]
+    for odd in ({"envFile": ".env"}, {"env": {"KEY": "${input:api-key}"}}):
+        with pytest.raises(UsageError, match="are an editor's"):
+            read_servers(write_servers(tmp_path, one=entry | odd))
+
+
+def test_no_listing_of_tools_queues_behind_the_calls(tmp_path, monkeypatch):
+    call, listings, send = caller(write_servers(tmp_path, one=local(tmp_path))), [], ClientSession.send_request
+
+    def noting(session, request, *others, **options):
+        listings.append(type(request).__name__)
+        return send(session, request, *others, **options)
+
+    monkeypatch.setattr(ClientSession, "send_request", noting)
+    assert asyncio.run(call("add", *({"a": n, "b": 0} for n in range(3)))) == ["0", "1", "2"]
+    assert listings[listings.index("CallToolRequest") :] == ["CallToolRequest"] * 3
 
 
 def test_replies_errors_deaths_and_hangs(tmp_path, monkeypatch):
@@ -139,7 +162,7 @@ def test_a_server_that_cannot_start_shows_why_and_ends_the_others(tmp_path):
     [
         (None, "cannot read .*No such file"),
         ('{"mcpServers": {\n"a": {"command": "x"},\n}}', "line 3: .*no comma after the last item"),
-        ('{"servers": {"a": {"command": "x"}}}', 'must look like {"mcpServers"'),
+        ('{"a": {"command": "x"}}', 'must look like {"mcpServers"'),
         ('{"mcpServers": {"a": {"command": "x", "disabled": true}}}', "no server that is enabled"),
         ('{"mcpServers": {"a": {"command": "x", "disabled": "false"}}}', "disabled must be true or false"),
         ('{"mcpServers": {"a": {"cmd": "x"}}}', "'a' needs either `command` or `url`"),

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from spmd_rl.errors import UsageError
 from spmd_rl.text import read_lines
@@ -28,6 +28,7 @@ class ServerEntry(BaseModel):
     cwd: str = "."
     url: str = ""
     headers: dict[str, str] = {}
+    disabled_tools: list[str] = Field([], alias="disabledTools")
 
 
 def read_servers(path: str) -> dict[str, ServerEntry]:
@@ -40,7 +41,7 @@ def read_servers(path: str) -> dict[str, ServerEntry]:
     except json.JSONDecodeError as error:
         hint = "JSON allows no comments and no comma after the last item"
         raise UsageError(f"{KEY}: {path}, line {error.lineno}: {error.msg} ({hint})") from None
-    entries = document.get("mcpServers") if isinstance(document, dict) else None
+    entries = document.get("mcpServers", document.get("servers")) if isinstance(document, dict) else None
     if not (isinstance(entries, dict) and all(isinstance(entry, dict) for entry in entries.values())):
         raise UsageError(f'{KEY}: {path} must look like {{"mcpServers": {{"NAME": {{"command": "..."}}}}}}')
     enabled = {name: entry for name, entry in entries.items() if entry.get("disabled") is not True}
@@ -51,7 +52,12 @@ def read_servers(path: str) -> dict[str, ServerEntry]:
 
 def _checked(entry: dict[str, Any], where: str) -> ServerEntry:
     """No message quotes a value, which may be a secret."""
-    ours = {key: value for key, value in entry.items() if key in ServerEntry.model_fields and value is not None}
+    known = [field.alias or name for name, field in ServerEntry.model_fields.items()]
+    ours = {key: value for key, value in entry.items() if key in known and value is not None}
+    if entry.get("envFile") or "${input:" in json.dumps(ours):
+        raise UsageError(
+            f"{where}: `envFile` and ${{input:...}} are an editor's. Write ${{NAME}}, and set that variable"
+        )
     try:
         server = ServerEntry.model_validate(_expanded(ours, where))
     except ValidationError as error:
@@ -68,7 +74,8 @@ def _expanded(value: Any, where: str) -> Any:
     """The value with each `${NAME}` replaced from the environment."""
 
     def look_up(match: re.Match[str]) -> str:
-        if (found := os.environ.get(match[1], match[2])) is None:
+        folders = {"workspaceFolder": str(Path.cwd()), "userHome": str(Path.home())}  # as editors name them
+        if (found := os.environ.get(match[1], folders.get(match[1], match[2]))) is None:
             raise UsageError(f"{where} needs the environment variable {match[1]}, which is not set")
         return found
 

@@ -62,14 +62,12 @@ class _Server:
         with tempfile.TemporaryFile("a+") as log:
             try:
                 async with asyncio.timeout(self._start_seconds), _connect(self._entry, log) as client:
-                    pages = [await client.list_tools()]
-                    while cursor := pages[-1].next_cursor:
-                        pages.append(await client.list_tools(cursor=cursor))
+                    tools = await _all_tools(client)
             except Exception as error:
                 raise UsageError(f"{where} did not start: {_explain(error, log)}") from None
-        if not (tools := [tool for page in pages for tool in page.tools]):
+        if not tools:
             raise UsageError(f"{where} has no tools")
-        return tools
+        return [tool for tool in tools if tool.name not in self._entry.disabled_tools]
 
     def function(self, tool: str) -> Callable[..., Awaitable[Any]]:
         async def call(**arguments: Any) -> Any:
@@ -132,6 +130,7 @@ class _Connection:
     async def _hold(self, entry: ServerEntry, start_seconds: float) -> None:
         try:
             async with asyncio.timeout(start_seconds) as limit, _connect(entry, self._log) as client:
+                await _all_tools(client)  # or the SDK asks after each reply, behind all calls that wait
                 limit.reschedule(None)
                 self._client = client
                 self._has_started.set()
@@ -162,6 +161,13 @@ async def _connect(entry: ServerEntry, log: IO[str]) -> AsyncIterator[Client]:
         yield await stack.enter_async_context(Client(transport))
 
 
+async def _all_tools(client: Client) -> list[types.Tool]:
+    pages = [await client.list_tools()]
+    while cursor := pages[-1].next_cursor:
+        pages.append(await client.list_tools(cursor=cursor))
+    return [tool for page in pages for tool in page.tools]
+
+
 def _under_guard(entry: ServerEntry) -> StdioServerParameters:
     """The guard gets our environment, which it needs to import us. The server gets the SDK's few variables."""
     server = json.dumps([[entry.command, *entry.args], get_default_environment() | entry.env, entry.cwd])
@@ -180,9 +186,10 @@ def _explain(error: BaseException, log: IO[str]) -> str:
 
 
 def _text_of(result: types.CallToolResult) -> str:
-    if not result.content and result.structured_content is not None:
+    text = "\n".join(map(_block_text, result.content))
+    if not text.strip() and result.structured_content not in (None, {"result": text}):  # the SDK wraps a plain one so
         return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(map(_block_text, result.content))
+    return text
 
 
 def _block_part(block: types.ContentBlock) -> Any:

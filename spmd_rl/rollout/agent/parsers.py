@@ -85,8 +85,10 @@ def _as_call(found: Any) -> ToolCall:
         arguments = _json_at(arguments, 0)[0]
     if not isinstance(arguments, dict | None):
         return ToolCall(found["name"], {}, "the arguments must be a JSON object")
-    if re.search("[\ud800-\udfff]", json.dumps([found["name"], arguments], ensure_ascii=False, default=str)):
-        return ToolCall("", {}, "the call holds half of a character")
+    try:
+        json.dumps([found["name"], arguments], ensure_ascii=False, default=str).encode()
+    except (UnicodeError, RecursionError):
+        return ToolCall("", {}, "the call holds half of a character, or is nested too deeply")
     return ToolCall(found["name"], arguments or {})
 
 

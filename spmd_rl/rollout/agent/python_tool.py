@@ -20,7 +20,9 @@ def load_python_tool(timeout: float) -> tuple[Any, dict[str, Any]]:
     """The tool's function and schema. Raises UsageError where code cannot be confined."""
     sandbox.check()
 
-    async def python(code: str) -> str:
+    async def python(code: Any = None, **others: Any) -> str:
+        if others:
+            raise ToolFailure(f"the only argument is code, not {min(others)!r}")
         if not isinstance(code, str):
             raise ToolFailure("code must be a string")
         result = await sandbox.run(code, timeout=timeout)  # which queues programs, and does not count their wait
