@@ -15,7 +15,7 @@ from itertools import groupby
 from typing import Any
 
 import PIL.Image
-from PIL import ImageCms, ImageOps
+from PIL import ExifTags, ImageCms, ImageOps
 
 MARK = "<image>"
 MAX_PIXELS = 64_000_000
@@ -155,9 +155,13 @@ def _check_size(picture: PIL.Image.Image) -> None:
 def _as_shown(picture: Any) -> PIL.Image.Image:
     """Turned upright, on white, in sRGB."""
     profile = picture.info.get("icc_profile")
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):  # grey in 16 bits, which `convert` would clip
-        picture = picture.convert("I").point(lambda value: value / 257).convert("L")
+    for tag in set(exif := picture.getexif()) - {ExifTags.Base.Orientation} if "exif" in picture.info else ():
+        del exif[tag]  # Pillow writes them back, and fails on a malformed one
+    ImageOps.exif_transpose(picture, in_place=True)
+    if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.getextrema()[1] > 255):
+        picture = picture.convert("I").point(lambda value: value / 257).convert("L")  # `convert` would clip 16 bits
+    if picture.mode == "F" and picture.getextrema()[1] <= 1:
+        picture = picture.point(lambda value: value * 255)
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         picture = picture.convert("RGB")

@@ -113,10 +113,11 @@ class Score:
     # By reward, for people to read: its `score`, None if it failed, and all else that it returned, as JSON values.
     reward_details: dict[str, Any] = field(default_factory=dict, compare=False)
 
-    @property
-    def lacks_a_part(self) -> bool:
-        """Whether one of its rewards gave None, which means that it does not apply."""
-        return any(part["score"] is None for part in self.reward_details.values())
+    def lacks(self, name: str) -> bool:
+        """Whether a None, which means that a reward does not apply, explains why `metrics` has no such entry."""
+        skipped = [reward for reward, part in self.reward_details.items() if part["score"] is None]
+        has_no_main = bool(skipped) and "acc" not in self.metrics
+        return name not in self.metrics and (has_no_main or name.partition("/")[0] in skipped)
 
 
 @dataclass

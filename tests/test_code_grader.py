@@ -100,6 +100,11 @@ def test_unittests_cases_and_lists_of_calls(truth):
     assert scores(truth, ADD, SUBTRACT, "print(5)") == [1, 0, 0]
 
 
+def test_cases_that_the_script_runs_itself_run_once():
+    counter = "calls = []\ndef add(a, b):\n    calls.append(a)\n    return 4 + len(calls)"
+    assert scores(f"{CASE}unittest.main(argv=[''], exit=False)", counter) == [1]
+
+
 def test_a_functions_name_may_be_in_the_rows_metadata():
     assert scores([FUNCTIONAL], ADD, SUBTRACT, row={"metadata": '{"func_name": "add"}'}) == [1, 0]
 
@@ -285,7 +290,7 @@ def test_the_last_fitting_block_is_the_program(text, code):
         ("class TestAdd:\n    def test_a(self):\n        assert add(2, 3) == 5", "TestAdd needs pytest"),
         ("async def test_a():\n    assert add(2, 3) == 5", "test_a needs pytest"),
         ("def test_a(a, b):\n    assert add(a, b) == 5", "test_a needs pytest"),
-        (f"from unittest.mock import patch\n{CASE}", "mocks"),
+        (f"from unittest.mock import patch\n{CASE}patch('os.listdir').start()", "mocks"),
     ],
 )
 def test_unreadable_tests_say_what_is_wrong(truth, message):

@@ -30,7 +30,17 @@ def prompts(pattern, key="data.train_files"):
     return [row["prompt"] for row in Table([str(pattern)], key, DataConfig(), Status().progress)]
 
 
-@pytest.mark.parametrize("layout", ["data/{}-00000-of-00001.jsonl", "{}/0.jsonl", "gsm8k_{}.jsonl"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "data/{}-00000-of-00001.jsonl",
+        "{}/0.jsonl",
+        "gsm8k_{}.jsonl",
+        "training_data/{}.jsonl",
+        "{}set.jsonl",
+        "{}Data.jsonl",
+    ],
+)
 def test_each_key_takes_its_split(tmp_path, capsys, layout):
     for split in ("train", "test"):
         save(tmp_path / layout.format(split), split)

@@ -23,6 +23,7 @@ from tests.support.engines import HYBRID_KERNELS, SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import largest_difference, read_jsonl, run, small_run, weights, write_jsonl
 from tests.support.models import GPU_HYBRID_SHAPE
 from tests.support.vision import Plain, encoded, make_seeing_model, picture
+from tests.test_dpo import said
 
 A, B = picture(0), picture(1, (16, 32))
 URL = f"data:image/png;base64,{base64.b64encode(encoded(A)).decode()}"
@@ -75,6 +76,33 @@ def test_a_second_numbered_column_is_not_dropped():
     assert reader.read(0, {"prompt": "it", "Image 1": A, "image_2": None, "image_path": "a.png"}).messages[0]["images"]
     with pytest.raises(RowError, match="'image_2' holds an image that the model would not see"):
         reader.read(0, {"prompt": "it", "image_1": A, "image_2": B})
+    with pytest.raises(RowError, match="'image_2' holds an image that the model would not see"):
+        TaskReader(DataConfig(), True, False).read(0, {"prompt": "it", "image": A, "image_2": B})
+
+
+def test_what_would_lose_an_image_is_refused_or_noted(seeing, tmp_path, capfd):
+    line = [f"model.path={seeing}", f"trainer.default_local_dir={tmp_path}", "data.max_response_length=2"]
+    cut = ["data.max_prompt_length=8", "data.truncation=right"]
+    with pytest.raises(UsageError, match="tokens with its images"):
+        spmd_rl.sft(*line, *cut, data=[{"messages": said("a", "b", "<image>", "c"), "images": [B]}])
+    pair = {"prompt": asked({"type": "image", "image": A}), "chosen": said("it", "a"), "rejected": said("it", "b")}
+    with pytest.raises(UsageError, match="repeat the prompt without it"):
+        spmd_rl.dpo(*line, data=[pair])
+    with pytest.raises(UsageError, match="give this model min_pixels"):
+        spmd_rl.generate(
+            *line, "data.mm_processor_kwargs={size: {longest_edge: 9}}", data=[{"prompt": "a", "image": A}]
+        )
+    spmd_rl.generate(*line, data=[{"prompt": "<image>it", "file_name": "a.png"}])
+    assert "mark and no image" in capfd.readouterr().err
+
+
+def test_an_adapter_that_was_trained_on_images_trains_on(pictures, tmp_path, here):
+    start = make_seeing_model(tmp_path / "start", "qwen3_5")
+    steps = [*ROOM, "trainer.total_training_steps=1"]
+    here("train", *small_run(start, pictures, tmp_path / "a"), *steps, "model.lora_rank=2")
+    adapter = f"model.lora_adapter_path={tmp_path}/a/model/lora_adapter"
+    here("train", *small_run(start, pictures, tmp_path / "b"), *steps, adapter)
+    assert largest_difference(tmp_path / "a/model", tmp_path / "b/model") > 0
 
 
 def test_stored_responses_are_scored_without_reading_their_images():
@@ -91,6 +119,11 @@ def test_pixels_are_what_a_viewer_shows():
     assert shown(PIL.Image.new("RGBA", (2, 2), (0, 0, 0, 0)))[0, 0].tolist() == [255, 255, 255]
     assert shown(PIL.Image.new("LA", (2, 2), (0, 51)))[0, 0].tolist() == [204, 204, 204]
     assert shown(PIL.Image.new("I;16", (2, 2), 257 * 100))[0, 0].tolist() == [100, 100, 100]
+    assert shown(PIL.Image.new("I", (2, 2), 100), "TIFF")[0, 0].tolist() == [100, 100, 100]
+    assert shown(PIL.Image.new("F", (2, 2), 1), "TIFF")[0, 0].tolist() == [255, 255, 255]
+    exif[0x010F] = "abc"  # as the resolution, which should be a fraction
+    malformed = encoded(B, "JPEG", exif=exif).replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02", 1)
+    assert Image.read(malformed).size == B.size[::-1]
     assert abs(shown(PIL.Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG")[0, 0] - [0, 255, 255]).max() < 3
 
 
@@ -232,11 +265,16 @@ def test_sft_dpo_generate_and_eval_equal_plain_transformers(seeing, tmp_path):
 
 
 TOOL = """
+import itertools
+import spmd_rl
 from tests.support.vision import picture
+
+as_in_trl = [{"type": "image", "image": picture(5)}, {"type": "text", "text": "here"}]
+replies = itertools.cycle([["here", picture(5)], spmd_rl.ToolResponse("here", [picture(5)]), as_in_trl])
 
 def look():
     "Takes a photo."
-    return ["here", picture(5)]
+    return next(replies)
 """
 PARSER = "def parse(text, tools=None): return [{'name': 'look', 'arguments': {}}]"
 
@@ -254,7 +292,7 @@ def test_a_tools_image_reaches_the_model(seeing, digits, tmp_path, here):
     here("train", *small_run(seeing, digits, tmp_path / "run"), *ROOM, *own)
     for row in read_jsonl(tmp_path / "run/metrics.jsonl"):
         assert row["rollout/logprob_gap"] < 1e-4 and (row["tools/calls"], row["tools/errors"]) == (1, 0)
-    [shown] = read_jsonl(tmp_path / "run/samples/1.jsonl")[0]["images"]
+    [shown] = {image for sample in read_jsonl(tmp_path / "run/samples/1.jsonl") for [image] in [sample["images"]]}
     assert PIL.Image.open(io.BytesIO(base64.b64decode(shown.partition(",")[2]))).size == (24, 16)
 
 

@@ -158,18 +158,21 @@ def test_a_prompt_beside_its_whole_conversation(chat_of):
 
 
 @pytest.mark.parametrize("reply", [{"completion": "So 1."}, {"messages": [user("1?"), assistant("So 1.")]}])
-def test_a_written_out_reply_beats_the_bare_answer_unless_that_is_named(reply):
-    row = {"problem": "1?", "answer": "1", "final": "one", **reply}
-    for key, trained in {"answer": "So 1.", "final": "one"}.items():
-        task = ConversationReader(DataConfig(answer_key=key), needs_prompt=True, needs_truth=False).read(0, row)
-        assert [message["content"] for message in task.messages] == ["1?", trained]
+def test_a_written_out_reply_that_the_bare_answer_hides_is_noted(chat_of, reply):
+    def read(row, **keys):
+        task = ConversationReader(DataConfig(**keys), needs_prompt=True, needs_truth=False).read(0, row)
+        return task.messages[-1]["content"], ConversationTokeniser(chat_of("qwen2_5"), DataConfig(), 99).doubts(task)
+
+    row = {"problem": "1?", "answer": "1", **reply}
+    trained, [note] = read(row)
+    key, column = re.search(r"data\.(\w+)=(\w+)", note).groups()
+    assert trained == "1" and read(row, **{key: column}) == ("So 1.", [])
+    assert read({"problem": "1?", "answer": "1", "messages": 2}) == ("1", [])
 
 
-def test_a_greeting_and_a_prompts_last_turn_are_only_context(chat_of):
-    rest = [user("1?"), assistant("One.")]
-    for row in ({"messages": [assistant("Hi."), *rest]}, {"prompt": [user("a"), assistant("Hi.")], "completion": rest}):
-        text, trained = written(chat_of("qwen2_5"), row)
-        assert "Hi." in text and trained == ["One.<|im_end|>"]
+def test_a_greeting_is_only_context(chat_of):
+    text, trained = written(chat_of("qwen2_5"), {"messages": [assistant("Hi."), user("1?"), assistant("One.")]})
+    assert "Hi." in text and trained == ["One.<|im_end|>"]
 
 
 def test_a_text_and_its_completion_can_go_without_the_template(chat_of):

@@ -184,6 +184,10 @@ def test_the_filter_and_gdpo_pass_over_samples_to_which_their_reward_does_not_ap
     config.filter_groups.enable, config.filter_groups.metric = True, metric
     keeps = group_filter(config, ["right", "tidy"])
     assert keeps(group(0, None, 1)) and not keeps(group(1, None, 1)) and not keeps(group(None, None))
+    config.filter_groups.metric = "rihgt"
+    (other_skipped := group(1)).trajectories[0].score.reward_details["code"] = {"score": None}
+    with pytest.raises(RunError, match="no entry 'rihgt'"):
+        group_filter(config, ["right", "code"])(other_skipped)
     estimator = AdvantageEstimator(config, RewardConfig().overlong_buffer, None, ["right", "tidy"])
     assert math.isnan(estimator._part(group(None).trajectories[0].score, metric))
 

@@ -72,7 +72,7 @@ def _is_mixed(metric: str, group: Group) -> bool:
 def _entry(score: Score, metric: str) -> float | None:
     """None where the reward does not apply. A lone reward's plain number is also its `acc`."""
     if metric not in ("score", *score.metrics) and (metric != "acc" or score.metrics):
-        if score.lacks_a_part:
+        if score.lacks(metric):
             return None
         entries = ", ".join(["score", *score.metrics])
         raise RunError(f"algorithm.filter_groups.metric: a reward has no entry {metric!r}, only {entries}")

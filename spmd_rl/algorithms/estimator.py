@@ -113,7 +113,7 @@ class AdvantageEstimator:
     def _part(self, score: Score, name: str) -> float:
         if name == "score" or name in score.metrics:
             return score.metrics.get(name, score.value or 0)
-        if name not in self._reward_names and not score.lacks_a_part:
+        if name not in self._reward_names and not score.lacks(name):
             known = ", ".join(dict.fromkeys(["score", *score.metrics, *self._reward_names]))
             raise RunError(f"algorithm.gdpo_reward_keys: a sample has no reward or entry {name!r}, only {known}")
         value = score.reward_details.get(name, {}).get("score")

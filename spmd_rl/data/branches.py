@@ -136,6 +136,8 @@ def _split_messages(prompt: Any, *stored: Any) -> tuple[Any, list[Trajectory]]:
         pairs = zip(chosen[:-1], rejected[:-1], strict=False)
         start = next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(chosen), len(rejected)) - 1)
         column = to_messages(prompt, "prompt", None) if start and not (is_blank(prompt) or is_text(prompt)) else []
+        if any("images" in each for each in column) and not any("images" in each for each in chosen):
+            raise RowError("the prompt has an image, and the two sides repeat the prompt without it")
         lacks_system = column and column[0]["role"] == "system" != chosen[0]["role"]
         goes_on = column and column[-1]["role"] == "assistant" and column[-1] not in chosen
         prompt = (column if goes_on else column[:1] if lacks_system else []) + chosen[:start]

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.turns import write_turn
 from spmd_rl.types import Group, Message, Sequence, Task, Trajectory
 
+_REPLY_COLUMNS = {"completion": "answer_key", "messages": "prompt_key", "conversations": "prompt_key"}
 _TRAIN_FLAGS = ("loss", "weight", "train", "training")  # as ms-swift, OpenAI and axolotl name it
 
 
@@ -34,32 +36,22 @@ class ConversationReader(TaskReader):
         return task
 
     def _with_answer(self, task: Task) -> list[Message]:
-        """The row's messages with a reply. A written-out one beats the bare answer, unless data.answer_key is set."""
+        """The row's messages. If the last is not the assistant's, the row's answer or `completion` follows."""
         messages = task.messages
-        has_answer = not is_empty_truth(task.ground_truth)
-        if not (has_answer and self.config.answer_key != "answer") and (whole := self._with_reply(task)):
-            return whole
-        if messages[-1]["role"] == "assistant" or not has_answer:
+        if messages[-1]["role"] == "assistant":
             return messages
-        if isinstance(task.ground_truth, list | dict):
-            raise RowError("sft needs one answer as text, not a list or a struct")
-        return [*messages, {"role": "assistant", "content": str(task.ground_truth)}]
-
-    def _with_reply(self, task: Task) -> list[Message] | None:
-        """The prompt with its `completion`, or the conversation in which some sets repeat it."""
-        messages = task.messages
-        if not is_blank(completion := lookup(task.row, "completion")):
-            added = to_messages(completion, "completion", None)
-            if len(added) == 1:  # plain text is read as a user's
-                added[0]["role"] = "assistant"
-            if messages[-1]["role"] == added[0]["role"] == "assistant":
-                return None
-            return [message | {"loss": False} for message in messages] + added  # as in TRL
-        key, stored = first_present(task.row, ("messages", "conversations"))
-        if self.config.prompt_key != "prompt" or len(messages) > 1 or is_blank(stored):
-            return None
-        whole = to_messages(stored, key, None)
-        return whole if _answers(whole) else None
+        if not is_empty_truth(task.ground_truth):
+            if isinstance(task.ground_truth, list | dict):
+                raise RowError("sft needs one answer as text, not a list or a struct")
+            return [*messages, {"role": "assistant", "content": str(task.ground_truth)}]
+        if is_blank(completion := lookup(task.row, "completion")):
+            key, whole = first_present(task.row, ("messages", "conversations"))  # some sets repeat the prompt in it
+            is_only_prompt = self.config.prompt_key == "prompt" and len(messages) == 1 and not is_blank(whole)
+            return to_messages(whole, key, None) if is_only_prompt else messages
+        added = to_messages(completion, "completion", None)
+        if len(added) == 1:  # plain text is read as a user's
+            added[0]["role"] = "assistant"
+        return [message | {"loss": False} for message in messages] + added  # as in TRL, the prompt is not trained on
 
 
 @dataclass
@@ -78,6 +70,19 @@ class ConversationTokeniser(Tokeniser):
         """The conversation as a trajectory of one sequence, without log-probs or a score."""
         sequence = self.sequence(*self.tokens_and_mask(task))
         return Group(draw, task, sequence.token_ids[: sequence.loss_mask.index(1)], [Trajectory([sequence])])
+
+    def doubts(self, task: Task) -> list[str]:
+        notes = super().doubts(task)
+        for name, key in _REPLY_COLUMNS.items() if type(task) is Task else ():
+            with suppress(RowError):  # the column holds something else
+                stored = lookup(task.row, name)
+                said = [] if is_blank(stored) else to_messages(stored, name, None)
+                is_reply = said and (
+                    name == "completion" or (said[-1]["role"] == "assistant" and _is_trained(said[-1]))
+                )
+                if is_reply and said[-1]["content"] != task.messages[-1]["content"]:
+                    notes.append(f"with a reply in {name!r} that is not trained on (data.{key}={name} takes it)")
+        return notes
 
     def sequence(self, ids: list[int], mask: list[int]) -> Sequence:
         return Sequence(ids, mask)[: self.limit]

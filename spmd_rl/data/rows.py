@@ -21,7 +21,9 @@ from spmd_rl.data.images import image_column, with_images
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import is_text, to_messages
 from spmd_rl.errors import UsageError
+from spmd_rl.images import MARK
 from spmd_rl.models.chat import ChatFormat
+from spmd_rl.models.vision import FAMILIES
 from spmd_rl.types import Message, Task
 from spmd_rl.usercode import load_function
 
@@ -59,8 +61,9 @@ class TaskReader:
         task = self._task(task_id, row)
         task.extra_info = self.config.extra_info | task.extra_info
         if self.needs_prompt and task.messages:
-            task.messages = with_images(task.messages, *image_column(row, self.config.image_key), file)
-            refuse_media(row, any("images" in message for message in task.messages), self.config.image_key)
+            name, column = image_column(row, self.config.image_key)
+            task.messages = with_images(task.messages, name, column, file)
+            refuse_media(row, any("images" in message for message in task.messages), name)
         else:  # no model will see them, so they are not read
             task.messages = [{name: each[name] for name in each if name != "images"} for each in task.messages]
         return task
@@ -142,6 +145,9 @@ class Tokeniser:
         """Notes on where the model will see less, or more, than the row's author may expect."""
         roles = self.chat.ignored_roles.intersection(message["role"] for message in task.messages)
         notes = [f"with a {role} message that the chat template leaves out" for role in sorted(roles)]
+        asked = (each for each in task.messages if each["role"] != "assistant" and "images" not in each)
+        if self.chat.source.config.model_type in FAMILIES and any(MARK in each["content"] for each in asked):
+            notes.append(f"with an {MARK} mark and no image (data.image_key names their column)")
         if self.reads_conversations:
             is_unread = self.config.min_score is None and not is_blank(lookup(task.row, "scores"))
             return notes + ["with scored `responses`, which sft reads only with data.min_score"] * is_unread
@@ -186,7 +192,7 @@ class Tokeniser:
             return ids
         if self.config.filter_overlong_prompts:
             return None
-        if self.chat.source.sees and self.chat.source.vision.token_id in ids:  # a cut could go through an image
+        if self.chat.source.sees and self.chat.source.vision.token_id in map(int, ids):  # a cut could split one
             raise RowError(
                 f"the prompt has {len(ids)} tokens with its images, and the limit is {self.limit}. "
                 f"{self._how_to_allow(len(ids))}, or set data.mm_processor_kwargs or data.filter_overlong_prompts=true"

@@ -1,5 +1,6 @@
 """Tells a data set's splits apart by their names, so that a folder's test rows are not trained on."""
 
+import os
 import re
 from typing import TypeVar
 
@@ -16,12 +17,19 @@ _WANTED = {"data.train_files": ("train",), "data.val_files": ("validation", "tes
 
 def split_of(name: str) -> str | None:
     """The first split that a name such as data/train-00000.parquet mentions."""
-    return next((SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLITS), None)
+    return next(iter(_mentioned(name)), None)
+
+
+def _mentioned(name: str) -> list[str]:
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return [SPLITS[stem] for word in words if (stem := re.sub("(?:set|data)$", "", word)) in SPLITS]
 
 
 def choose_split(files: dict[str, File], pattern: str, key: str) -> list[File]:
     """The files that `key` takes from a folder or glob. They are given by their paths inside it."""
-    splits = {name: split_of(name) for name in files}
+    mentions = {name: _mentioned(name) for name in files}
+    shared = len(os.path.commonprefix(list(mentions.values())))  # noqa: RUF071 (as in training_data/test.jsonl)
+    splits = {name: next(iter(own[shared:] or own), None) for name, own in mentions.items()}
     if len(set(splits.values())) < 2:
         return list(files.values())
     wanted = next((split for split in _WANTED.get(key, ()) if split in splits.values()), None)

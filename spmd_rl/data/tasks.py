@@ -129,8 +129,11 @@ class TableSource(TaskSource):
     def __getitem__(self, index: int) -> Task:
         """The task at `index` among the rows that were kept."""
         row = int(self._row_at(range(self.size)[index]))
-        if task := self._reader.read(row, self.table[row], self.table.file(row)):
-            return task
+        try:
+            if task := self._reader.read(row, self.table[row], self.table.file(row)):
+                return task
+        except RowError as error:  # such as an image's file that has gone since the start
+            raise UsageError(f"{self.table.locate(row)}: {error}") from None
         raise UsageError(f"{self.table.locate(row)}: data.transform gave another result than before")
 
     def group(self, index: int, n: int) -> Group:

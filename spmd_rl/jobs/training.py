@@ -20,6 +20,7 @@ from spmd_rl.engine.rules import check_installed
 from spmd_rl.jobs.images import settle_images
 from spmd_rl.jobs.parts import build_updater, open_models
 from spmd_rl.models.instantiate import checkpoint_shapes
+from spmd_rl.models.vision import FAMILIES
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology
@@ -52,7 +53,8 @@ class TrainingJob(ABC):
         if config.actor.fp8 and not dry_run:
             check_fp8_hardware(ranks.device)
         self.sources = open_models(config)
-        if config.model.lora_rank:
+        self._can_see = self.sources.policy.config.model_type in FAMILIES
+        if config.model.lora_rank and not self._can_see:
             checkpoint_shapes(self.sources, config.model)  # checks the adapters' settings
         dims.check_models(*(source.spec for source in self.sources.each()))
         self.topology = Topology(ranks, ParallelDims(ranks.size) if dry_run else dims)  # `check` may run anywhere
@@ -84,6 +86,8 @@ class TrainingJob(ABC):
             if isinstance(self.tasks, TableSource):
                 self.val_tasks.warn_of_overlap(self.tasks)
         settle_images(self.config, self.sources.each(), self.engine_name, self.ranks)
+        if self.config.model.lora_rank and self._can_see:  # only now is it known whether the model has its tower
+            checkpoint_shapes(self.sources, self.config.model)
         self.total_steps = total_steps(self.config.trainer, self.tasks.size, data.train_batch_size)
 
     def find_start(self) -> Start:

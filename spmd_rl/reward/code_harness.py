@@ -260,12 +260,31 @@ def _run_script(job: dict[str, Any], program: Peer, begin: Callable[[int], None]
     others.pop(job["function"], None)
     if used and all(name in others for name in used):  # MBPP asks for a function named `sum`
         del others[used[0]]
+    check_cases = _watch_cases() if "unittest" in job["script"] else lambda tests: None
     exec(compile(ast.fix_missing_locations(tree), "tests.py", "exec"), names)
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used:
             names[node.name]()
-    if unittest := sys.modules.get("unittest"):  # the script may not have run its cases, or not have read the verdict
-        assert unittest.defaultTestLoader.loadTestsFromModule(tests).run(unittest.TestResult()).wasSuccessful()
+    check_cases(tests)
+
+
+def _watch_cases() -> Callable[[ModuleType], None]:
+    """Returns a check for after the script, which may not have run its cases, or not have read their verdict."""
+    unittest: Any = importlib.import_module("unittest")
+    results = set()
+    start_test = unittest.TestResult.startTest
+
+    def start(result: Any, test: Any) -> None:
+        results.add(result)
+        start_test(result, test)
+
+    def check(tests: ModuleType) -> None:
+        if not results:
+            unittest.defaultTestLoader.loadTestsFromModule(tests).run(unittest.TestResult())
+        assert all(result.wasSuccessful() for result in results)
+
+    unittest.TestResult.startTest = start
+    return check
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def _row_figures(scores: Sequence[Score]) -> Iterator[tuple[str, float]]:
 
 def is_graded(score: Score) -> bool:
     """False if a reward failed, or the main one did not apply: the others cannot say what is right."""
-    return score.value is not None and ("acc" in score.metrics or not score.lacks_a_part)
+    return score.value is not None and not score.lacks("acc")
 
 
 def is_right(score: Score) -> bool:

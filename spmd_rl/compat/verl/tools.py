@@ -14,12 +14,12 @@ class ToolResponse:
     """What a tool's `execute` may return. Any object with `text` will do, and so will the text itself."""
 
     text: str | None = None
-    image: None = None
+    image: Any = None  # or a list of them
     video: None = None
 
     def __post_init__(self) -> None:
-        if self.image or self.video:
-            raise ValueError("only text is supported, not images or video")
+        if self.video:
+            raise ValueError("only text and images are supported, not video")
 
 
 class OpenAIFunctionToolSchema(dict[str, Any]):

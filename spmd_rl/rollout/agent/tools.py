@@ -99,12 +99,18 @@ class ToolSession:
         items = list(response) if isinstance(response, list | tuple) else [response]
         if not any(map(_is_picture, items)):
             return [_as_text(response)]
+        items = [item["text"] if _is_text_part(item) else item for item in items]
         if self._episode.chat_format.source.sees:
-            read = (read_image(item, "its reply") if _is_picture(item) else _as_text(item) for item in items)
+            read = (self._image(item) if _is_picture(item) else _as_text(item) for item in items)
             return await asyncio.to_thread(list, read)
         advice = "Set model.use_vision_tower=true, for a model that can see"
         self._report(f"the tool {tool} replied with an image, which is left out. {advice}", "")
         return [f"[{_media_type(item)} left out]" if _is_picture(item) else _as_text(item) for item in items]
+
+    def _image(self, item: Any) -> Image:
+        image = read_image(item, "its reply")
+        self._episode.chat_format.source.vision.layout(image)  # so that a size that it refuses is the tool's error
+        return image
 
     async def _call_instance(self, call: ToolCall, tool: Plugin) -> tuple[Any, ...]:
         if call.name not in self._instances:
@@ -165,11 +171,16 @@ def _is_picture(item: Any) -> bool:
     if not isinstance(item, dict):
         return is_image_part(item)
     source = item.get("source")
-    return is_image_part(item) and isinstance(source, dict) and "data" in source
+    has_pixels = is_image_part(item.get("image")) or isinstance(item.get("image"), bytes)  # as TRL's tools reply
+    return is_image_part(item) and (has_pixels or (isinstance(source, dict) and "data" in source))
+
+
+def _is_text_part(item: Any) -> bool:
+    return isinstance(item, dict) and item.keys() == {"type", "text"}
 
 
 def _media_type(item: Any) -> str:
-    return item["source"].get("media_type", "image") if isinstance(item, dict) else "image"
+    return (item.get("source") or {}).get("media_type", "image") if isinstance(item, dict) else "image"
 
 
 def present(struct: dict[str, Any] | None) -> dict[str, Any]:
