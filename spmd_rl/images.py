@@ -108,7 +108,7 @@ def thumbnails(sequences: Iterable[list[int]]) -> list[str]:
 
 def as_png(picture: PIL.Image.Image) -> bytes:
     _check_size(picture)
-    _as_shown(picture).save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
+    _as_shown(picture.copy()).save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
     return file.getvalue()
 
 
@@ -153,7 +153,7 @@ def _check_size(picture: PIL.Image.Image) -> None:
 
 
 def _as_shown(picture: Any) -> PIL.Image.Image:
-    """Turned upright, on white, in sRGB."""
+    """Turned upright, on white, in sRGB. It may change the picture that it is given."""
     profile = picture.info.get("icc_profile")
     for tag in set(exif := picture.getexif()) - {ExifTags.Base.Orientation} if "exif" in picture.info else ():
         del exif[tag]  # Pillow writes them back, and fails on a malformed one

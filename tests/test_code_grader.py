@@ -100,6 +100,12 @@ def test_unittests_cases_and_lists_of_calls(truth):
     assert scores(truth, ADD, SUBTRACT, "print(5)") == [1, 0, 0]
 
 
+@pytest.mark.parametrize("end", ["", "unittest.main(argv=[''], exit=False)"])
+def test_a_program_that_fails_a_classes_set_up_scores_0(end):
+    script = f"{CASE}    @classmethod\n    def setUpClass(cls):\n        add(1, 1)\n{end}"
+    assert scores(script, ADD, "def add(a, b): raise ValueError") == [1, 0]
+
+
 def test_cases_that_the_script_runs_itself_run_once():
     counter = "calls = []\ndef add(a, b):\n    calls.append(a)\n    return 4 + len(calls)"
     assert scores(f"{CASE}unittest.main(argv=[''], exit=False)", counter) == [1]

@@ -54,6 +54,20 @@ def test_each_key_takes_its_split(tmp_path, capsys, layout):
     assert prompts(tmp_path, "data.val_files") == ["dev"]
 
 
+@pytest.mark.parametrize(
+    ("names", "trained"),
+    [
+        ("HumanEval/train HumanEval/test mbpp/train", "HumanEval/train mbpp/train"),
+        ("train/a train/unit_test_gen", "train/a train/unit_test_gen"),
+        ("HumanEval gsm8k", "HumanEval gsm8k"),
+    ],
+)
+def test_a_part_of_a_data_sets_name_is_no_split(tmp_path, names, trained):
+    for name in names.split():
+        save(tmp_path / f"{name}.jsonl", name)
+    assert prompts(tmp_path) == trained.split()
+
+
 def test_one_json_file_with_several_splits_is_refused(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"train": [{"prompt": "a"}], "validation": [{"prompt": "b"}]}))
     with pytest.raises(UsageError, match="holds the splits train, validation"):

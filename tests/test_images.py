@@ -121,6 +121,8 @@ def test_pixels_are_what_a_viewer_shows():
     assert shown(PIL.Image.new("I;16", (2, 2), 257 * 100))[0, 0].tolist() == [100, 100, 100]
     assert shown(PIL.Image.new("I", (2, 2), 100), "TIFF")[0, 0].tolist() == [100, 100, 100]
     assert shown(PIL.Image.new("F", (2, 2), 1), "TIFF")[0, 0].tolist() == [255, 255, 255]
+    Image.read(own := PIL.Image.open(io.BytesIO(encoded(B, exif=exif))))
+    assert own.size == B.size  # the caller's own is left as it was
     exif[0x010F] = "abc"  # as the resolution, which should be a fraction
     malformed = encoded(B, "JPEG", exif=exif).replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02", 1)
     assert Image.read(malformed).size == B.size[::-1]

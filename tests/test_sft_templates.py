@@ -157,7 +157,10 @@ def test_a_prompt_beside_its_whole_conversation(chat_of):
     assert written(chat_of("qwen2_5"), row)[1] == ["One.<|im_end|>"]
 
 
-@pytest.mark.parametrize("reply", [{"completion": "So 1."}, {"messages": [user("1?"), assistant("So 1.")]}])
+@pytest.mark.parametrize(
+    "reply",
+    [{"completion": "So 1."}, {"completion": [assistant("So 1.")]}, {"messages": [user("1?"), assistant("So 1.")]}],
+)
 def test_a_written_out_reply_that_the_bare_answer_hides_is_noted(chat_of, reply):
     def read(row, **keys):
         task = ConversationReader(DataConfig(**keys), needs_prompt=True, needs_truth=False).read(0, row)
@@ -170,9 +173,11 @@ def test_a_written_out_reply_that_the_bare_answer_hides_is_noted(chat_of, reply)
     assert read({"problem": "1?", "answer": "1", "messages": 2}) == ("1", [])
 
 
-def test_a_greeting_is_only_context(chat_of):
-    text, trained = written(chat_of("qwen2_5"), {"messages": [assistant("Hi."), user("1?"), assistant("One.")]})
-    assert "Hi." in text and trained == ["One.<|im_end|>"]
+def test_a_greeting_and_a_prompts_last_turn_are_only_context(chat_of):
+    rest = [user("1?"), assistant("One.")]
+    for row in ({"messages": [assistant("Hi."), *rest]}, {"prompt": [user("a"), assistant("Hi.")], "completion": rest}):
+        text, trained = written(chat_of("qwen2_5"), row)
+        assert "Hi." in text and trained == ["One.<|im_end|>"]
 
 
 def test_a_text_and_its_completion_can_go_without_the_template(chat_of):

@@ -38,13 +38,16 @@ class ConversationReader(TaskReader):
     def _with_answer(self, task: Task) -> list[Message]:
         """The row's messages. If the last is not the assistant's, the row's answer or `completion` follows."""
         messages = task.messages
-        if messages[-1]["role"] == "assistant":
+        completion = lookup(task.row, "completion")
+        is_completion = isinstance(completion, list) and task.ground_truth == completion  # by data.answer_key
+        has_answer = not (is_empty_truth(task.ground_truth) or is_completion)
+        if messages[-1]["role"] == "assistant" and (has_answer or not _goes_on(task.row, completion)):
             return messages
-        if not is_empty_truth(task.ground_truth):
+        if has_answer:
             if isinstance(task.ground_truth, list | dict):
                 raise RowError("sft needs one answer as text, not a list or a struct")
             return [*messages, {"role": "assistant", "content": str(task.ground_truth)}]
-        if is_blank(completion := lookup(task.row, "completion")):
+        if is_blank(completion):
             key, whole = first_present(task.row, ("messages", "conversations"))  # some sets repeat the prompt in it
             is_only_prompt = self.config.prompt_key == "prompt" and len(messages) == 1 and not is_blank(whole)
             return to_messages(whole, key, None) if is_only_prompt else messages
@@ -138,6 +141,11 @@ class ConversationTokeniser(Tokeniser):
             ids += said + between
             mask += [int(_is_trained(messages[place]))] * len(said) + [0] * len(between)
         return ids, mask
+
+
+def _goes_on(row: dict[str, Any], completion: Any) -> bool:
+    """Whether the row has TRL's `prompt`, and a `completion` of several turns after it."""
+    return not is_blank(lookup(row, "prompt")) and isinstance(completion, list) and len(completion) > 1
 
 
 def _answers(messages: list[Message]) -> list[int]:

@@ -17,20 +17,13 @@ _WANTED = {"data.train_files": ("train",), "data.val_files": ("validation", "tes
 
 def split_of(name: str) -> str | None:
     """The first split that a name such as data/train-00000.parquet mentions."""
-    return next(iter(_mentioned(name)), None)
-
-
-def _mentioned(name: str) -> list[str]:
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return [SPLITS[stem] for word in words if (stem := re.sub("(?:set|data)$", "", word)) in SPLITS]
+    return next((SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLITS), None)
 
 
 def choose_split(files: dict[str, File], pattern: str, key: str) -> list[File]:
     """The files that `key` takes from a folder or glob. They are given by their paths inside it."""
-    mentions = {name: _mentioned(name) for name in files}
-    shared = len(os.path.commonprefix(list(mentions.values())))  # noqa: RUF071 (as in training_data/test.jsonl)
-    splits = {name: next(iter(own[shared:] or own), None) for name, own in mentions.items()}
-    if len(set(splits.values())) < 2:
+    splits = {name: split_of(name) for name in files}
+    if len(set(splits.values())) < 2 and not (splits := _by_parts_of_words(list(files))):
         return list(files.values())
     wanted = next((split for split in _WANTED.get(key, ()) if split in splits.values()), None)
     if wanted is None:
@@ -43,6 +36,15 @@ def choose_split(files: dict[str, File], pattern: str, key: str) -> list[File]:
     if left_out:
         warn(f"{key} takes the {wanted} split of {pattern}, without {listed(list(left_out))}. To add files, list them")
     return [file for name, file in files.items() if name not in left_out]
+
+
+def _by_parts_of_words(names: list[str]) -> dict[str, str | None]:
+    """For training_data/test.jsonl, testset.jsonl or TestData.jsonl. Empty unless every file then has a split."""
+    mentions = [re.findall(rf"(?<![a-z])({'|'.join(SPLITS)})(?:set|data)?(?![a-z])", name.lower()) for name in names]
+    shared = len(os.path.commonprefix(mentions))  # noqa: RUF071
+    found = [SPLITS[own[shared]] for own in mentions if own[shared:]]
+    is_clear = len(found) == len(names) and {"train"} < set(found)
+    return dict(zip(names, found, strict=True)) if is_clear else {}
 
 
 def listed(names: list[str]) -> str:

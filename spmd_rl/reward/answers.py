@@ -20,9 +20,11 @@ _MARKER = re.compile(
 )
 # Markdown's, with more text under it.
 _HEADING = re.compile(
-    r"^#### \**(\d\d?\. )?\**(?![^\n]{0,80}(?i:answer))[A-Z][a-z][^\n]{0,80}(?<!\.)\n(?=\s?[^\s#])", re.MULTILINE
+    r"^#### \*{0,3}+(\d\d?\. )?\*{0,3}+(?![^\n]{0,80}(?:(?i:answer)|:\W{0,4}\d))"
+    r"[A-Z][a-z][^\n]{0,80}(?<!\.)\n(?=\s?[^\s#])",
+    re.MULTILINE,
 )
-_JSON_ANSWER = re.compile(r'"(?:final_)?answer":\s?(?:"([^"\n]*+)"|(-?[\d.]++))')
+_JSON_ANSWER = re.compile(r'"(?:final_)?answer":\s?(?:"([^"\n]*+)"|(-?[\d.]++(?:e[-+]?\d++)?)(?=\s?(?:\}|,\s?")))')
 _CHECKING = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:our|the|my|this) $", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+(\.*+[^\s$]+)")
 _DISPLAY = re.compile(r"\\\[(?:(?!\\\[).)*?\\\]|\$\$[^$]*+\$\$", re.DOTALL)
@@ -63,15 +65,18 @@ def visible_text(response: str, starts_in_thought: bool = False) -> str:
     *thoughts, text = THOUGHT_END.split(response)
     if THOUGHT_START.search(text) or (starts_in_thought and not thoughts):
         return ""
-    text = text[-_LAST_CHARACTERS:].replace("<|begin_of_box|>", "\\boxed{").replace("<|end_of_box|>", "}")  # GLM's
+    text = text[-_LAST_CHARACTERS:].replace("<|begin_of_box|>", "<answer>").replace("<|end_of_box|>", "</answer>")
     text = normalize(re.sub(r"<\|\w+\|>|```\w*|`|\r", "", text))
-    text = _JSON_ANSWER.sub(r"<answer>\1\2</answer>", text)
     return _DISPLAY.sub(lambda match: match[0].replace("\n", " "), text)
+
+
+def with_json_marked(text: str) -> str:
+    return _JSON_ANSWER.sub(r"<answer>\1\2</answer>", text)
 
 
 def final_answer(response: str, starts_in_thought: bool = False) -> str | None:
     """The last marked answer, else the last number, spelled for a majority vote."""
-    return as_vote(stated_answers(visible_text(response, starts_in_thought)))
+    return as_vote(stated_answers(with_json_marked(visible_text(response, starts_in_thought))))
 
 
 def as_vote(answers: list[str]) -> str | None:
@@ -97,6 +102,12 @@ def literal_answer(text: str) -> str:
     """All that follows the only marker, or the whole text: an answer in words need not hold a number."""
     parts = _MARKER.split(text)
     return parts[-1].partition("</answer>")[0].strip().strip("* ").rstrip(".") if len(parts) <= 2 else ""
+
+
+def stated_verdict(text: str) -> str | None:
+    """The yes or no that opens the one sentence after a marker: `Answer: No, because 7 is prime`."""
+    found = re.fullmatch(rf"(?i)(yes|no),(?!.*(?:{OR}|\b(?:yes|no|actually|wait)\b))[^.\n]*", literal_answer(text))
+    return found[1] if found and _markers(text) and not _BOX.search(text) else None
 
 
 def last_box(text: str) -> str | None:

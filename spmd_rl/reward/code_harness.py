@@ -272,18 +272,18 @@ def _watch_cases() -> Callable[[ModuleType], None]:
     """Returns a check for after the script, which may not have run its cases, or not have read their verdict."""
     unittest: Any = importlib.import_module("unittest")
     results = set()
-    start_test = unittest.TestResult.startTest
+    initialise = unittest.TestResult.__init__
 
-    def start(result: Any, test: Any) -> None:
+    def register(result: Any, *arguments: Any, **keywords: Any) -> None:
         results.add(result)
-        start_test(result, test)
+        initialise(result, *arguments, **keywords)
 
     def check(tests: ModuleType) -> None:
         if not results:
             unittest.defaultTestLoader.loadTestsFromModule(tests).run(unittest.TestResult())
         assert all(result.wasSuccessful() for result in results)
 
-    unittest.TestResult.startTest = start
+    unittest.TestResult.__init__ = register
     return check
 
 

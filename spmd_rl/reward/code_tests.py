@@ -156,7 +156,7 @@ def _script_tests(script: str, function: str, fields: dict[str, Any]) -> Tests:
         raise UnreadableTests(f"expected tests, but found no assert in {script!r:.80}")
     script = "\n".join([*(_lines(fields[name]) for name in _SETUP if name in fields), script])
     tree = _syntax(script)
-    _refuse_what_would_not_run(script, tree)
+    _refuse_what_would_not_run(tree)
     defines_check = any(isinstance(node, ast.FunctionDef) and node.name == "check" for node in tree.body)
     if defines_check and not any(isinstance(node, ast.Name) and node.id == "check" for node in ast.walk(tree)):
         if not function:
@@ -166,12 +166,12 @@ def _script_tests(script: str, function: str, fields: dict[str, Any]) -> Tests:
     return Tests(script=script, function=function, preamble=_preamble(fields.get("prompt")) if function else "")
 
 
-def _refuse_what_would_not_run(script: str, tree: ast.Module) -> None:
+def _refuse_what_would_not_run(tree: ast.Module) -> None:
     """Any program would pass such tests, or none would."""
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    if "mock" in script and re.search(r"\bpatch(?:\.\w+)?\(", script):
-        raise UnreadableTests("the tests patch in mocks, which cannot reach the program's process")
     for node in tree.body:
+        if isinstance(node, ast.Import | ast.ImportFrom) and re.search(r"\bmock\b", ast.unparse(node)):
+            raise UnreadableTests("the tests use mocks, which cannot reach the program's process")
         name = getattr(node, "name", "")
         if name.lower().startswith("test") and name not in used and _needs_pytest(node):
             raise UnreadableTests(f"{name} needs pytest to run: write plain test functions, or a unittest.TestCase")

@@ -19,9 +19,10 @@ _ROUNDED_DIGITS = 5  # fewest significant digits that may stand for a value such
 _FLOAT_DIGITS = 15
 _ARITHMETIC = Context(prec=40, Emax=MAX_EMAX, Emin=MIN_EMIN, traps=[])
 _NAME = r"\s?\\?[^\W\d]+(?:_\{?\s?\w+\}?)?\s?"
-_NO_VARIABLES = r"\\[A-Za-z]+|[A-Za-z]{4,}|\d[eE][-+]?\d"
+# Such as P(X=2), \Delta H or v_{\max}.
+_LONG_NAME = r"(?:m?\\(?:Delta|angle|bar|hat|overline)\b\s?)?\{?\s?[A-Za-z]{1,3}\}?(?:_\{[^{}]*\}|_\w)?(?:\([^()]*\))?"
+_NO_VARIABLES = r"\\[A-Za-z]+|\d[eE][-+]?\d"
 _LABEL = re.compile(r"^\s?(?:\([A-E]\)|[A-E][.)]\s)\s{0,2}(?=[-\d\\])")  # of a choice, before its value
-# x=1 x=2 is a list, and not a chain that ends in 2.
 _SOLUTIONS = re.compile(r"(\b([a-z])(?:_\{?\d\}?)?\s?=[^=,;]*?[\d}])(?:\s|\\\\|\\lor|\\vee)++(?=\2(?:_\{?\d\}?)?\s?=)")
 _DECIMAL = r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?![\d.])|(?<![\d.])\d*\.\d+"
 
@@ -30,7 +31,7 @@ def is_equal(truth: str, answer: str) -> bool:
     """Compares two answers in normal notation. A unit counts only where both give one."""
     if max(len(truth), len(answer)) > _LONGEST:
         return _bare(truth) == _bare(answer)
-    truth, answer = (_SOLUTIONS.sub(r"\1, ", _undelimited(each)) for each in (truth, answer))
+    truth, answer = (_with_solutions_listed(_undelimited(each)) for each in (truth, answer))
     if not _LABEL.match(truth):
         answer = _LABEL.sub("", answer)
     if re.fullmatch(NUMBER_IN_WORDS, truth):
@@ -84,16 +85,27 @@ def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
         if re.search(_DECIMAL, both):
             return True
     # math-verify takes a difference below 10^-precision for none.
-    parsed = (_parse(each if drop_units else _with_case(each, both), drop_units) for each in (truth, answer))
+    parsed = (
+        _parse(each, drop_units) for each in ((truth, answer) if drop_units else _with_cases_apart(truth, answer))
+    )
     return math_verify.verify(*parsed, float_rounding=_decimal_places(both), numeric_precision=200)
 
 
-def _with_case(text: str, both: str) -> str:
-    """math-verify takes R for r. A capital whose small letter occurs too gets a hat."""
-    small = set(re.sub(_NO_VARIABLES, "", both))
-    return re.sub(
-        rf"{_NO_VARIABLES}|([A-Z])", lambda m: rf"\hat{{{m[1]}}}" if m[1] and m[1].lower() in small else m[0], text
-    )
+def _with_cases_apart(truth: str, answer: str) -> list[str]:
+    """math-verify takes R for r. Where that would matter, the capital becomes a letter that neither has."""
+    letters = [set(re.sub(_NO_VARIABLES, "", text)) for text in (truth, answer)]
+    both = letters[0] | letters[1]
+    twins = {each for own in letters for each in own if each.isupper() and each.lower() in own}
+    twins |= {each for each in "MR" if {each, each.lower()} <= both and "=" not in truth}  # as physics has them
+    unused = [each for each in "QWZUJKYPS" if not {each, each.lower()} & both]
+    renamed = dict(zip(sorted(twins), unused, strict=False))
+    return [re.sub(rf"{_NO_VARIABLES}|[A-Z]", lambda m: renamed.get(m[0], m[0]), text) for text in (truth, answer)]
+
+
+def _with_solutions_listed(text: str) -> str:
+    """x=1 x=2 is a list, and not a chain that ends in 2. If all are equal, they are the steps to one."""
+    *steps, last = _SOLUTIONS.sub("\\1\0", text).split("\0")
+    return last if len(steps) < 5 and all(is_same_value(last, step) for step in steps) else ", ".join([*steps, last])
 
 
 def _has_fraction(numbers: tuple[Decimal | None, ...]) -> bool:
@@ -111,17 +123,12 @@ def _bare(answer: str) -> str:
 def _approximations(answer: str) -> list[str]:
     r"""The values of `x \approx 2` or `\sqrt{2} \approx 1.41`. Sides that are far apart would be a hedge."""
     sides = [side.strip() for side in answer.split("\\approx") if side.strip() and not re.fullmatch(_NAME, side)]
-    if len(sides) > 1 and _is_name(sides[0]):
+    if len(sides) > 1 and re.fullmatch(_LONG_NAME, sides[0]):
         del sides[0]
     sizes = [_size(split_unit(side)[0]) for side in sides[:3]]
     known = [float(size) for size in sizes if size is not None]
     is_consistent = len(known) == len(sides) and all(abs(size - known[0]) <= 0.05 * abs(size) for size in known)
     return sides if is_consistent else sides[:1]
-
-
-def _is_name(side: str) -> bool:
-    r"""Such as P(X=2) or \Delta H_1."""
-    return not re.search(r"[\d=]|\\frac", re.sub(r"\([^()]*\)|[_^]\{?\w+", "", side)) and _size(side) is None
 
 
 def _items(answer: str) -> list[str]:

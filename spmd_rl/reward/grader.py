@@ -6,7 +6,15 @@ import re
 from typing import Any
 
 from spmd_rl.compat.verl.rewards import verl_rule
-from spmd_rl.reward.answers import as_vote, expected_answer, literal_answer, stated_answers, visible_text
+from spmd_rl.reward.answers import (
+    as_vote,
+    expected_answer,
+    literal_answer,
+    stated_answers,
+    stated_verdict,
+    visible_text,
+    with_json_marked,
+)
 from spmd_rl.reward.choices import expected_choice, names_another, stated_choice
 from spmd_rl.reward.equality import is_equal, is_rounding, is_same_value
 from spmd_rl.reward.gym import score_gym
@@ -14,7 +22,8 @@ from spmd_rl.reward.notation import canonical
 from spmd_rl.reward.number_words import in_digits
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
-_QUOTED = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")(?:\s*+,)?""")
+# A text in quotes, and any that follows it without a comma, as numpy prints a list.
+_QUOTED = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")(?=(\s++['"])?)""")
 
 
 def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> dict[str, Any]:
@@ -28,6 +37,8 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
         return score_gym(stored, said[-1] if said else solution_str, extra_info.get("starts_in_thought", False))
     text = visible_text(said[-1] if said else solution_str, extra_info.get("starts_in_thought", False))
     truths = [truth for truth in map(expected_answer, _accepted(ground_truth)) if truth]
+    if not any('answer"' in truth for truth in truths):  # a ground truth in JSON is compared whole
+        text = with_json_marked(text)
     choices = {expected_choice(truth) for truth in truths if not names_another(truth, text)}
     if any(choices) and (choice := stated_choice(text)):
         truths = [truth for truth in truths if not expected_choice(truth)]
@@ -37,9 +48,8 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     if any(_is_right(answers, truth) for truth in truths):
         return {"score": 1.0, "pred": as_vote(answers)}
     literal = literal_answer(text)
-    verdict = re.match(r"(?is)(yes|no),(?!.*\b(?:yes|no|or|maybe|actually|wait)\b)", literal)  # "No, as 7 is prime"
-    if verdict and verdict[1].casefold() in map(str.casefold, truths):
-        return {"score": 1.0, "pred": verdict[1]}
+    if (verdict := stated_verdict(text)) and verdict.casefold() in map(str.casefold, truths):
+        return {"score": 1.0, "pred": verdict}
     # Case does not matter in words, but it does in units: 5 mW is not 5 MW.
     if literal.casefold() in (truth.casefold().rstrip(".") for truth in truths if not truth[0].isdigit()) and literal:
         return {"score": 1.0, "pred": literal}
@@ -81,7 +91,7 @@ def _listed(truth: Any) -> list[Any]:
     # A lone backslash is LaTeX: \frac does not begin with a form feed.
     escaped = re.sub(r"""(\\(?:[\\"']|u[\da-fA-F]{4}))|\\""", lambda match: match[1] or "\\\\", truth.strip())
     try:
-        entries = ast.literal_eval(_QUOTED.sub(r"\1,", escaped))  # numpy prints a list without commas
+        entries = ast.literal_eval(_QUOTED.sub(lambda match: match[1] + "," * bool(match[2]), escaped))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return [truth]
     return entries if isinstance(entries, list) else [truth]

@@ -62,7 +62,7 @@ def split_unit(answer: str) -> tuple[str, str]:
 
 def may_be_variables(answer: str) -> bool:
     """Whether its unit reads as well as algebra: 3m and 2mg do, and 3 m and 3cm do not."""
-    return bool(re.search(r"(?:\d(?:[A-Za-z]|mg)|\} mg|[\d}] (?:mg[hlLR]|kT))$", answer))
+    return bool(re.search(r"(?:\d(?:[A-Za-z]|mg)|[\d}] (?:mg[hlLR]|kT))$", answer))
 
 
 def _is_unit(value: str, gap: str, letters: str) -> bool:
