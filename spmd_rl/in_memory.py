@@ -4,11 +4,14 @@ import dis
 import hashlib
 import inspect
 import pickle
+import re
 import sysconfig
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from types import CodeType, FunctionType
+from string import Template
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -16,8 +19,8 @@ import cloudpickle
 from spmd_rl.errors import UsageError
 
 _LIBRARY_FOLDERS = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
-_METHODS = ("__init__", "__call__", "__len__")
-_EXPORTS = ("tolist", "to_pylist", "to_dict")  # of arrays and tables, whose repr leaves out most of the rows
+_METHODS = ("__init__", "__post_init__", "__call__", "__len__", "__getitem__", "__contains__", "__iter__")
+_EXPORTS = ("to_pylist", "to_dict", "tolist")  # of arrays and tables, whose repr leaves out most of the rows
 # A job may itself change an episode's or a source's state. From the fingerprint after a job to the one before it.
 _BEFORE_A_JOB: dict[str, str] = {}
 
@@ -98,27 +101,33 @@ def _hash(value: Any) -> str:
 def _parts(value: Any) -> Iterator[Any]:
     """What an object's meaning depends on. File names and line numbers are left out: a notebook's cells change them."""
     if isinstance(value, Mapping):
-        yield from value.items()
+        yield from (*value.items(), getattr(value, "default_factory", None))
     elif isinstance(value, list | tuple | set | frozenset):
         yield from value if isinstance(value, list | tuple) else sorted(value, key=repr)
     elif isinstance(value, CodeType):
         yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
     elif isinstance(value, FunctionType) and not value.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
-        yield from (value.__code__, value.__defaults__, value.__kwdefaults__, *_referred_to(value))
+        yield from (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), *_referred_to(value))
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, re.Pattern):  # its repr is cut short
+        yield from (value.pattern, value.flags)
+    elif isinstance(value, SimpleNamespace | Namespace | Template):
+        yield vars(value)
+    elif isinstance(value, cached_property):
+        yield value.func
     elif inspect.ismethod(value):
         yield from (value.__func__, value.__self__)
     elif isinstance(value, type) and _is_users(value):
         yield from (value.__bases__, {n: v for n, v in vars(value).items() if n in _METHODS or not n.startswith("__")})
     elif _is_users(type(value)) or isinstance(vars(type(value)).get("__name__"), str):  # as TRL's rewards name theirs
-        yield from (type(value), getattr(value, "__dict__", None))
+        yield from (type(value), object.__getstate__(value))  # its slots too
     elif exports := [name for name in _EXPORTS if hasattr(type(value), name)]:
         yield getattr(value, exports[0])()
     else:  # a library's object counts by its name or its repr, and by the function that it wraps
         text = getattr(value, "__name__", None) or repr(value)
         yield from (
-            None if "0x" in str(text) else str(text),
+            None if " at 0x" in str(text) else str(text),
             getattr(value, "__wrapped__", getattr(value, "fget", None)),
         )
 

@@ -84,18 +84,25 @@ def publish(draft: Path, path: Path) -> None:
         _flush(written)
     replaced = path.with_name(f".{path.name}.old")
     if path.is_dir():
-        shutil.rmtree(replaced, ignore_errors=True)
+        remove_quietly(replaced)
         path.rename(replaced)
     draft.replace(path)
     _flush(path.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
+    remove_quietly(replaced)
 
 
 def remove_folder(path: Path) -> None:
     """Hides the folder first, so that a kill leaves no half-deleted one under its name."""
     hidden = path.with_name(f".{path.name}.old")
-    shutil.rmtree(hidden, ignore_errors=True)
-    shutil.rmtree(path.rename(hidden))
+    remove_quietly(hidden)
+    remove_quietly(path.rename(hidden))
+
+
+def remove_quietly(path: Path) -> None:
+    """Removes a folder as far as it can. Of a link to one, only the link goes: the user has moved that folder."""
+    if path.is_symlink():
+        path.unlink()
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:

@@ -12,8 +12,10 @@ import threading
 import traceback
 import zlib
 from functools import partial
+from pathlib import Path
 from statistics import mean
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import torch
@@ -267,6 +269,45 @@ def test_a_call_from_another_thread_and_rows_that_no_table_holds_are_refused(set
         spmd_rl.generate(settings, data=[{"question": "1", "answer": answer} for answer in (1, "x")])
 
 
+def test_rows_may_hold_numpys_values_and_the_scripts_own_objects():
+    messages = np.array([{"role": "user", "content": "q"}, {"role": "user", "content": "r"}])
+    rows = [{"prompt": messages, "answer": np.array(["7", "8"]), "responses": np.array(["8", "9"]), "note": pd.NA}]
+    assert spmd_rl.evaluate("reward.num_workers=1", data=rows)["test_score/default"] == 0.5
+    with pytest.raises(UsageError, match="over 64 bits"):
+        spmd_rl.evaluate(data=pd.DataFrame({"answer": [2**70], "responses": [["1"]]}))
+    script = "import spmd_rl\nclass A: x = 3\nrows = [{'answer': A(), 'responses': ['a']}]\n"
+    script += "print(spmd_rl.evaluate(data=rows, rewards=lambda ground_truth: ground_truth.x)['test_score/default'])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split()[-1] == "3.0"
+
+
+def test_a_reward_that_goes_down_a_link_and_deleted_weights_lose_nothing(settings, tmp_path):
+    mark = str(tmp_path / "down")
+
+    def judge(solution_str):
+        return 1 / (not Path(mark).exists()) * len(solution_str)
+
+    async def episode(episode):
+        if episode.draw == 1:  # of the second step
+            Path(mark).touch()
+        await episode.generate()
+
+    def train(steps):
+        more = {"trainer.total_training_steps": steps, "trainer.max_actor_ckpt_to_keep": 1, "data.train_batch_size": 1}
+        return spmd_rl.train(settings, more, data=ROWS, rewards=judge, episode=episode)
+
+    with pytest.raises(spmd_rl.RunError, match="failed for every sample"):
+        train(2)
+    [saved] = tmp_path.glob("**/checkpoints/step_1")
+    saved.symlink_to(saved.rename(tmp_path / "elsewhere"))
+    Path(mark).unlink()
+    run = train(2)
+    assert [row["step"] for row in run.metrics] == [1, 2] and any((tmp_path / "elsewhere").iterdir())
+    before = weights(run.model)
+    (run.model / "model.safetensors").unlink()
+    assert train(2) == run
+    torch.testing.assert_close(weights(run.model), before, rtol=0, atol=0)
+
+
 def test_a_bad_task_in_mid_run_names_its_draw_and_the_callers_own_child_lives(settings):
     class RunsDry(TaskSource):
         def get(self, draw):
@@ -332,7 +373,14 @@ def test_a_resume_names_what_has_changed(unbroken, model, code, rows, modulus, c
         "import functools\n@functools.cache\ndef g(): return VALUE\nf = functools.partial(lambda h: h(), g)",
         "class A:\n    def limit(self): return VALUE\nclass B(A): pass\nf = B()",
         "import dataclasses\n@dataclasses.dataclass\nclass A:\n    x: set\nf = A({'a', 'b', 'VALUE'})",
-        "import re\nP = re.compile('VALUE')\nf = lambda: P",
+        "import re\nP = re.compile('a' * 300 + 'VALUE')\nf = lambda: P",
+        "import dataclasses\n@dataclasses.dataclass(slots=True)\nclass A:\n    x: int\nf = A(VALUE)",
+        "import argparse\nA = argparse.Namespace(x=VALUE, name='10x', g=lambda: 0)\nf = lambda: A",
+        "import pandas\nA = pandas.Series({'VALUE': 0})\nf = lambda: A",
+        "import functools\nclass A:\n    @functools.cached_property\n    def x(self): return VALUE\nf = A()",
+        "class A:\n    def __getitem__(self, key): return VALUE\nf = A()",
+        "import collections\nA = collections.defaultdict(lambda: VALUE)\nf = lambda: A",
+        "def f(): return f.x\nf.x = VALUE",
         *(
             f"import datasets, numpy, pandas, pyarrow\nn = [0] * 999\nT = {kind}\nf = lambda: T".replace(
                 "...", "n + [VALUE] + n"

@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from spmd_rl.config.schema import DataConfig
 from spmd_rl.console import warn
-from spmd_rl.data.limits import RowError
+from spmd_rl.data.limits import MAX_DEPTH, RowError
 from spmd_rl.data.rows import TaskReader, Tokeniser
 from spmd_rl.errors import UsageError
 from spmd_rl.images import without_pil
@@ -25,7 +26,10 @@ def rows_in_memory(data: Any, key: str, config: DataConfig) -> Any:
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
         if data.columns.has_duplicates:
             raise UsageError(f"{key}: the DataFrame has two columns of one name: {list(data.columns)}")
-        return pa.Table.from_pandas(data, preserve_index=False).replace_schema_metadata()
+        try:
+            return pa.Table.from_pandas(data, preserve_index=False).replace_schema_metadata()
+        except OverflowError:
+            raise UsageError(f"{key}: the DataFrame holds a whole number of over 64 bits. Give it as text") from None
     if isinstance(data, pa.Table):
         return data
     if isinstance(data, TaskSource) and isinstance(data, Sized):
@@ -105,6 +109,17 @@ def _stored(task: Any, config: DataConfig) -> Any:
 
 def _as_row(task: Any, config: DataConfig) -> Any:
     if not isinstance(task, Task):
-        return dict(task) if isinstance(task, Mapping) else task
+        return _plain(dict(task)) if isinstance(task, Mapping) else task
     row = {config.prompt_key: task.messages, config.answer_key: task.ground_truth, "data_source": task.data_source}
-    return task.row | row | ({"extra_info": task.extra_info} if task.extra_info else {})
+    return _plain(task.row | row | ({"extra_info": task.extra_info} if task.extra_info else {}))
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """With Python's own lists, numbers and None in place of numpy's and pandas'."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if type(value) is dict and depth < MAX_DEPTH:
+        return {name: _plain(each, depth + 1) for name, each in value.items()}
+    if type(value) is list and depth < MAX_DEPTH:
+        return [_plain(each, depth + 1) for each in value]
+    return None if type(value).__name__ == "NAType" else value

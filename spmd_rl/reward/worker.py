@@ -18,6 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from spmd_rl.config.schema import RewardFunctionConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.in_memory import InMemory, keywords_taken
@@ -45,7 +47,7 @@ class WorkerSpec:
 
 
 def frame(message: Any) -> bytes:
-    data = pickle.dumps(message)
+    data = cloudpickle.dumps(message)  # a row may hold an object of a class in the caller's script
     return len(data).to_bytes(8) + data
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from spmd_rl.config.schema import TrainerConfig
 from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
+from spmd_rl.models.fetch import weight_files
 from spmd_rl.models.instantiate import some_of
 from spmd_rl.run.checkpoint import Checkpoint, list_checkpoints, step_of
 from spmd_rl.run.folder import NEW_FOLDER, RunFolder, read_record, sample_files
@@ -17,7 +18,7 @@ from spmd_rl.run.manifest import FORMAT_VERSION, Checksums, Verify
 from spmd_rl.run.metrics import MetricsLog
 from spmd_rl.run.snapshots import NOTE
 from spmd_rl.run.upgrade import warn_of_upgrade, why_rows_differ
-from spmd_rl.storage import atomic_file, write_json
+from spmd_rl.storage import atomic_file, remove_quietly, write_json
 
 _VERL_MARK = "latest_checkpointed_iteration.txt"
 _OWN_LEFTOVER = re.compile(r"\.(model|best|step_\d+)\.(tmp|old)")
@@ -75,6 +76,9 @@ def _choose_start(
         return _branch_from(origin, folder, identity, total_steps, verify)
     # From here on this is the same command again, so the folder's own checkpoints come before `origin`.
     exported = _exported_step(folder.model)
+    has_weights = (files := weight_files(folder.model)) and all(file.exists() for file in files)
+    if not has_weights and (folder.checkpoints / f"step_{exported}").exists():
+        exported = 0  # so that it is exported again
     is_done = exported >= total_steps and not folder.validation_due.exists()
     checkpoint, damaged = Checkpoint.newest_whole(list_checkpoints(folder.checkpoints), _unread if is_done else verify)
     start = Start(checkpoint, record.get("origin"), is_own=checkpoint is not None, obsolete=damaged)
@@ -130,7 +134,7 @@ def _clear_leftover(path: Path) -> None:
     if path.suffix == ".old" and (path / NOTE).exists() and not visible.exists():
         path.rename(visible)
     elif path.is_dir():
-        shutil.rmtree(path)
+        remove_quietly(path)
 
 
 def _has_progress(folder: RunFolder) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from spmd_rl.config.schema import AlgorithmConfig
 from spmd_rl.console import warn
-from spmd_rl.errors import NothingToLearn, RunError
+from spmd_rl.errors import NothingToLearn
 from spmd_rl.metrics import Metrics, Summary
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.run.tally import every_sample_failed
@@ -57,7 +57,7 @@ class Reviewer:
         outcomes = self._ranks.gather(own)
         details = {failure: detail for _, seen in outcomes for failure, detail in seen.items()}
         if None not in details:
-            raise RunError(every_sample_failed(" of the step", details.popitem()[1]))
+            raise NothingToLearn(every_sample_failed(" of the step", details.popitem()[1]))
         counts = sum((counts for counts, _ in outcomes), Counter[str | None]())
         failed = {f"reward/failed_{kind}": counts[kind] for kind in _FAILURES}
         return failed | {"reward/failed_ratio": sum(failed.values()) / counts.total()}
