@@ -80,10 +80,9 @@ class ConversationTokeniser(Tokeniser):
             with suppress(RowError):  # the column holds something else
                 stored = lookup(task.row, name)
                 said = [] if is_blank(stored) else to_messages(stored, name, None)
-                is_reply = said and (
-                    name == "completion" or (said[-1]["role"] == "assistant" and _is_trained(said[-1]))
-                )
-                if is_reply and said[-1]["content"] != task.messages[-1]["content"]:
+                if not said or said[-1]["content"] == task.messages[-1]["content"]:
+                    continue
+                if name == "completion" or (said[-1]["role"] == "assistant" and _is_trained(said[-1])):
                     notes.append(f"with a reply in {name!r} that is not trained on (data.{key}={name} takes it)")
         return notes
 

@@ -97,13 +97,11 @@ class OfflineJob:
         if rewards and rewards.takes_columns:
             adds_template = data.apply_chat_template is None and bool(tokeniser and tokeniser.uses_template)
             has_tokens = bool(source) or "token_ids" in table[0]
-            rewards.offer_columns(
-                self._tasks.columns, self._tasks[0], has_tokens, adds_template, self._tasks.data_sources
-            )
+            tasks = self._tasks
+            rewards.offer_columns(tasks.columns, tasks[0], has_tokens, adds_template, tasks.data_sources)
         self._rewards = rewards
-        self._has_lone_groups = (
-            is_graded and source and config.rollout.n == 1 and config.reward.custom_group_function.path
-        )
+        has_group_function = is_graded and bool(config.reward.custom_group_function.path)
+        self._has_lone_groups = has_group_function and samples and config.rollout.n == 1
         self._worker = RolloutWorker(config.rollout, topology, loop, self.episodes, rewards)
         columns = added_columns(data.output_fields, bool(source), is_multi_turn(config.rollout), is_graded)
         if tokeniser and opens_thought(tokeniser.render(Task(self._tasks[0].messages or [QUESTION]))):

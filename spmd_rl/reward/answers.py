@@ -121,9 +121,8 @@ def marker_ends(text: str) -> list[int]:
 
 def _markers(text: str) -> list[re.Match[str]]:
     headings = {heading.start(): heading[1] for heading in _HEADING.finditer(text)}
-    skipped = {
-        start for start, number in headings.items() if number or len(headings) > 1
-    }  # `#### Paris` may be an answer
+    # A lone one without a number, as in `#### Paris`, may be the answer.
+    skipped = {start for start, number in headings.items() if number or len(headings) > 1}
     markers = (marker for marker in _MARKER.finditer(text) if marker.start() not in skipped)
     return [m for m in markers if not _CHECKING.search(text, max(0, m.start() - 30), m.start())]
 

@@ -69,12 +69,8 @@ def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
     if re.fullmatch(r"[Nn]o|[^\W\d]{3}[\w ]*", truth):  # as a product of letters, a word would equal its anagrams
         return _bare(truth).casefold() == _bare(answer).casefold()
     both = f"{truth} {answer}"
-    if (
-        not drop_units
-        and len(set(re.findall(r"(?<=\d)_\{?(\d+)\}?(?= |$)", both))) > 1
-        and re.fullmatch(r"[\d_{} ]+", both)
-    ):
-        return False  # math-verify drops a number's base
+    if not drop_units and _differ_in_base(both):
+        return False
     numbers = as_number(truth), as_number(answer)
     if None not in numbers:
         return numbers[0] == numbers[1] or (_has_fraction(numbers) and _is_close(*numbers))
@@ -85,10 +81,15 @@ def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
         if re.search(_DECIMAL, both):
             return True
     # math-verify takes a difference below 10^-precision for none.
-    parsed = (
-        _parse(each, drop_units) for each in ((truth, answer) if drop_units else _with_cases_apart(truth, answer))
-    )
+    texts = [truth, answer] if drop_units else _with_cases_apart(truth, answer)
+    parsed = (_parse(text, drop_units) for text in texts)
     return math_verify.verify(*parsed, float_rounding=_decimal_places(both), numeric_precision=200)
+
+
+def _differ_in_base(numbers: str) -> bool:
+    """As 40_8 and 40_9 do. math-verify drops a number's base."""
+    bases = set(re.findall(r"(?<=\d)_\{?(\d+)\}?(?= |$)", numbers))
+    return len(bases) > 1 and bool(re.fullmatch(r"[\d_{} ]+", numbers))
 
 
 def _with_cases_apart(truth: str, answer: str) -> list[str]:
@@ -152,12 +153,9 @@ def _is_same_quantity(truth: str, answer: str) -> bool:
     value, unit = split_unit(answer)
     if is_opposed(true_unit, unit):
         return False
-    if (
-        re.fullmatch("[ap]m", true_unit.lower())
-        and ":" in true_value
-        and _bare(true_value).lstrip("0") != _bare(value).lstrip("0")
-    ):
-        return False  # a time is no ratio
+    is_time = ":" in true_value and true_unit.lower() in ("am", "pm")  # and no ratio
+    if is_time and _bare(true_value).lstrip("0") != _bare(value).lstrip("0"):
+        return False
     if "," not in true_value or "," not in value or true_unit or unit:  # 1,2 and 2,1 are lists
         true_value, value = map(decimal_point, (true_value, value))
     if true_unit and unit and not is_same_unit(true_unit, unit):

@@ -94,11 +94,9 @@ class Memory:
         groups = ceildiv(batches_under_way(rollout) * config.data.train_batch_size, dims.engines)
         wanted = min(groups * rollout.n, max_sequences(rollout, "sglang"))
         most = max_sequences(rollout, "sglang") if config.data.val_files else wanted  # validation may fill the cache
-        cached_sequences = int(
-            max(0, min((room - states) // max(1, sequence), states // state if state else most, most))
-        )
-        at_once = min(cached_sequences, wanted)
-        sampling = beside_engine + weights + states + max(1, cached_sequences) * sequence
+        in_cache = int(max(0, min((room - states) // max(1, sequence), states // state if state else most, most)))
+        at_once = min(in_cache, wanted)
+        sampling = beside_engine + weights + states + max(1, in_cache) * sequence
         sleeps = engine_sleeps(rollout)
         held = resident if dims.only_sampling else beside_engine if sleeps else sampling
         update, tokens = self._update(config, dims, models, held)
