@@ -1,5 +1,7 @@
 """Our patches on SGLang's own classes, for faults that a job in float32 on a CPU cannot show."""
 
+import subprocess
+import sys
 from array import array
 from importlib import import_module, metadata
 from types import SimpleNamespace
@@ -43,6 +45,12 @@ def test_a_sync_restores_a_norm_without_a_weight_after_sleep():
     weight_loader.handle_message(model, [weight_loader.control_message("finish", "tower", CPU)])
     hidden = torch.randn(3, 8)
     torch.testing.assert_close(norm.forward_native(hidden), torch.nn.functional.rms_norm(hidden, [8], eps=1e-6))
+
+
+def test_the_module_that_all_versions_share_imports_no_patch_of_this_one():
+    script = "import sys, spmd_rl.rollout.backends.sglang.engine; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "patches.weight_loader" in modules and "patches.launch" not in modules
 
 
 def test_the_next_forward_leaves_routes_alone_that_are_not_yet_on_the_host():

@@ -31,7 +31,6 @@ from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, NOT_FINITE, Completion
 from spmd_rl.rollout.backends.sglang.arguments import LOADER, engine_environment
 from spmd_rl.rollout.backends.sglang.images import prompt_arguments
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
-from spmd_rl.rollout.backends.sglang.patches.launch import PatchedEngine
 from spmd_rl.rollout.backends.sglang.patches.sockets import closing_sockets
 from spmd_rl.rollout.backends.sglang.shards import Rendezvous
 from spmd_rl.types import ROUTE_DTYPE
@@ -152,6 +151,8 @@ class SGLangEngine:
         gc.unfreeze()
 
     def _launch(self, arguments: dict[str, Any], pause: Callable[[], None]) -> Any:
+        from spmd_rl.rollout.backends.sglang.patches.launch import PatchedEngine  # other versions lack what it imports
+
         with ExitStack() as environment:
 
             def pause_in_own_environment() -> None:
