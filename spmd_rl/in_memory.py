@@ -53,6 +53,11 @@ class InMemory(str):
         return _BEFORE_A_JOB.get(found, found)
 
 
+def was_in_memory(path: str) -> bool:
+    """Whether a path is what a run's stored config keeps of an InMemory."""
+    return path.startswith("<") and path.endswith(">")
+
+
 @contextmanager
 def noting_changes(given: Mapping[str, Any]) -> Iterator[None]:
     """Makes what the block does to the objects that it took fingerprints of count as no change."""

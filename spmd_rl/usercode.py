@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from spmd_rl.errors import UsageError
-from spmd_rl.in_memory import InMemory
+from spmd_rl.in_memory import InMemory, was_in_memory
 from spmd_rl.user_modules import Sources, is_frozen, name_of_file, read_sources
 
 _PACKAGE = "pkg://"
@@ -51,7 +51,7 @@ def load_module(path: str, key: str) -> ModuleType:
     """Imports a file, or the module that `pkg://name` names."""
     name = _module_name(path)
     if name is None and not (_as_file(path).is_file() or is_frozen(name_of_file(_as_file(path)))):
-        if path.startswith("<") and path.endswith(">"):  # as a run's config has an InMemory
+        if was_in_memory(path):
             raise UsageError(f"{key}: {path} was given to a run in Python, and is not stored. Pass it again")
         raise UsageError(f"{key}: no such file: {path}")
     try:

@@ -21,7 +21,7 @@ from spmd_rl.console import warn
 from spmd_rl.data.gym import SCHEME
 from spmd_rl.data.splits import choose_split, listed
 from spmd_rl.errors import UsageError
-from spmd_rl.in_memory import InMemory
+from spmd_rl.in_memory import InMemory, was_in_memory
 from spmd_rl.storage import is_url
 
 _SUFFIXES = (".parquet", ".pq", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -89,7 +89,7 @@ def find_files(patterns: Sequence[str], key: str, skip: Skip | None = None) -> l
 
 def _readable(found: dict[str, DataFile], pattern: str, key: str) -> dict[str, DataFile]:
     """The files that hold rows. Any other is named."""
-    if not found and pattern.startswith("<") and pattern.endswith(">"):  # as a run's config has an InMemory
+    if not found and was_in_memory(pattern):
         raise UsageError(f"{key}: {pattern} was given to a run in Python, and is not stored. Name a file in its place")
     if not found:
         hint = " Give several files as a list: [a,b]." if "," in pattern else ""
