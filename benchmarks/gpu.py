@@ -10,6 +10,7 @@ long                  32,768-token sequences
 7b, 7b-lora           the 7B shape: with optimizer offload; with LoRA, a KL term and no offload
 7b-80gb               all of its weights, on a card of 80 GB
 hybrid, moe           Qwen3.5-2B's shape; four layers of Qwen3-30B-A3B's
+moe-offload           six of those layers, with recomputation and optimizer offload as in examples/moe.yaml
 generate              short through `generate` and through a bare sglang.Engine
 
 Each measurement is a process of its own, and leaves its figures in the folder as JSON, beside a plot.

@@ -26,6 +26,7 @@ SHAPES["hybrid"] |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
 SHAPES["moe"] = dict(zip(_SIZES, (4, 2048, 6144, 32, 4), strict=True))  # 4 of Qwen3-30B-A3B's 48 layers
 SHAPES["moe"] |= {"model_type": "qwen3_moe", "vocab_size": VOCAB_SIZE, "head_dim": 128}
 SHAPES["moe"] |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+SHAPES["moe-offload"] = SHAPES["moe"] | {"num_hidden_layers": 6}
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ CASES = {name: Case(workload) for name, workload in WORKLOADS.items()} | {
     "7b-reason": Case(WORKLOADS["reason"], _LORA, shape="7b"),
     "hybrid": Case(replace(WORKLOADS["short"], prompts=32), shape="hybrid"),
     "moe": Case(WORKLOADS["short"], (f"{_BUDGET}=16384",), shape="moe"),
+    "moe-offload": Case(WORKLOADS["short"], (_OFFLOAD, _RECOMPUTE), shape="moe-offload"),
     "generate": Case(replace(WORKLOADS["short"], warms_up=False)),
 }
 
