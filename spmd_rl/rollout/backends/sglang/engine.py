@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import sglang
 import torch
 from sglang.srt.managers import io_struct
 from sglang.srt.server_args import ServerArgs
@@ -31,6 +30,7 @@ from spmd_rl.rollout.backends.protocol import NO_WEIGHTS, NOT_FINITE, Completion
 from spmd_rl.rollout.backends.sglang.arguments import LOADER, engine_environment
 from spmd_rl.rollout.backends.sglang.images import prompt_arguments
 from spmd_rl.rollout.backends.sglang.patches import weight_loader
+from spmd_rl.rollout.backends.sglang.patches.sleep import SafelySleepingEngine
 from spmd_rl.rollout.backends.sglang.patches.sockets import closing_sockets
 from spmd_rl.rollout.backends.sglang.shards import Rendezvous
 from spmd_rl.types import ROUTE_DTYPE
@@ -213,7 +213,7 @@ class SessionEngine(SGLangEngine):
         """Without the patches that are for 0.5.17."""
         pause()
         with engine_environment(self._rendezvous.environment):
-            engine = sglang.Engine(**arguments)
+            engine = SafelySleepingEngine(**arguments)
         atexit.unregister(engine.shutdown)  # it would kill all of the caller's children
         return engine
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import triton
-from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.sampler import Sampler, register_sampler_backend
 
 from spmd_rl.rollout.backends.sglang.draw import draw_tokens
+from spmd_rl.rollout.backends.sglang.patches.sleep import SafelySleepingEngine
 from spmd_rl.rollout.backends.sglang.truncate import truncate
 
 
@@ -31,9 +31,9 @@ class _FusedSampler(Sampler):
         return tokens
 
 
-class FusedEngine(Engine):
+class FusedEngine(SafelySleepingEngine):
     @staticmethod
     def run_scheduler_process_func(*args: Any, **kwargs: Any) -> None:
         for backend in ("flashinfer", "pytorch"):  # under SGLang's own names, by which it picks its top-p kernels
             register_sampler_backend(backend, _FusedSampler)
-        Engine.run_scheduler_process_func(*args, **kwargs)
+        SafelySleepingEngine.run_scheduler_process_func(*args, **kwargs)

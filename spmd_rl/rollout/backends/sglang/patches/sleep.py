@@ -3,20 +3,21 @@
 SGLang queues a copy of the model's buffers and unmaps them at once. On a busy GPU that is an illegal access.
 """
 
-import functools
-import sys
 from typing import Any
 
 import torch
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterReal as MemorySaver
 
 
-@functools.cache
-def finish_kernels_before_sleep() -> None:
-    if library := sys.modules.get("torch_memory_saver"):
-        pause = library.torch_memory_saver.pause
+class SafelySleepingEngine(Engine):
+    @staticmethod
+    def run_scheduler_process_func(*args: Any, **kwargs: Any) -> None:
+        pause = MemorySaver.pause
 
-        def pause_when_idle(*args: Any, **kwargs: Any) -> None:
+        def pause_when_idle(saver: Any, tag: str) -> None:
             torch.cuda.synchronize()
-            pause(*args, **kwargs)
+            pause(saver, tag)
 
-        library.torch_memory_saver.pause = pause_when_idle
+        MemorySaver.pause = pause_when_idle
+        Engine.run_scheduler_process_func(*args, **kwargs)

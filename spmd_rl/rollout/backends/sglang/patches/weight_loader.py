@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 from spmd_rl.parallel.buckets import Bucket, flatten, unflatten
 from spmd_rl.rollout.backends.sglang.patches.derived_weights import restore_derived_weights
 from spmd_rl.rollout.backends.sglang.patches.image_cache import forget_image_features
-from spmd_rl.rollout.backends.sglang.patches.sleep import finish_kernels_before_sleep
 
 _problems: list[str] = []
 
@@ -43,7 +42,6 @@ def handle_message(model: Any, messages: list[Message]) -> None:
     request = json.loads(header)
     if request["action"] == "begin":
         _problems.clear()
-        finish_kernels_before_sleep()
         forget_image_features()
         for parameter in _text_parameters(model, request["towers"]).values():
             parameter.fill_(torch.nan)
