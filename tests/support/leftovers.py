@@ -11,6 +11,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
+# tqdm keeps one for the process. The timer of torch's compile workers has been told to end, and does when it wakes.
+LIBRARY_THREADS = ("tqdm_monitor", "subproc_worker_timer")
+
 
 def process_state():
     wakeup_fd = signal.set_wakeup_fd(-1)
@@ -18,7 +21,7 @@ def process_state():
     return {
         "children": set(psutil.Process().children(recursive=True)),
         "multiprocessing": set(multiprocessing.active_children()),
-        "threads": {t for t in threading.enumerate() if t.name != "tqdm_monitor"},  # tqdm keeps one for the process
+        "threads": {t for t in threading.enumerate() if t.name not in LIBRARY_THREADS},
         "handlers": {(number, signal.getsignal(number)) for number in signal.valid_signals()},
         "blocked signals": signal.pthread_sigmask(signal.SIG_BLOCK, []),
         "wake-up fd": {wakeup_fd},
