@@ -47,6 +47,21 @@ def test_a_sync_restores_a_norm_without_a_weight_after_sleep():
     torch.testing.assert_close(norm.forward_native(hidden), torch.nn.functional.rms_norm(hidden, [8], eps=1e-6))
 
 
+def test_the_scheduler_waits_for_kernels_before_its_first_sleep(monkeypatch):
+    from sglang.srt.utils import torch_memory_saver_adapter as adapter
+
+    from spmd_rl.rollout.backends.sglang.patches import sleep
+    from spmd_rl.rollout.backends.sglang.patches.sampler import FusedEngine
+
+    events = []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: events.append("wait"))
+    monkeypatch.setattr(adapter, "_memory_saver", SimpleNamespace(pause=lambda tag: events.append(tag)), raising=False)
+    monkeypatch.setattr(sleep.MemorySaver, "pause", sleep.MemorySaver.pause)  # so that the patch is undone
+    monkeypatch.setattr(sleep.Engine, "run_scheduler_process_func", lambda: sleep.MemorySaver().pause("weights"))
+    FusedEngine.run_scheduler_process_func()
+    assert events == ["wait", "weights"]
+
+
 def test_the_module_that_all_versions_share_imports_no_patch_of_this_one():
     script = "import sys, spmd_rl.rollout.backends.sglang.engine; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True)
