@@ -21,6 +21,11 @@ _ARITHMETIC = Context(prec=40, Emax=MAX_EMAX, Emin=MIN_EMIN, traps=[])
 _NAME = r"\s?\\?[^\W\d]+(?:_\{?\s?\w+\}?)?\s?"
 # Such as P(X=2), \Delta H or v_{\max}.
 _LONG_NAME = r"(?:m?\\(?:Delta|angle|bar|hat|overline)\b\s?)?\{?\s?[A-Za-z]{1,3}\}?(?:_\{[^{}]*\}|_\w)?(?:\([^()]*\))?"
+# Before a ground truth's value. math-verify takes some, such as E_1, I and e, for constants.
+_NAMED = re.compile(rf"^(?!.*\(.*[-+].*\)\s?=)(?:{_NAME}|{_LONG_NAME}|\\frac\{{d\w\}}\{{d\w\}})\s?=(?=[^=]*$)")
+_CLOCK = re.compile(r"\d\d?(?::[0-5]\d){1,2}")
+_FINITE_SET = re.compile(r"(?:\\left)?\\\{[^|:<>(),]++(?:,[^|:<>(),]++)++(?<=\\\})")
+_POINT_OR_RANGE = re.compile(r"(?:\\left)?\([^()]*+\)|[^{}<]*+<.*")
 _NO_VARIABLES = r"\\[A-Za-z]+|\d[eE][-+]?\d"
 _LABEL = re.compile(r"^\s?(?:\([A-E]\)|[A-E][.)]\s)\s{0,2}(?=[-\d\\])")  # of a choice, before its value
 _SOLUTIONS = re.compile(r"(\b([a-z])(?:_\{?\d\}?)?\s?=[^=,;]*?[\d}])(?:\s|\\\\|\\lor|\\vee)++(?=\2(?:_\{?\d\}?)?\s?=)")
@@ -69,8 +74,8 @@ def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
     if re.fullmatch(r"[Nn]o|[^\W\d]{3}[\w ]*", truth):  # as a product of letters, a word would equal its anagrams
         return _bare(truth).casefold() == _bare(answer).casefold()
     both = f"{truth} {answer}"
-    if not drop_units and _differ_in_base(both):
-        return False
+    if not drop_units and (verdict := _by_notation(truth, answer)) is not None:
+        return verdict
     numbers = as_number(truth), as_number(answer)
     if None not in numbers:
         return numbers[0] == numbers[1] or (_has_fraction(numbers) and _is_close(*numbers))
@@ -81,9 +86,30 @@ def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
         if re.search(_DECIMAL, both):
             return True
     # math-verify takes a difference below 10^-precision for none.
+    if not drop_units and "=" not in answer:
+        truth = _NAMED.sub("w_{0}=", truth)
     texts = [truth, answer] if drop_units else _with_cases_apart(truth, answer)
     parsed = (_parse(text, drop_units) for text in texts)
     return math_verify.verify(*parsed, float_rounding=_decimal_places(both), numeric_precision=200)
+
+
+def _by_notation(truth: str, answer: str) -> bool | None:
+    """Decides what math-verify would misread: bases, sets beside points, and colons, which it takes for divisions."""
+    if _differ_in_base(f"{truth} {answer}"):
+        return False
+    if any(_FINITE_SET.fullmatch(a) and _POINT_OR_RANGE.fullmatch(b) for a, b in ((truth, answer), (answer, truth))):
+        return False
+    ours, theirs = (_bare(each).rpartition("=")[2] for each in (truth, answer))
+    if _CLOCK.fullmatch(ours) and (_CLOCK.fullmatch(theirs) or ":0" in ours):
+        return ours.lstrip("0") == theirs.lstrip("0")
+    if any(each.count(":") > 1 and "," not in each for each in (ours, theirs)):
+        return _is_same_ratio(*(each.rpartition("=")[2].split(":") for each in (truth, answer)))
+    return None
+
+
+def _is_same_ratio(truths: list[str], answers: list[str]) -> bool:
+    shares = ([rf"\frac{{{part}}}{{{parts[0]}}}" for part in parts[1:]] for parts in (truths, answers))
+    return len(truths) == len(answers) <= 8 and all(map(is_same_value, *shares))
 
 
 def _differ_in_base(numbers: str) -> bool:
@@ -152,9 +178,6 @@ def _is_same_quantity(truth: str, answer: str) -> bool:
     true_value, true_unit = split_unit(truth)
     value, unit = split_unit(answer)
     if is_opposed(true_unit, unit):
-        return False
-    is_time = ":" in true_value and true_unit.lower() in ("am", "pm")  # and no ratio
-    if is_time and _bare(true_value).lstrip("0") != _bare(value).lstrip("0"):
         return False
     if "," not in true_value or "," not in value or true_unit or unit:  # 1,2 and 2,1 are lists
         true_value, value = map(decimal_point, (true_value, value))

@@ -78,7 +78,7 @@ def _is_unit(value: str, gap: str, letters: str) -> bool:
         return len(words[0]) > 1 or bool(re.fullmatch(_SYMBOL, words[0]))
     if len(words[0]) > 2 and re.search(r"(?i)[aeiou]", words[0]) and (gap or _known(letters)):
         return True
-    if gap and re.fullmatch(r"[-\d.,e]+", value) and re.fullmatch(r"(?![a-cx-z]+$|[A-F]+$)\w{2,}", letters):
+    if gap and re.fullmatch(r"[-\d.,e:]+", value) and re.fullmatch(r"(?![a-cx-z]+$|[A-F]+$)\w{2,}", letters):
         return True
     is_after_number = re.fullmatch(rf"(?:.*=\s?)?(?:{TERM}\s|[-\d.,e]+)", value + gap)
     symbols = [word for index, word in enumerate(words) if index == 0 or len(word) < 3]
