@@ -10,6 +10,7 @@ import math_verify
 from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
 
+from spmd_rl.reward import lookalikes
 from spmd_rl.reward.notation import QUANTITY, as_number, canonical, decimal_point
 from spmd_rl.reward.number_words import NUMBER_IN_WORDS, in_digits
 from spmd_rl.reward.units import convert, is_opposed, is_same_unit, may_be_variables, split_unit
@@ -23,9 +24,7 @@ _NAME = r"\s?\\?[^\W\d]+(?:_\{?\s?\w+\}?)?\s?"
 _LONG_NAME = r"(?:m?\\(?:Delta|angle|bar|hat|overline)\b\s?)?\{?\s?[A-Za-z]{1,3}\}?(?:_\{[^{}]*\}|_\w)?(?:\([^()]*\))?"
 # Before a ground truth's value. math-verify takes some, such as E_1, I and e, for constants.
 _NAMED = re.compile(rf"^(?!.*\(.*[-+].*\)\s?=)(?:{_NAME}|{_LONG_NAME}|\\frac\{{d\w\}}\{{d\w\}})\s?=(?=[^=]*$)")
-_CLOCK = re.compile(r"\d\d?(?::[0-5]\d){1,2}")
-_FINITE_SET = re.compile(r"(?:\\left)?\\\{[^|:<>(),]++(?:,[^|:<>(),]++)++(?<=\\\})")
-_POINT_OR_RANGE = re.compile(r"(?:\\left)?\([^()]*+\)|[^{}<]*+<.*")
+_RATIO = re.compile(r"(?:[^=,]*+=)?+[^=,:]++(?::[^=,:]++){2,}")  # math-verify would divide all of its parts
 _NO_VARIABLES = r"\\[A-Za-z]+|\d[eE][-+]?\d"
 _LABEL = re.compile(r"^\s?(?:\([A-E]\)|[A-E][.)]\s)\s{0,2}(?=[-\d\\])")  # of a choice, before its value
 _SOLUTIONS = re.compile(r"(\b([a-z])(?:_\{?\d\}?)?\s?=[^=,;]*?[\d}])(?:\s|\\\\|\\lor|\\vee)++(?=\2(?:_\{?\d\}?)?\s?=)")
@@ -69,13 +68,15 @@ def is_rounding(exact: str, rounded: str) -> bool:
 
 def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
     """Compares numbers by relative size, words as words, and other maths by math-verify."""
+    if not drop_units and lookalikes.differ(truth, answer):
+        return False
     if _bare(truth) == _bare(answer):
         return True
     if re.fullmatch(r"[Nn]o|[^\W\d]{3}[\w ]*", truth):  # as a product of letters, a word would equal its anagrams
         return _bare(truth).casefold() == _bare(answer).casefold()
     both = f"{truth} {answer}"
-    if not drop_units and (verdict := _by_notation(truth, answer)) is not None:
-        return verdict
+    if not drop_units and any(_RATIO.fullmatch(each) for each in (truth, answer)):
+        return _is_same_ratio(*(each.rpartition("=")[2].split(":") for each in (truth, answer)))
     numbers = as_number(truth), as_number(answer)
     if None not in numbers:
         return numbers[0] == numbers[1] or (_has_fraction(numbers) and _is_close(*numbers))
@@ -87,24 +88,10 @@ def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
             return True
     # math-verify takes a difference below 10^-precision for none.
     if not drop_units and "=" not in answer:
-        truth = _NAMED.sub("w_{0}=", truth)
+        truth = _for_bare_values(truth)
     texts = [truth, answer] if drop_units else _with_cases_apart(truth, answer)
     parsed = (_parse(text, drop_units) for text in texts)
     return math_verify.verify(*parsed, float_rounding=_decimal_places(both), numeric_precision=200)
-
-
-def _by_notation(truth: str, answer: str) -> bool | None:
-    """Decides what math-verify would misread: bases, sets beside points, and colons, which it takes for divisions."""
-    if _differ_in_base(f"{truth} {answer}"):
-        return False
-    if any(_FINITE_SET.fullmatch(a) and _POINT_OR_RANGE.fullmatch(b) for a, b in ((truth, answer), (answer, truth))):
-        return False
-    ours, theirs = (_bare(each).rpartition("=")[2] for each in (truth, answer))
-    if _CLOCK.fullmatch(ours) and (_CLOCK.fullmatch(theirs) or ":0" in ours):
-        return ours.lstrip("0") == theirs.lstrip("0")
-    if any(each.count(":") > 1 and "," not in each for each in (ours, theirs)):
-        return _is_same_ratio(*(each.rpartition("=")[2].split(":") for each in (truth, answer)))
-    return None
 
 
 def _is_same_ratio(truths: list[str], answers: list[str]) -> bool:
@@ -112,10 +99,12 @@ def _is_same_ratio(truths: list[str], answers: list[str]) -> bool:
     return len(truths) == len(answers) <= 8 and all(map(is_same_value, *shares))
 
 
-def _differ_in_base(numbers: str) -> bool:
-    """As 40_8 and 40_9 do. math-verify drops a number's base."""
-    bases = set(re.findall(r"(?<=\d)_\{?(\d+)\}?(?= |$)", numbers))
-    return len(bases) > 1 and bool(re.fullmatch(r"[\d_{} ]+", numbers))
+def _for_bare_values(truth: str) -> str:
+    """The ground truth beside an answer that gives no names. Values of different names keep their order."""
+    names = re.findall(r"(?:^|,)\s?([A-Za-z])\s?=", truth)
+    if len(set(names)) == truth.count("=") == truth.count(",") + 1 > 1:
+        return "(" + re.sub(r"[A-Za-z]\s?=", "", truth) + ")"
+    return _NAMED.sub("w_{0}=", truth)
 
 
 def _with_cases_apart(truth: str, answer: str) -> list[str]:
@@ -144,6 +133,7 @@ def _undelimited(answer: str) -> str:
 
 
 def _bare(answer: str) -> str:
+    answer = re.sub(r"(?<=[A-Za-z])_(?:(\d)|\{(\d+)\})", r"\1\2", answer)  # H_2O is H2O
     return re.sub(r"\s", "", re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", answer)).strip("$")
 
 
