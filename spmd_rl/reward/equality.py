@@ -134,6 +134,7 @@ def _undelimited(answer: str) -> str:
 
 def _bare(answer: str) -> str:
     answer = re.sub(r"(?<=[A-Za-z])_(?:(\d)|\{(\d+)\})", r"\1\2", answer)  # H_2O is H2O
+    answer = re.sub(r"^0(?=\d\s?:\s?\d\d)", "", answer)  # 05:00 is 5:00
     return re.sub(r"\s", "", re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", answer)).strip("$")
 
 
