@@ -121,6 +121,8 @@ def _parts(value: Any) -> Iterator[Any]:
         yield vars(value)
     elif isinstance(value, cached_property):
         yield value.func
+    elif type(value).__module__ == "jinja2.environment" and hasattr(value, "blocks"):  # its repr is an address
+        yield from (value.root_render_func, value.blocks)
     elif inspect.ismethod(value):
         yield from (value.__func__, value.__self__)
     elif isinstance(value, type) and _is_users(value):
@@ -148,7 +150,9 @@ def _referred_to(function: FunctionType) -> Iterator[Any]:
 
 
 def _is_users(kind: type) -> bool:
+    if kind.__module__ == "__main__":  # in a notebook it has no file, and under a profiler it has the profiler's
+        return True
     try:
         return not inspect.getfile(kind).startswith(_LIBRARY_FOLDERS) and not kind.__module__.startswith("spmd_rl.")
-    except (TypeError, OSError):  # it has no file: it is built in, or from a notebook
-        return kind.__module__ == "__main__"
+    except (TypeError, OSError):  # it is built in
+        return False

@@ -381,6 +381,7 @@ def test_a_resume_names_what_has_changed(unbroken, model, code, rows, modulus, c
         "class A:\n    def __getitem__(self, key): return VALUE\nf = A()",
         "import collections\nA = collections.defaultdict(lambda: VALUE)\nf = lambda: A",
         "def f(): return f.x\nf.x = VALUE",
+        "import jinja2\nT = jinja2.Template('{% for x in xs %}{{ x | upper }} VALUE{% endfor %}')\nf = lambda: T",
         *(
             f"import datasets, numpy, pandas, pyarrow\nn = [0] * 999\nT = {kind}\nf = lambda: T".replace(
                 "...", "n + [VALUE] + n"

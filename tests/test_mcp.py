@@ -64,6 +64,14 @@ def test_an_editors_file(tmp_path):
             read_servers(write_servers(tmp_path, one=entry | odd))
 
 
+def test_a_server_that_logs_to_its_standard_output_gets_one_warning(tmp_path, capfd):
+    script = 'echo starting; echo ready; exec "$0" "$1"'
+    entry = local(tmp_path, command="sh", args=["-c", script, sys.executable, SERVER])
+    assert asyncio.run(caller(write_servers(tmp_path, one=entry))("add", {"a": 1, "b": 2})) == ["3"]
+    printed = capfd.readouterr().err
+    assert printed.count("lines that are not MCP") == 1 and "Traceback" not in printed
+
+
 def test_no_listing_of_tools_queues_behind_the_calls(tmp_path, monkeypatch):
     call, listings, send = caller(write_servers(tmp_path, one=local(tmp_path))), [], ClientSession.send_request
 

@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import select
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -207,6 +208,30 @@ def test_a_skipped_sync_stops_the_run(model, digits, here, tmp_path, monkeypatch
 def test_check_refuses_what_train_would(model, digits, here, tmp_path, setting, message):
     with pytest.raises(UsageError, match=message):
         here("check", *small_run(model, digits, tmp_path), setting)
+
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 99\n"
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: LFS_POINTER], ids=["cut", "lfs"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors.index.json",
+        "model-00001-*.safetensors",
+    ],
+)
+def test_a_damaged_file_of_the_model_is_named(model, digits, here, tmp_path, name, damage):
+    start = shutil.copytree(model, tmp_path / "start", ignore=shutil.ignore_patterns("*.safetensors"))
+    plain_model(model).save_pretrained(start, max_shard_size="20KB")
+    [file] = start.glob(name)
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(UsageError, match=file.name if file.suffix == ".json" else "weights of .* are damaged"):
+        here("train", *small_run(start, digits, tmp_path / "run"), "trainer.total_training_steps=1")
 
 
 def test_check_prints_the_plan_and_writes_nothing(model, digits, here, tmp_path):

@@ -2,7 +2,6 @@
 
 import fnmatch
 import hashlib
-import json
 import logging
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from filelock import FileLock
 from safetensors import safe_open
 
 from spmd_rl.errors import UsageError
-from spmd_rl.storage import cache_dir, is_url, local_path, publish
+from spmd_rl.storage import cache_dir, is_url, local_path, publish, read_json
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
@@ -50,8 +49,15 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
-            return [folder / shard for shard in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+            return _shards(index)
     return []
+
+
+def _shards(index: Path) -> list[Path]:
+    try:
+        return sorted({index.parent / name for name in read_json(index)["weight_map"].values()})
+    except (LookupError, TypeError, AttributeError):
+        raise UsageError(f"{index} is damaged: it has no weight_map") from None
 
 
 def stored_names(folder: Path) -> dict[str, Path]:

@@ -48,6 +48,8 @@ class ModelSource:
             stored = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
             self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:
+            for file in self.folder.glob("*.json"):
+                read_json(file)  # names a damaged one, which transformers does not
             hint = " Set model.trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else ""
             raise UsageError(f"{self.key}: cannot load {self.name}: {str(error).splitlines()[0]}{hint}") from error
         self.config = _overridden(stored, settings.override_config)

@@ -4,7 +4,9 @@ A server runs once at start, to list its tools, and again from its first call. S
 """
 
 import asyncio
+import functools
 import json
+import logging
 import os
 import re
 import sys
@@ -21,6 +23,7 @@ from mcp.client.stdio import get_default_environment, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
+from spmd_rl.console import warn
 from spmd_rl.errors import UsageError
 from spmd_rl.rollout.agent import mcp_guard
 from spmd_rl.rollout.agent.mcp_config import KEY, ServerEntry, read_servers
@@ -30,6 +33,21 @@ from spmd_rl.rollout.pool import EPISODE_TASKS
 _LEAST_START_SECONDS = 60
 _SHOWN_LOG_BYTES = 4000
 _LONGEST_LOG_BYTES = 1 << 20
+
+
+def _skip_stray_output(record: logging.LogRecord) -> bool:
+    """The SDK logs a traceback for each line that a server prints to its standard output."""
+    if is_stray := record.getMessage().startswith("Failed to parse JSONRPC"):
+        _warn_of_stray_output()
+    return not is_stray
+
+
+@functools.cache
+def _warn_of_stray_output() -> None:
+    warn(f"{KEY}: a server prints lines that are not MCP, which are ignored. It should log to its standard error")
+
+
+logging.getLogger("mcp.client.stdio").addFilter(_skip_stray_output)
 
 
 def load_mcp_tools(path: str, timeout: float, taken: list[str]) -> list[tuple[Any, dict[str, Any]]]:
