@@ -31,7 +31,7 @@ _DISPLAY = re.compile(r"\\\[(?:(?!\\\[).)*?\\\]|\$\$[^$]*+\$\$", re.DOTALL)
 # Two prices are no formula, so a closing dollar has no digit after it.
 _FORMULA = re.compile(r"(?<!\\)\$\$?((?:\\.|[^$\\\n])++)\$\$?(?!\d)|\\[([]((?:(?!\\[([]).)+?)\\[])]")
 # Digits in a name, an index or an exponent are no answer.
-_QUANTITY = re.compile(rf"(?<![A-Za-z\d_.^])(?<![_^]\{{)(?<!\^\{{-){QUANTITY}")
+_QUANTITY = re.compile(rf"(?<![A-Za-z\d_.^])(?<![_^]\{{)(?<!\^\{{-)(?:\d++:(?=\d)){{0,7}}{QUANTITY}")
 # A line that holds one value and nothing else.
 _ITEM = rf"(?:[-*•] )?\$?((?:\w\s?=\s?)?{QUANTITY})\$?[,.;]?"
 _UNIT_AFTER = rf"(?:\$|\\\)|\*\*)?([^\S\n]?{UNIT})"

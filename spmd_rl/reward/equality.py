@@ -11,6 +11,7 @@ from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
 
 from spmd_rl.reward import lookalikes
+from spmd_rl.reward.named_values import LONG_NAME, NAME, paired_by_place, with_plain_name
 from spmd_rl.reward.notation import QUANTITY, as_number, canonical, decimal_point
 from spmd_rl.reward.number_words import NUMBER_IN_WORDS, in_digits
 from spmd_rl.reward.units import convert, is_opposed, is_same_unit, may_be_variables, split_unit
@@ -19,12 +20,9 @@ _LONGEST = 1000  # characters; the LaTeX parser needs seconds for more
 _ROUNDED_DIGITS = 5  # fewest significant digits that may stand for a value such as 1/3
 _FLOAT_DIGITS = 15
 _ARITHMETIC = Context(prec=40, Emax=MAX_EMAX, Emin=MIN_EMIN, traps=[])
-_NAME = r"\s?\\?[^\W\d]+(?:_\{?\s?\w+\}?)?\s?"
-# Such as P(X=2), \Delta H or v_{\max}.
-_LONG_NAME = r"(?:m?\\(?:Delta|angle|bar|hat|overline)\b\s?)?\{?\s?[A-Za-z]{1,3}\}?(?:_\{[^{}]*\}|_\w)?(?:\([^()]*\))?"
-# Before a ground truth's value. math-verify takes some, such as E_1, I and e, for constants.
-_NAMED = re.compile(rf"^(?!.*\(.*[-+].*\)\s?=)(?:{_NAME}|{_LONG_NAME}|\\frac\{{d\w\}}\{{d\w\}})\s?=(?=[^=]*$)")
-_RATIO = re.compile(r"(?:[^=,]*+=)?+[^=,:]++(?::[^=,:]++){2,}")  # math-verify would divide all of its parts
+# math-verify would divide all of its parts.
+_RATIO = re.compile(r"(?!.*\b(?:or|and)\b)(?:[^=,]*+=)?+[^=,;:]++(?::[^=,;:]++){2,}")
+_SET_BUILDER = re.compile(r"^(?:\\left)?\\\{\s?[a-z]\s?(?:\||:|\\mid\b)\s?([^=]*?)(?:\\right)?\\\}$")
 _NO_VARIABLES = r"\\[A-Za-z]+|\d[eE][-+]?\d"
 _LABEL = re.compile(r"^\s?(?:\([A-E]\)|[A-E][.)]\s)\s{0,2}(?=[-\d\\])")  # of a choice, before its value
 _SOLUTIONS = re.compile(r"(\b([a-z])(?:_\{?\d\}?)?\s?=[^=,;]*?[\d}])(?:\s|\\\\|\\lor|\\vee)++(?=\2(?:_\{?\d\}?)?\s?=)")
@@ -35,7 +33,7 @@ def is_equal(truth: str, answer: str) -> bool:
     """Compares two answers in normal notation. A unit counts only where both give one."""
     if max(len(truth), len(answer)) > _LONGEST:
         return _bare(truth) == _bare(answer)
-    truth, answer = (_with_solutions_listed(_undelimited(each)) for each in (truth, answer))
+    truth, answer = (_SET_BUILDER.sub(r"\1", _with_solutions_listed(_undelimited(each))) for each in (truth, answer))
     if not _LABEL.match(truth):
         answer = _LABEL.sub("", answer)
     if re.fullmatch(NUMBER_IN_WORDS, truth):
@@ -44,6 +42,8 @@ def is_equal(truth: str, answer: str) -> bool:
         answer = in_digits(answer)
     if "\\approx" in answer and "\\approx" not in truth:
         return any(is_equal(truth, side) for side in _approximations(answer))
+    if pairs := paired_by_place(truth, answer):
+        return all(_is_same_quantity(*pair) for pair in pairs)
     truths, answers = map(_items, (truth, answer))
     if len(truths) == len(answers) > 1 and any(split_unit(item)[1] for item in truths + answers):
         return _is_same_list(truths, answers)
@@ -74,9 +74,8 @@ def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
         return True
     if re.fullmatch(r"[Nn]o|[^\W\d]{3}[\w ]*", truth):  # as a product of letters, a word would equal its anagrams
         return _bare(truth).casefold() == _bare(answer).casefold()
-    both = f"{truth} {answer}"
     if not drop_units and any(_RATIO.fullmatch(each) for each in (truth, answer)):
-        return _is_same_ratio(*(each.rpartition("=")[2].split(":") for each in (truth, answer)))
+        return _is_same_ratio(truth, answer)
     numbers = as_number(truth), as_number(answer)
     if None not in numbers:
         return numbers[0] == numbers[1] or (_has_fraction(numbers) and _is_close(*numbers))
@@ -84,27 +83,24 @@ def is_same_value(truth: str, answer: str, drop_units: bool = False) -> bool:
     if None not in sizes and ("=" not in truth or "=" not in answer):
         if not _is_close(*sizes):
             return False
-        if re.search(_DECIMAL, both):
+        if re.search(_DECIMAL, f"{truth} {answer}"):
             return True
+    return _verify(truth, answer, drop_units)
+
+
+def _verify(truth: str, answer: str, drop_units: bool) -> bool:
     # math-verify takes a difference below 10^-precision for none.
-    if not drop_units and "=" not in answer:
-        truth = _for_bare_values(truth)
-    texts = [truth, answer] if drop_units else _with_cases_apart(truth, answer)
-    parsed = (_parse(text, drop_units) for text in texts)
-    return math_verify.verify(*parsed, float_rounding=_decimal_places(both), numeric_precision=200)
+    options = {"float_rounding": _decimal_places(f"{truth} {answer}"), "numeric_precision": 200}
+    if not drop_units:
+        options["allow_set_relation_comp"] = truth.startswith(("(", "[", "\\left"))  # (1, \infty) is x > 1
+        truth, answer = _with_cases_apart(truth if "=" in answer else with_plain_name(truth), answer)
+    return math_verify.verify(_parse(truth, drop_units), _parse(answer, drop_units), **options)
 
 
-def _is_same_ratio(truths: list[str], answers: list[str]) -> bool:
+def _is_same_ratio(truth: str, answer: str) -> bool:
+    truths, answers = (re.sub(r".*=|^\(([^()]*)\)$", r"\1", each).split(":") for each in (truth, answer))
     shares = ([rf"\frac{{{part}}}{{{parts[0]}}}" for part in parts[1:]] for parts in (truths, answers))
     return len(truths) == len(answers) <= 8 and all(map(is_same_value, *shares))
-
-
-def _for_bare_values(truth: str) -> str:
-    """The ground truth beside an answer that gives no names. Values of different names keep their order."""
-    names = re.findall(r"(?:^|,)\s?([A-Za-z])\s?=", truth)
-    if len(set(names)) == truth.count("=") == truth.count(",") + 1 > 1:
-        return "(" + re.sub(r"[A-Za-z]\s?=", "", truth) + ")"
-    return _NAMED.sub("w_{0}=", truth)
 
 
 def _with_cases_apart(truth: str, answer: str) -> list[str]:
@@ -133,15 +129,15 @@ def _undelimited(answer: str) -> str:
 
 
 def _bare(answer: str) -> str:
-    answer = re.sub(r"(?<=[A-Za-z])_(?:(\d)|\{(\d+)\})", r"\1\2", answer)  # H_2O is H2O
+    answer = re.sub(r"(?<=[A-Za-z)])(?<!log)_(?:(\d)|\{(\d+)\})", r"\1\2", answer)  # H_2O is H2O
     answer = re.sub(r"^0(?=\d\s?:\s?\d\d)", "", answer)  # 05:00 is 5:00
     return re.sub(r"\s", "", re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", answer)).strip("$")
 
 
 def _approximations(answer: str) -> list[str]:
     r"""The values of `x \approx 2` or `\sqrt{2} \approx 1.41`. Sides that are far apart would be a hedge."""
-    sides = [side.strip() for side in answer.split("\\approx") if side.strip() and not re.fullmatch(_NAME, side)]
-    if len(sides) > 1 and re.fullmatch(_LONG_NAME, sides[0]):
+    sides = [side.strip() for side in answer.split("\\approx") if side.strip() and not re.fullmatch(NAME, side)]
+    if len(sides) > 1 and re.fullmatch(LONG_NAME, sides[0]):
         del sides[0]
     sizes = [_size(split_unit(side)[0]) for side in sides[:3]]
     known = [float(size) for size in sizes if size is not None]
@@ -170,7 +166,11 @@ def _is_same_quantity(truth: str, answer: str) -> bool:
     value, unit = split_unit(answer)
     if is_opposed(true_unit, unit):
         return False
-    if "," not in true_value or "," not in value or true_unit or unit:  # 1,2 and 2,1 are lists
+    if true_unit.lower() in ("am", "pm") and ":" in true_value + value:  # a time, and no ratio
+        ours, theirs = (_bare(each).removesuffix(":00") for each in (true_value, value))
+        return ours == theirs and unit.lower() in ("", true_unit.lower())
+    are_lists = all(re.search(r",|\b(?:and|or)\b", each) for each in (true_value, value))  # as 1,2 and 2,1 are
+    if not are_lists or true_unit or unit:
         true_value, value = map(decimal_point, (true_value, value))
     if true_unit and unit and not is_same_unit(true_unit, unit):
         size = _size(value)
@@ -205,7 +205,7 @@ def _is_close(first: Decimal | None, second: Decimal | None) -> bool:
 @functools.lru_cache(maxsize=64)
 def _size(text: str, drop_units: bool = False) -> Decimal | None:
     """The value of a real constant, which may be given a name, to 30 digits."""
-    text = re.sub(rf"^{_NAME}=", "", text) if text.count("=") == 1 else text
+    text = re.sub(rf"^{NAME}=", "", text) if text.count("=") == 1 else text
     if (number := as_number(text)) is not None:
         return number
     try:

@@ -15,6 +15,7 @@ _SYMBOL = (
     r"[kcdmnMG]?(?:[mgslLNJWVAKCFT]|Hz|Pa|eV|mol)|[hM]|ft|in|mi|yds?|lbs?|oz|[hy]rs?|[mk]ph|rpm|[KMGT]B|[ap]m|[AP]M"
 )
 _DIRECTION = r"north|south|east|west|\bup|down|increase|decrease|gain|profit|loss"
+_DIRECTION += r"|counter(?=-?clock)|clockwise|higher|lower|above|below|absorbed|released"
 # These words change the number before them, so it cannot stand without them.
 _OPERATORS = r"squared|cubed|factorial|dozen|hal(?:f|ves)|(?:third|quarter|fourth|fifth|tenth)s?|k|bn"
 _OPERATORS += r"|mil|mille|tausend|[Mm]io|тыс\w*|[千百]"
@@ -120,7 +121,7 @@ def is_same_unit(first: str, second: str) -> bool:
 
 def is_opposed(first: str, second: str) -> bool:
     """Whether the words after the two units point different ways, as in km north and km south."""
-    ways = [re.findall(_DIRECTION, unit.casefold()) for unit in (first, second)]
+    ways = [re.findall(_DIRECTION, unit.casefold().replace("anti", "counter")) for unit in (first, second)]
     return all(ways) and ways[0] != ways[1]
 
 
