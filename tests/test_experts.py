@@ -13,6 +13,7 @@ from spmd_rl.config.schema import ModelConfig
 from spmd_rl.engine.models import load_on_ranks
 from spmd_rl.engine.routing import Routing
 from spmd_rl.errors import UsageError
+from spmd_rl.models.instantiate import load_model
 from spmd_rl.models.source import ModelSource
 from spmd_rl.run.export_checkpoint import export
 from tests.support import gradients
@@ -181,9 +182,10 @@ def test_each_familys_router_obeys_and_the_load_shows_it(ranks, folders, name):
     assert (rig.metrics["moe/load/max"], rig.metrics["moe/load/idle"]) == (count / 2, 1 - 2 / count)
 
 
-def test_an_expert_outside_the_trainers_own_groups_keeps_its_weight(tmp_path):
+@pytest.mark.parametrize("version", ["own", pytest.param("sglang's", marks=pytest.mark.sglang)])  # of transformers
+def test_an_expert_outside_the_trainers_own_groups_keeps_its_weight(tmp_path, version):
     groups = {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1}
-    model = plain_model(make_model(tmp_path, "deepseek-v2", **groups))
+    model = load_model(ModelSource(ModelConfig(make_model(tmp_path, "deepseek-v2", **groups))), torch.float32)
     routing = Routing(model, True, torch.device("cpu"))
     block = model.model.layers[1].mlp
     given = []

@@ -154,12 +154,14 @@ class OptionalWindow(ModelSpec):
 
 class DeepseekV2(ModelSpec):
     def correct(self, model: Any) -> None:
-        """transformers 5.12 leaves YaRN's factor out of the attention's scale."""
+        """transformers 5.12 leaves YaRN's factor out of the attention's scale, and fails to route by groups."""
         rope = self.config.rope_parameters
         factor = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(1, rope.get("factor") or 1))
         for module in model.modules():
             if hasattr(module, "qk_head_dim"):
                 module.scaling = factor**2 / math.sqrt(module.qk_head_dim)
+            if hasattr(module, "topk_method"):
+                module.num_experts = self.config.n_routed_experts
 
 
 class GptOss(ModelSpec):
