@@ -58,6 +58,8 @@ class Vision:
     @cached_property
     def processor(self) -> Any:
         """The model's own, on Pillow, and without its part for video, so that it needs no torchvision."""
+        if self.family.has_grid_positions and "size" in self._options:  # a stored max_pixels would win over it
+            raise UsageError(f"{OPTIONS_KEY}.size: give this model min_pixels and max_pixels")
         attributes = {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"])}
         try:
             whole = transformers.PROCESSOR_MAPPING[type(self._config)]
@@ -70,8 +72,6 @@ class Vision:
         known -= set() if hasattr(processor, "image_seq_len") else {"image_seq_len"}
         if odd := sorted(set(self._options) - known):
             raise UsageError(f"{OPTIONS_KEY}.{odd[0]}: the model's processor takes only {', '.join(sorted(known))}")
-        if self.family.has_grid_positions and "size" in self._options:  # a stored max_pixels would win over it
-            raise UsageError(f"{OPTIONS_KEY}.size: give this model min_pixels and max_pixels")
         return processor
 
     def layout(self, image: Image) -> Layout:
