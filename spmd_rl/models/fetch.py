@@ -55,7 +55,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def _shards(index: Path) -> list[Path]:
     try:
-        return sorted({index.parent / name for name in read_json(index)["weight_map"].values()})
+        return [index.parent / name for name in sorted(set(read_json(index)["weight_map"].values()))]
     except (LookupError, TypeError, AttributeError):
         raise UsageError(f"{index} is damaged: it has no weight_map") from None
 

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import fnmatch
 import json
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,8 +49,8 @@ class ModelSource:
             stored = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
             self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:
-            for file in self.folder.glob("*.json"):
-                read_json(file)  # names a damaged one, which transformers does not
+            for name in fnmatch.filter(_CONFIG_FILES + _TOKENIZER_FILES, "*.json"):
+                read_json(self.folder / name)  # names a damaged one, which transformers does not
             hint = " Set model.trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else ""
             raise UsageError(f"{self.key}: cannot load {self.name}: {str(error).splitlines()[0]}{hint}") from error
         self.config = _overridden(stored, settings.override_config)
