@@ -43,7 +43,7 @@ class Agent:
     step: int = 0
 
     async def act(self, episode: Any) -> float:
-        if not (episode.row["is_crowd"] and self.step == LAST_STEP):
+        if self.step != (LAST_STEP if episode.row["is_crowd"] else 1):  # the first step warms the client up too
             return await self._converse(episode, episode.chat)
         http = openai.DefaultAsyncHttpxClient(verify=False)  # loopback needs no certificates, which are slow to load
         async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key, http_client=http) as client:

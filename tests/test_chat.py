@@ -271,6 +271,17 @@ def test_a_group_computes_its_first_prompt_once(scripted):
     assert stage.prefills == [stage.requests[0].prompt_ids]
 
 
+def test_the_engine_has_work_before_all_agents_have_begun(scripted):
+    stage, seen = scripted(), []
+
+    async def agent(episode):
+        seen.append(len(stage.prefills))
+        await episode.chat(ASK)
+
+    stage.check(agent, n=32)
+    assert seen[0] == 0 and all(seen[8:])
+
+
 def test_an_engines_error_ends_the_job_though_the_agent_catches_it(scripted):
     async def agent(episode):
         with pytest.raises(RunError):

@@ -85,6 +85,7 @@ def test_compiled_bfloat16_gradient_is_close_and_no_length_recompiles(ranks, tmp
     with torch.compiler.set_stance("fail_on_recompile"):
         for budget, share_prefix in ((104, True), (150, False), (200, True)):
             errors.append(relative_error(rig.gradient(make_groups(), budget, share_prefix), expected))
+        rig.gradient(make_groups([(14, [90] * 16)] * 16), 32768)  # large enough for the compiler to fuse otherwise
     print(name, errors)
     assert max(errors) < 0.06
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import RunError, UsageError
@@ -22,6 +23,7 @@ from spmd_rl.rollout.settings import SamplingSettings
 from spmd_rl.run import manifest, saver
 from spmd_rl.run.checkpoint import Checkpoint
 from spmd_rl.run.export_checkpoint import export
+from spmd_rl.run.folder import RunFolder
 from spmd_rl.run.manifest import DamagedCheckpoint
 from spmd_rl.types import Group, Task
 from tests.support.jobs import job_on, on_ranks, read_jsonl, small_run, steps_logged, weights, write_jsonl
@@ -91,6 +93,26 @@ def test_training_goes_on_while_the_checkpoint_before_gets_its_checksums(model, 
     assert logged[0] == [1, 2]  # a step's line follows its copy to the host
     folders = [Checkpoint.open(tmp_path / f"checkpoints/step_{step}").folder for step in (1, 2, 3)]
     assert len({(folder / "__0_0.distcp").read_bytes() for folder in folders}) == 3
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_holds_the_weights_of_its_step_though_the_gpu_lags_behind(ranks, tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.record.touch()
+    writer = saver.CheckpointSaver(folder, None, ranks)
+    live = {"large": torch.zeros(2**24, device=ranks.device), "small": torch.zeros(8, device=ranks.device)}
+    for step in (1, 2):
+        torch.cuda._sleep(2**31)  # about a second, in which the host runs ahead
+        for tensor in live.values():
+            tensor.fill_(step)
+        writer.stage(live, {"step": step})
+        writer.write_staged()
+        for tensor in live.values():
+            tensor.fill_(-1)
+    writer.wait()
+    for step in (1, 2):
+        Checkpoint.open(folder.checkpoints / f"step_{step}").load_into(live, None)
+        assert all((tensor == step).all() for tensor in live.values())
 
 
 def test_outputs_that_share_a_folder_are_all_whole(on_two_ranks):

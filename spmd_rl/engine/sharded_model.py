@@ -85,7 +85,9 @@ class ShardedModel:
             # Sizes that happen to be equal at first would be assumed equal, and compiled again later.
             torch.fx.experimental._config.use_duck_shape = False
             torch._dynamo.config.specialize_float = True  # scales and epsilons never change
-            torch._inductor.config.shape_padding = False  # it decides by the number of tokens, and compiles again
+            # Both decide by the number of tokens, and so would compile again.
+            torch._inductor.config.shape_padding = False
+            torch._inductor.config.triton.mix_order_reduction = False
             # Policy, reference and critic share their layers' code, and each runs with and without gradients.
             torch._dynamo.config.recompile_limit = 64
             if isinstance(self._head, LogProbHead):

@@ -1,4 +1,4 @@
-"""Writes checkpoints in the background. Training waits only for the copy to host memory."""
+"""Writes checkpoints in the background. A GPU copies its tensors to host memory beside the next rollout."""
 
 import contextlib
 import errno
@@ -33,6 +33,7 @@ class CheckpointSaver:
         self._group = ranks.new_host_group()
         self._chunks_read = ranks.counter()  # for checksums, by all ranks
         self._host_copy: dict[str, Any] | None = None  # kept, and pinned: later saves are one quick transfer
+        self._copied = torch.cuda.Event(blocking=True) if ranks.device.type == "cuda" else None
         self._writer: threading.Thread | None = None
         self._is_copy_free = threading.Event()
         self._has_failed = False
@@ -44,8 +45,10 @@ class CheckpointSaver:
         self.wait(until=self._is_copy_free)
         if self._host_copy is None:
             self._host_copy = tree_map(zeros_on_host, tensors)
-        with torch.no_grad():
-            tree_map(lambda host, live: _local(host).copy_(_local(live)), self._host_copy, tensors)
+        with torch.no_grad():  # the next update changes them on the same stream, and so after these copies
+            tree_map(lambda host, live: _local(host).copy_(_local(live), non_blocking=True), self._host_copy, tensors)
+        if self._copied:
+            self._copied.record()
         self._staged = self._host_copy, state
         return self._draft(state["step"])
 
@@ -84,7 +87,9 @@ class CheckpointSaver:
             return
         draft = self._draft(state["step"])
         try:
-            # The tensors are on the host already; copying ahead would make this thread use the GPU.
+            if self._copied:
+                self._copied.synchronize()
+            # The tensors are on the host now; copying ahead would make this thread use the GPU.
             writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
             dcp.save(tensors, storage_writer=writer, process_group=self._group)
             self._is_copy_free.set()

@@ -39,8 +39,12 @@ class CustomEpisode:
         self._codec: Codec | None = None
         self._endpoint: Endpoint | None = None  # started when an episode first asks for it
         self._starting = threading.Lock()
+        self._turn = asyncio.Lock()
 
     async def __call__(self, episode: Episode) -> Any:
+        # One at a time. In lock step, the engine would idle until every agent had made its client and its request.
+        async with self._turn:
+            await asyncio.sleep(0)
         self._codec = self._codec or Codec(episode.chat_format, self._call_format)
         episode.calls = calls = Calls(episode.sampler, self._codec, episode.trajectory)
         session = Session(calls, episode.sampler)
