@@ -94,7 +94,7 @@ def run(agent: Agent, config: Any, ranks: Any, loop: Any) -> list[dict[str, floa
     class Alternating(Trainer):
         def step(self, step: int) -> dict[str, float]:
             agent.step = step
-            config.actor.share_prefix = step < LAST_STEP
+            config.actor.share_prefix = step == 2  # the first step compiles the attention that the last needs
             self.balancer = replace(self.balancer, share_prefix=config.actor.share_prefix)
             return super().step(step) | {"prefilled": prefilled[step]}
 

@@ -77,6 +77,8 @@ def test_with_the_default_budget_too(shapes, name, update_gib, sampling_gib):
     ("name", "more", "gpu_gib", "measured_gib"),
     [
         ("hybrid", "", 79.2, (52.1, 71.7, None)),
+        ("hybrid", "", 139.8, (74.6, 107.1, 29.8)),
+        ("moe-offload", "", 139.8, (42.6, 59.8, 31.8)),
         ("moe", "", 79.2, (55.5, 78.5, None)),
         ("moe", f"data.train_batch_size=32 {BUDGET}8192", 139.8, (46.8, 78.1, 47.6)),
         ("7b-80gb", "", 139.8, (55.0, 79.1, 49.4)),
