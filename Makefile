@@ -128,4 +128,4 @@ released-fixtures: install ## Write tests/released/ again from the release that 
 
 $(GPU_BIN)/python: pyproject.toml
 	$(BASE_PYTHON) -m venv .venv-gpu
-	$(GPU_BIN)/pip install --quiet -e '.[sglang,lora,hybrid,mcp]' pytest pytest-timeout hypothesis matplotlib trl==1.20.0 || (rm -r .venv-gpu; false)
+	$(GPU_BIN)/pip install --quiet -e '.[sglang,lora,hybrid,mcp]' pytest pytest-timeout hypothesis matplotlib trl==1.20.0 liger-kernel==0.8.7 || (rm -r .venv-gpu; false)

@@ -5,6 +5,7 @@
 short, context, tail  the workloads, through `train` and through the peer; short also times checkpoints and kernels
 reason, 7b-reason     long reasoning: the same; at the 7B shape with LoRA and a KL term, without the peer
 partial               tail with partial rollouts
+few                   8 responses of 1,000 tokens, for the time of a small decode step
 long                  32,768-token sequences
 0.5b, 0.5b-long       the 0.5B shape, for its peaks of memory
 7b, 7b-lora           the 7B shape: with optimizer offload; with LoRA, a KL term and no offload

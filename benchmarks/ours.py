@@ -1,11 +1,14 @@
 """A case through the real `train` or `generate`. Only the episode differs: it forces each response's length."""
 
 import json
+import time
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import psutil
 
 from spmd_rl.runtime.environment import prepare_environment
 
@@ -62,6 +65,7 @@ def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any, loop: A
     workload = CASES[name].workload
     card: dict[str, list[float]] = {"sampling": [], "update": [], "weight_sync": []}
     sync, load = WeightSync.sync, WeightSync._load
+    synced: list[float] = []  # before the first step, and at the end of each
 
     async def episode(episode: Any) -> None:
         await workload.episode(episode)
@@ -71,6 +75,7 @@ def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any, loop: A
     def after_update(*arguments: Any) -> None:
         card["update"].append(card_gib()[0])  # the allocator still holds its blocks
         sync(*arguments)
+        synced.append(time.time() - psutil.Process().create_time())
 
     def load_and_look(*arguments: Any) -> None:
         load(*arguments)
@@ -80,7 +85,7 @@ def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any, loop: A
     with card_peak_gib() as peak, watching, mock.patch.object(RunState, "export"):  # nobody wants the model
         train(config, ranks, loop, episode)
         rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
-        figures = medians(list(map(_step_figures, rows[:steps]))) | {"peak_gib": peak()}
+        figures = medians(list(map(_step_figures, rows[:steps]))) | {"peak_gib": peak(), "first_step_s": synced[1]}
     estimate = Memory(config, open_models(config), card_gib()[1]).estimate(config, gpus=1)
     figures |= {"card_gib": {phase: max(seen) for phase, seen in card.items()}, "estimate": asdict(estimate)}
     if CASES[name].is_inspected:

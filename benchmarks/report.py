@@ -81,6 +81,8 @@ def _remarks(ours: dict[str, Any], peer: dict[str, Any] | None) -> list[str]:
         peak = max(step.get("trainer_peak_gib", 0) for step in ours["steps"])
         remarks.append(f"the trainer peaks at {peak:.1f} GiB (`check` estimates {estimate['update']:.1f})")
         remarks += [f"the card, {p}: {gib:.1f} ({estimate['card'][p]:.1f})" for p, gib in ours["card_gib"].items()]
+    if "first_step_s" in ours:
+        remarks.append(f"the first step ended {ours['first_step_s']:.0f} s after the launch")
     if stalls := ours.get("save_stalls_s"):
         remarks.append(f"saves stalled {' and '.join(map(_shown, stalls))} s")
         remarks += [f"{kind} {_shown(seconds)} s" for kind, seconds in ours["kernels_s"].items()]

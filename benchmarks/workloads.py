@@ -98,6 +98,7 @@ _LONG = Case(Workload(1, 32768 - 256, 256, 0, 256), (_RECOMPUTE,))
 CASES = {name: Case(workload) for name, workload in WORKLOADS.items()} | {
     "partial": Case(WORKLOADS["tail"], ("rollout.max_staleness=3",), unsteady_steps=1),
     "short": Case(WORKLOADS["short"], unsteady_steps=2, is_inspected=True),
+    "few": Case(Workload(prompts=1, prompt_length=128, median=1000, sigma=0, cap=1000)),  # seconds are ms a token
     "long": _LONG,
     "0.5b-long": replace(_LONG, shape="0.5b"),
     "0.5b": Case(_SMALL, (f"{_BUDGET}=8192",), shape="0.5b"),
