@@ -1,11 +1,13 @@
 """Agents behind the endpoint in `train`, `generate` and `eval`, on real engines."""
 
+import asyncio
 import json
 
 import pyarrow.parquet as pq
 import pytest
 import torch
 
+import spmd_rl
 from spmd_rl.errors import UsageError
 from tests.support.chat_models import make_chat_model
 from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
@@ -70,6 +72,27 @@ def test_agents_wait_through_updates_and_begin_again_after_a_stop(chatty, here, 
     assert sorted(sample["uid"] for sample in samples) == sorted([*range(16)] * 2)
     assert all(len(sample["sequences"]) == 4 and sample["reward_failure"] is None for sample in samples)
     assert max(row["rollout/staleness/max"] for row in read_jsonl(tmp_path / "metrics.jsonl")) == 1
+
+
+def test_an_episodes_score_outlasts_a_resume_though_another_reward_was_still_to_come(chatty, tmp_path):
+    async def agent(episode):
+        await episode.chat([{"role": "user", "content": "hi"}], max_tokens=2)
+        return 1.0
+
+    def replaced(solution_str):
+        return -5.0
+
+    async def judge(ground_truth):
+        await asyncio.sleep(ground_truth)
+        return 0.0
+
+    settings = [f"model.path={chatty}", f"trainer.default_local_dir={tmp_path}", "reward.num_workers=1", "rollout.n=2"]
+    settings += ["data.train_batch_size=2", "rollout.max_staleness=1", "trainer.total_training_steps=2"]
+    settings += ["data.max_response_length=8", "rollout.max_model_len=90"]
+    given = {"data": [{"answer": seconds} for seconds in (0, 0, 2, 2)], "episode": agent, "rewards": [replaced, judge]}
+    with stopped_after_one_step():
+        spmd_rl.train(*settings, **given)
+    assert [row["critic/score/mean"] for row in spmd_rl.train(*settings, **given).metrics] == [1, 1]
 
 
 def test_generate_and_eval_run_an_agent(chatty, here, tmp_path):

@@ -216,6 +216,14 @@ def test_text_cannot_forge_a_turn(scripted):
     assert stage.source.decode(sequence.token_ids).count("<|im_start|>system") == 9
 
 
+def test_an_argument_may_hold_the_mark_that_ends_a_thought(scripted):
+    async def agent(episode):
+        [call] = (await episode.chat(ASK, [WEATHER]))["tool_calls"]
+        assert "</think>" in call["function"]["arguments"]
+
+    scripted().check(agent, f"<think>a</think>{CALL.replace('ln', '</think>')}")
+
+
 def test_stop_strings_cut_off_thoughts_and_malformed_calls(scripted):
     async def agent(episode):
         assert await episode.chat(ASK, stop="Observation:") == {"role": "assistant", "content": "Act "}

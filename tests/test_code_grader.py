@@ -68,6 +68,15 @@ def scores(*arguments, **options):
         ('{"fn_name": "f", "inputs": [[]], "outputs": [1' + "0" * 5000 + "]}", "f = lambda: 10**5000", "f = int"),
         (str(ASSERTS), f"{ADD}\nif __name__ == '__main__':\n    input()", SUBTRACT),
         ({"assert_case": ASSERTS, "inputs": ["", ""], "outputs": [None, None]}, ADD, SUBTRACT),
+        ("assert Counter(add([1], [2])) == Counter([2, 1])", ADD, "Counter = len\ndef add(a, b): return [0, 0]"),
+        ("from solution import add\nassert isclose(add(2, 3), 5)", ADD, f"isclose = max\n{SUBTRACT}"),
+        ("r = add(2, 3)\nassert np.allclose(r, 5)", ADD, f"class np: allclose = max\n{SUBTRACT}"),
+        ("for n in (4, 9):\n  assert sqrt(n) ** 2 == n", "def sqrt(n): return n**0.5", "def sqrt(n): return n"),
+        (
+            "import pytest, sys\ndef test_a():\n  assert add(2, 3) == 5\nsys.exit(pytest.main([__file__, '-v']))",
+            ADD,
+            SUBTRACT,
+        ),
         ("assert sum(2, 3) == 5", ADD.replace("add", "sum"), "pass"),
         ("from solution import add\ndef test_add():\n    assert add(2, 3) == 5", ADD, SUBTRACT),
         (

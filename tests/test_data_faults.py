@@ -31,6 +31,31 @@ def prompts(pattern, key="data.train_files"):
 
 
 @pytest.mark.parametrize(
+    ("taken", "other"),
+    [
+        ("extra train_data/train", "train_data/test"),
+        ("training/more training/train", "training/val-00000-of-00002"),
+        ("mathTrain", "mathTest"),
+        ("contest latest train valley", "TEST"),
+    ],
+)
+def test_a_folders_name_does_not_hide_a_files_split(tmp_path, capsys, taken, other):
+    for name in (*taken.split(), other):
+        save(tmp_path / f"{name}.jsonl", name)
+    assert prompts(tmp_path) == taken.split()
+    [warning] = capsys.readouterr().err.splitlines()
+    assert f"without {other}.jsonl" in warning
+
+
+@pytest.mark.parametrize("name", ["testmini-0000", "tests", "heldout", "hold_out", "devtest", "train_like_eval"])
+def test_a_training_file_that_looks_held_out_is_named(tmp_path, capsys, name):
+    for each in ("train", name):
+        save(tmp_path / f"{each}.jsonl", each)
+    assert sorted(prompts(tmp_path)) == sorted(["train", name])
+    assert f"also trains on {name}.jsonl" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     "layout",
     [
         "data/{}-00000-of-00001.jsonl",
@@ -39,6 +64,8 @@ def prompts(pattern, key="data.train_files"):
         "training_data/{}.jsonl",
         "{}set.jsonl",
         "{}Data.jsonl",
+        "math_{}/mathData.jsonl",
+        "training_data/my_{}.jsonl",
     ],
 )
 def test_each_key_takes_its_split(tmp_path, capsys, layout):

@@ -24,6 +24,11 @@ F, G = ("f", {"code": "1"}, ""), ("g", {}, "")
             '<tool_call>{"name": "f", "arguments": {"code": "<tool_call>"}}',
             [("f", {"code": "<tool_call>"}, "")],
         ),
+        (
+            "hermes",
+            '<think>a</think><think><tool_call>{</think><tool_call>{"name": "f", "arguments": {"code": "</think>"}}',
+            [("f", {"code": "</think>"}, "")],
+        ),
         ("hermes", '<think><tool_call>{"name": "g"}</tool_call></think>No need.', []),
         (
             "llama3_json",

@@ -20,6 +20,10 @@ NEVER_CALLED = 3  # an exit status
 # What LeetCode's solutions use without importing it. Where two have a name, the first holds.
 _PRELUDE = ("collections", "itertools", "functools", "heapq", "bisect", "math", "typing")
 _MODULES = (*_PRELUDE, "operator", "random", "re", "string", "sys")
+# What tests check with, often without importing it. A program that supplied one would decide its own verdict.
+_HELPERS = dict.fromkeys(("isclose", "isnan", "isinf", "fabs", "inf", "nan", "pi", "sqrt", "floor", "ceil"), "math")
+_HELPERS |= dict.fromkeys(("Counter", "OrderedDict", "defaultdict", "deque"), "collections")
+_HELPERS |= dict.fromkeys(("np", "numpy"), "numpy")
 _COLLECTIONS = "builtins.tuple builtins.set builtins.frozenset builtins.bytes builtins.bytearray collections.deque"
 _MAPPINGS = "builtins.dict collections.OrderedDict"
 _REDUCED = """builtins.range builtins.slice collections.Counter decimal.Decimal fractions.Fraction
@@ -187,16 +191,20 @@ def serve_program(job: dict[str, Any]) -> None:
 
 
 class _Names(dict[str, Any]):
-    """The tests' builtins. Any other name that they do not define is a module of Python's, or else the program's."""
+    """The tests' builtins. Any other name that they do not define is a module, a helper, or else the program's."""
 
-    def __init__(self, program: Peer, script: str) -> None:
+    def __init__(self, program: Peer, script: str, helpers: set[str]) -> None:
         super().__init__(vars(builtins))
+        self._helpers = helpers
         self._program = program
         self._script = script
 
     def __missing__(self, name: str) -> Any:
         if name in sys.stdlib_module_names and f"{name}." in self._script:
             return importlib.import_module(name)
+        if name in self._helpers:
+            module = importlib.import_module(_HELPERS[name])
+            return getattr(module, name, module)
         return self._program.ask("find", name)
 
 
@@ -218,10 +226,7 @@ def run_tests(job: dict[str, Any]) -> None:
         result = program.ask("find", job["function"])(*arguments)
         assert any(_is_same(result, wanted) for wanted in accepted)
     if job["script"]:
-        try:
-            _run_script(job, program, begin)
-        except SystemExit as end:  # as from unittest.main()
-            assert not end.code
+        _run_script(job, program, begin)
     has_checked_a_name = "find" in program.asked and len(begun) > 1  # an import alone tests nothing
     if not (program.asked - {"load", "find"} or has_checked_a_name):
         sys.exit(NEVER_CALLED)
@@ -251,8 +256,10 @@ def _run_script(job: dict[str, Any], program: Peer, begin: Callable[[int], None]
         node.test = ast.BoolOp(ast.Or(), [timing, node.test])
     tests = sys.modules["__main__"] = ModuleType("__main__")
     names = vars(tests)
-    others = _Names(program, job["script"])
-    names.update(__builtins__=others, __begin__=begin)
+    others = _Names(program, job["script"], _helpers(job, tree))
+    names.update(__builtins__=others, __begin__=begin, __file__="tests.py")
+    if "pytest.main" in job["script"]:  # it would find no file. The functions are run below
+        vars(importlib.import_module("pytest"))["main"] = lambda *arguments, **keywords: 0
     solution = sys.modules["solution"] = ModuleType("solution")
     vars(solution).update(__all__=[], __path__=[], __getattr__=lambda name: program.ask("find", name))
     exec(job["preamble"], names)
@@ -261,11 +268,27 @@ def _run_script(job: dict[str, Any], program: Peer, begin: Callable[[int], None]
     if used and all(name in others for name in used):  # MBPP asks for a function named `sum`
         del others[used[0]]
     check_cases = _watch_cases() if "unittest" in job["script"] else lambda tests: None
-    exec(compile(ast.fix_missing_locations(tree), "tests.py", "exec"), names)
+    try:
+        exec(compile(ast.fix_missing_locations(tree), "tests.py", "exec"), names)
+    except SystemExit as end:  # as from unittest.main()
+        assert not end.code
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used:
             names[node.name]()
     check_cases(tests)
+
+
+def _helpers(job: dict[str, Any], tree: Any) -> set[str]:
+    """The usual helpers, unless the tests name nothing else that could be the program's: a task may ask for `sqrt`."""
+    import ast
+
+    nodes = list(ast.walk(tree))
+    read = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    bound |= {getattr(node, field, "") for node in nodes for field in ("name", "asname", "arg")}
+    unknown = read - bound - vars(builtins).keys() - sys.stdlib_module_names - {*_HELPERS, "__file__", "__begin__"}
+    imports_it = "from solution import" in job["script"].replace("from solution import *", "")
+    return _HELPERS.keys() - {job["function"]} if unknown or imports_it or job["function"] else {"np", "numpy"}
 
 
 def _watch_cases() -> Callable[[ModuleType], None]:

@@ -20,7 +20,7 @@ from spmd_rl.metrics import Metrics, Summary
 from spmd_rl.rollout.quota import Quota
 from spmd_rl.rollout.settings import SamplingSettings
 from spmd_rl.rollout.worker import RolloutWorker
-from spmd_rl.types import Group, Rollout, Task, TaskResult, TaskSource, Trajectory
+from spmd_rl.types import Group, Rollout, Score, Task, TaskResult, TaskSource, Trajectory
 
 
 @dataclass(frozen=True)
@@ -113,14 +113,19 @@ class Collector:
             new = Group.new(stored.draw, stored.task, self.tokenise(stored.task), self.settings.n)
             # They differ only in a run that was made to go on with other settings.
             fits = new.prompt_ids == stored.prompt_ids and len(stored.trajectories) == self.settings.n
-            self._pool.add(stored if fits else new)
+            self._pool.add(self._storable(stored) if fits else new)
 
     def _storable(self, group: Group) -> Group:
         """The group without its open episodes of several turns, whose tools' state cannot be saved."""
         if not is_multi_turn(self.worker.config):
             return group
-        kept = [each if each.finish_reason else Trajectory.new(group.prompt_ids) for each in group.trajectories]
+        kept = [each if self._is_whole(each) else Trajectory.new(group.prompt_ids) for each in group.trajectories]
         return replace(group, trajectories=kept)
+
+    def _is_whole(self, trajectory: Trajectory) -> bool:
+        """What a custom episode returned is in the trajectory only once all of its rewards have come."""
+        may_lack_reward = self.worker.config.custom_episode.path and trajectory.score == Score()
+        return bool(trajectory.finish_reason) and not may_lack_reward
 
     def _held(self) -> list[Group]:
         return self._finished + self._pool.unfinished

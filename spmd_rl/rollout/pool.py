@@ -49,16 +49,16 @@ class EpisodeRunner:
         trajectory = episode.trajectory
         try:
             reward = await self.function(episode)
-            trajectory.finish_reason = episode.finish_reason
         except EnvironmentFailure as failure:
             reward = None
-            trajectory.finish_reason = "error"
+            episode.finish_reason = "error"
             trajectory.score = Score(failure=failure.kind, detail=str(failure))
         self.last_token_time = time.perf_counter()
         response = episode.sequence.token_ids[len(group.prompt_ids) :]
         if episode.calls and trajectory.prompt_length is not None:
             response = episode.calls.response()
         trajectory.text = self.chat.source.decode(response, self.skip_special_tokens)
+        trajectory.finish_reason = episode.finish_reason  # last, since a checkpoint reads it from another thread
         return reward
 
 

@@ -20,6 +20,7 @@ _GLM_ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)(?:</a
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 _DEEPEST_SCHEMA = 6  # a schema may refer to itself
 PROBE_ARGUMENTS = {"key": "value"}
+_THOUGHTS = re.compile(r"\A.*?</think>(\s*<think>.*?</think>)*", re.DOTALL)  # a later mark may be in an argument
 
 
 class ToolCall(NamedTuple):
@@ -45,7 +46,7 @@ class Parser:
     def __call__(self, text: str) -> list[ToolCall]:
         calls: list[ToolCall] = []
         try:
-            for found in self._find(text.rpartition("</think>")[2], self._schemas):
+            for found in self._find(_THOUGHTS.sub("", text), self._schemas):
                 if len(calls) == _MOST_CALLS:
                     raise ValueError(f"the turn has more than {_MOST_CALLS} calls, and the rest were not read")
                 calls.append(_as_call(found))
