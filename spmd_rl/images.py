@@ -74,6 +74,17 @@ class ImageToken(int):
     def __hash__(self) -> int:
         return hash(self.image.digest)
 
+    # The order must agree with equality: `commonprefix` compares only the least and the greatest of its lists.
+    def __lt__(self, other: int) -> bool:
+        return _rank(self) < _rank(other)
+
+    def __gt__(self, other: int) -> bool:
+        return _rank(self) > _rank(other)
+
+
+def _rank(token: int) -> tuple[int, str]:
+    return int(token), token.image.digest if isinstance(token, ImageToken) else ""
+
 
 def image_tokens(token_ids: Iterable[int]) -> list[ImageToken]:
     return [token for token in token_ids if type(token) is ImageToken]

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import PIL.Image
@@ -96,10 +97,11 @@ def test_what_would_lose_an_image_is_refused_or_noted(seeing, tmp_path, capfd):
     assert "mark and no image" in capfd.readouterr().err
 
 
-def test_an_adapter_that_was_trained_on_images_trains_on(pictures, tmp_path, here):
+@pytest.mark.parametrize("first", ["pictures", "digits"])
+def test_an_adapter_trains_on_with_images_whatever_it_was_trained_on(pictures, tmp_path, here, request, first):
     start = make_seeing_model(tmp_path / "start", "qwen3_5")
     steps = [*ROOM, "trainer.total_training_steps=1"]
-    here("train", *small_run(start, pictures, tmp_path / "a"), *steps, "model.lora_rank=2")
+    here("train", *small_run(start, request.getfixturevalue(first), tmp_path / "a"), *steps, "model.lora_rank=2")
     adapter = f"model.lora_adapter_path={tmp_path}/a/model/lora_adapter"
     here("train", *small_run(start, pictures, tmp_path / "b"), *steps, adapter)
     assert largest_difference(tmp_path / "a/model", tmp_path / "b/model") > 0
@@ -296,6 +298,48 @@ def test_a_tools_image_reaches_the_model(seeing, digits, tmp_path, here):
         assert row["rollout/logprob_gap"] < 1e-4 and (row["tools/calls"], row["tools/errors"]) == (1, 0)
     [shown] = {image for sample in read_jsonl(tmp_path / "run/samples/1.jsonl") for [image] in [sample["images"]]}
     assert PIL.Image.open(io.BytesIO(base64.b64decode(shown.partition(",")[2]))).size == (24, 16)
+
+
+def test_a_run_with_nothing_left_to_train_is_refused(seeing, pictures, tmp_path, here):
+    own = ["model.lora_rank=2", "model.target_modules=[qkv]", "actor.freeze_vision_tower=true"]
+    with pytest.raises(UsageError, match="leaves nothing to train"):
+        here("train", *small_run(seeing, pictures, tmp_path / "run"), *ROOM, *own)
+
+
+@pytest.mark.parametrize("lengths", [(1, 1), (4, 2)])
+def test_calls_that_differ_only_in_their_images_are_branches_of_a_sample(seeing, digits, tmp_path, lengths):
+    async def agent(episode):
+        for seed, length in enumerate(lengths):
+            await episode.chat(asked({"type": "image", "image": picture(seed)}), max_tokens=length)
+        return episode.index
+
+    line = [*small_run(seeing, digits, tmp_path), *ROOM, "model.use_vision_tower=true", "data.train_batch_size=1"]
+    spmd_rl.train(*line, "trainer.total_training_steps=1", "reward.num_workers=1", episode=agent)
+    for sample in read_jsonl(tmp_path / "samples/1.jsonl"):
+        assert sum(node["sampled"] for node in sample["branches"]) == 2
+
+
+@pytest.mark.parametrize("shows_more", [False, True])
+def test_sft_takes_a_transcript_with_its_rows_images_and_refuses_one_with_others(seeing, tmp_path, shows_more):
+    pandas = pytest.importorskip("pandas")
+
+    async def episode(episode):
+        await episode.generate(2)
+        episode.add_messages(*asked({"type": "image", "image": B} if shows_more else {"type": "text", "text": "it"}))
+        await episode.generate(2)
+        episode.finish_reason = "stop"
+        return 1
+
+    rows = pandas.DataFrame([{"prompt": "<image>it", "image": A, "answer": "1"}])
+    common = [f"model.path={seeing}", *ROOM, "data.max_response_length=80", "reward.num_workers=1"]
+    spmd_rl.evaluate(*common, f"data.output_path={tmp_path}/out.parquet", data=rows, episode=episode)
+    [[transcript, *_]] = pq.read_table(tmp_path / "out.parquet")["transcripts"].to_pylist()
+    assert [message["content"].count("<image>") for message in transcript] == [1, 0, shows_more, 0]
+    assert rows["image"][0] is A
+    own = [f"data.train_files={tmp_path}/out.parquet", "data.min_score=1", f"trainer.default_local_dir={tmp_path}/run"]
+    with pytest.raises(UsageError, match="did not store") if shows_more else nullcontext():
+        [row] = spmd_rl.sft(*common, *own, "data.train_batch_size=1", "trainer.total_training_steps=1").metrics
+        assert row["train/grad_norm"] > 0
 
 
 def test_real_clients_send_images_and_no_address_is_fetched(seeing, digits, tmp_path):

@@ -26,6 +26,9 @@ def rows_in_memory(data: Any, key: str, config: DataConfig) -> Any:
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
         if data.columns.has_duplicates:
             raise UsageError(f"{key}: the DataFrame has two columns of one name: {list(data.columns)}")
+        data = data.copy(deep=False)
+        for name in data.columns[data.dtypes == "object"]:  # `map` would turn whole numbers beside a None into floats
+            data[name] = pandas.Series(list(map(without_pil, data[name])), data.index, object)
         try:
             return pa.Table.from_pandas(data, preserve_index=False).replace_schema_metadata()
         except OverflowError:

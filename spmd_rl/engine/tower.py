@@ -25,6 +25,8 @@ def freeze_tower(model: Any) -> Any:
     pattern = ModelSpec.of(model.config).tower_pattern
     for name, parameter in model.named_parameters():
         parameter.requires_grad &= not re.search(pattern, name)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UsageError("actor.freeze_vision_tower leaves nothing to train: model.target_modules are all in the tower")
     return model
 
 

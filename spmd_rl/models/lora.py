@@ -69,6 +69,8 @@ def _load_adapters(model: Any, file: Path) -> None:
     except (SafetensorError, OSError) as error:
         raise UsageError(f"{ADAPTER_KEY}: cannot read {file}: {error}") from error
     own = {_peft_name(name): tensor for name, tensor in adapter_tensors(dict(model.named_parameters())).items()}
+    # Qwen3.5's text model alone has the same layers as the whole model, without this part of their names.
+    stored, own = ({name.replace(".language_model.", "."): each[name] for name in each} for each in (stored, own))
     shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (stored, own)]
     if odd := shapes[0] ^ shapes[1]:
         raise UsageError(f"{ADAPTER_KEY}: {file} does not fit model.path, first at {min(odd)[0]}")

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
 from spmd_rl.storage import json_line
-from spmd_rl.types import Group, Trajectory
+from spmd_rl.types import Group, Message, Trajectory
 
 
 class Column(NamedTuple):
@@ -31,7 +31,7 @@ ADDED_COLUMNS = {
     "starts_in_thought": Column(pa.bool_(), lambda group, each: each.starts_in_thought),
     "token_ids": Column(pa.list_(pa.int64()), lambda group, each: group.response(each).token_ids),
     "log_probs": Column(_NUMBERS, lambda group, each: group.response(each).log_probs),
-    "transcripts": Column(_MESSAGES, lambda group, each: each.transcript(group.task)),
+    "transcripts": Column(_MESSAGES, lambda group, each: list(map(_without_images, each.transcript(group.task)))),
     "turn_details": Column(_DETAILS, lambda group, each: each.extra_info),
     "scores": Column(pa.float64(), lambda group, each: each.score.value),
     "extracted_answers": Column(pa.string(), lambda group, each: each.score.answer),
@@ -73,6 +73,8 @@ def write_rows(file: IO[bytes], rows: Iterable[dict[str, Any]], schema: pa.Schem
     if schema is None:
         file.writelines(map(json_line, rows))
         return
+    if "transcripts" in schema.names and schema.field("transcripts").type == pa.list_(_MESSAGES):
+        rows = map(_with_text_contents, rows)
     with pq.ParquetWriter(file, schema) as writer:
         for batch in _batches(rows):
             writer.write_table(pa.Table.from_pylist(batch, schema))
@@ -83,6 +85,20 @@ def read_output(path: str) -> pa.Table:
         if path.lower().endswith(".parquet"):
             return pq.read_table(file)
         return pa.Table.from_struct_array(pa.array(list(map(json.loads, file))))
+
+
+def _without_images(message: Message) -> Message:
+    """Their marks stay in its content."""
+    return {name: value for name, value in message.items() if name != "images"}
+
+
+def _with_text_contents(row: dict[str, Any]) -> dict[str, Any]:
+    """An episode may add a message whose content is a number or a structure. Parquet gets it as JSON."""
+    for transcript in row.get("transcripts") or ():
+        for message in transcript or ():
+            if not isinstance(message.get("content"), str | None):
+                message["content"] = json.dumps(message["content"], ensure_ascii=False)
+    return row
 
 
 def _infer(rows: list[dict[str, Any]]) -> pa.Schema:
