@@ -111,6 +111,11 @@ def content_of(parts: list[str | Image], separator: str = "\n") -> dict[str, Any
     return {"content": content, "images": images}
 
 
+def without_images(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Their marks stay in the contents."""
+    return [{name: value for name, value in message.items() if name != "images"} for message in messages]
+
+
 def thumbnails(sequences: Iterable[list[int]]) -> list[str]:
     """The first few images in these token ids, as small data: URLs."""
     images = dict.fromkeys(token.image for token_ids in sequences for token in image_tokens(token_ids))

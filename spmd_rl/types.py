@@ -135,6 +135,7 @@ class Trajectory:
     messages: list[Message] = field(default_factory=list)  # those after the task's own
     extra_info: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    given_turns: list[int] = field(default_factory=list)  # the assistant's in its transcript that hold unsampled text
     # Set by an episode that wrote its own prompts: the length of the first. Its `messages` stand alone.
     prompt_length: int | None = None
 
@@ -155,6 +156,15 @@ class Trajectory:
         if self.prompt_length is not None:
             return self.messages
         return task.messages + (self.messages or [{"role": "assistant", "content": self.text}])
+
+    def prompt_and_completion(self, task: Task) -> tuple[list[Message], list[Message]]:
+        """Its transcript, cut before the first answer that the model gave."""
+        messages = self.transcript(task)
+        start = len(task.messages)
+        if self.prompt_length is not None:
+            answers = (place for place, message in enumerate(messages) if message["role"] == "assistant")
+            start = next((place for place in answers if place not in self.given_turns), len(messages))
+        return messages[:start], messages[start:]
 
 
 @dataclass

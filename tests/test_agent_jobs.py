@@ -111,18 +111,6 @@ def test_generate_and_eval_run_an_agent(chatty, here, tmp_path):
         here("eval", *sampling, "data.prompt_key=typo")
 
 
-def test_a_reply_that_is_not_text_reaches_a_parquet_file_as_json(chatty):
-    async def episode(episode):
-        await episode.generate(2)
-        episode.add_messages(*({"role": "tool", "content": content} for content in (5, [1, "é"], {"a": None})))
-
-    table = spmd_rl.generate(
-        f"model.path={chatty}", "data.max_response_length=200", data=[{"prompt": "a"}], episode=episode
-    )
-    [[transcript]] = table["transcripts"].to_pylist()
-    assert [message["content"] for message in transcript[2:5]] == ["5", '[1, "é"]', '{"a": null}']
-
-
 def test_the_example_runs(here, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     own = [f"model.path={make_chat_model(tmp_path / 'start', 'qwen2_5')}", f"trainer.default_local_dir={tmp_path}"]

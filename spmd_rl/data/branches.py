@@ -8,7 +8,7 @@ from spmd_rl.data.columns import MISSING, first_present, is_blank, lookup, promp
 from spmd_rl.data.conversations import ConversationTokeniser, with_calls_parsed, with_system
 from spmd_rl.data.files import DataFile
 from spmd_rl.data.limits import RowError
-from spmd_rl.data.messages import is_text, to_messages
+from spmd_rl.data.messages import is_text, to_messages, with_text_content
 from spmd_rl.data.responses import stored_trajectories
 from spmd_rl.data.rows import TaskReader, no_column
 from spmd_rl.images import MARK
@@ -39,8 +39,10 @@ class ScoredReader(TaskReader):
             raise RowError("data.min_score needs `scores` with a number for each of `responses`, as `eval` writes")
         least = self.config.min_score
         kept = [each for each, score in zip(responses, scores, strict=True) if score is not None and score >= least]
-        kept = [_with_whole_thought(each) for each in kept if each.finish_reason != "length"]
-        if any(MARK in said["content"] and said["role"] != "assistant" for each in kept for said in each.messages):
+        kept = [_as_example(each, task) for each in kept if each.finish_reason not in ("length", "error")]
+        kept = [each for each in kept if _has_own_turn(each)]
+        replies = (said["content"] or "" for each in kept for said in each.messages if said["role"] != "assistant")
+        if any(MARK in reply for reply in replies):
             raise RowError("a transcript has an image that `generate` did not store. data.transform can drop the row")
         return Branches(**vars(task), responses=kept) if kept else None
 
@@ -146,9 +148,18 @@ def _split_messages(prompt: Any, *stored: Any) -> tuple[Any, list[Trajectory]]:
     return prompt, [Trajectory(messages=with_calls_parsed(side[start:])) for side in (chosen, rejected)]
 
 
-def _with_whole_thought(response: Trajectory) -> Trajectory:
-    """Where the chat template opened the thought, a stored response lacks its start."""
-    return replace(response, text=f"<think>\n{response.text}") if response.starts_in_thought else response
+def _as_example(response: Trajectory, task: Task) -> Trajectory:
+    """Turns that the model did not sample are context. Where the template opened the thought, its start is missing."""
+    first = len(task.messages) if response.prompt_length is None else 0
+    messages = [
+        with_text_content(said) | ({"loss": False} if place in response.given_turns else {})
+        for place, said in enumerate(response.messages, first)
+    ]
+    return replace(response, text="<think>\n" * response.starts_in_thought + response.text, messages=messages)
+
+
+def _has_own_turn(response: Trajectory) -> bool:
+    return not response.messages or any(m["role"] == "assistant" and m.get("loss", True) for m in response.messages)
 
 
 def _to_last_answer(messages: list[Message]) -> list[Message]:

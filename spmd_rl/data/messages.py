@@ -1,5 +1,6 @@
 """Brings a prompt, however it was stored, into one form: a list of {"role", "content"} messages."""
 
+import json
 import re
 from typing import Any
 
@@ -95,3 +96,13 @@ def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
     return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def with_text_content(message: Message) -> Message:
+    """An episode may add a message whose content is text in parts, or a number or a structure, which becomes JSON."""
+    content = message.get("content")
+    if isinstance(content, str | None):
+        return message
+    is_parts = isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content)
+    texts = [str(part.get("text")) for part in content] if is_parts else []
+    return message | {"content": "".join(texts) or json.dumps(content, ensure_ascii=False)}

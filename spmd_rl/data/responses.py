@@ -8,7 +8,7 @@ from spmd_rl.data.columns import MISSING, lookup, structured
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.messages import without_nulls
 from spmd_rl.errors import UsageError
-from spmd_rl.types import Sequence, Task, Trajectory
+from spmd_rl.types import Score, Sequence, Task, Trajectory
 
 
 def has_responses(row: dict[str, Any]) -> bool:
@@ -32,18 +32,23 @@ def stored_trajectories(task: Task, stored: dict[str, Any]) -> list[Trajectory]:
     """The responses with what else `generate` wrote about them, so that a reward sees what it would have seen then."""
     in_thought = bool(task.extra_info.get("starts_in_thought"))
     trajectories = [Trajectory(text=text, starts_in_thought=in_thought) for text in stored_responses(task, stored)]
-    names = "finish_reasons", "starts_in_thought", "transcripts", "turn_details", "token_ids"
+    names = "finish_reasons", "starts_in_thought", "transcripts", "given_turns", "turn_details", "token_ids"
     lists = {name: structured(lookup(stored, name), name) for name in names}
     lists = {name: values for name, values in lists.items() if isinstance(values, list)}
     for trajectory, reason in zip(trajectories, lists.get("finish_reasons", ()), strict=False):
         trajectory.finish_reason = reason
+        if reason == "error":
+            trajectory.score = Score(failure="error", detail="its episode had failed when it was sampled")
     for trajectory, in_thought in zip(trajectories, lists.get("starts_in_thought", ()), strict=False):
         trajectory.starts_in_thought = bool(in_thought)
     for trajectory, transcript in zip(trajectories, lists.get("transcripts", ()), strict=False):
         trajectory.messages = transcript[len(task.messages) :]
-        if any(own["content"] != stored["content"] for own, stored in zip(task.messages, transcript, strict=False)):
+        differs = any(own["content"] != said["content"] for own, said in zip(task.messages, transcript, strict=False))
+        if differs or any(said["role"] != "assistant" for said in trajectory.messages[:1]):
             trajectory.messages = transcript  # the episode wrote its own prompt
             trajectory.prompt_length = 0
+    for trajectory, places in zip(trajectories, lists.get("given_turns", ()), strict=False):
+        trajectory.given_turns = places or []
     for trajectory, details in zip(trajectories, lists.get("turn_details", ()), strict=False):
         trajectory.extra_info = without_nulls(details)
     for trajectory, ids in zip(trajectories, lists.get("token_ids", ()), strict=False):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from spmd_rl.config.derived import is_multi_turn, reward_weights
+from spmd_rl.config.derived import reward_weights
 from spmd_rl.config.schema import Config
 from spmd_rl.console import say, warn
 from spmd_rl.data.responses import has_responses, needs_sampling
@@ -103,7 +103,7 @@ class OfflineJob:
         has_group_function = is_graded and bool(config.reward.custom_group_function.path)
         self._has_lone_groups = has_group_function and samples and config.rollout.n == 1
         self._worker = RolloutWorker(config.rollout, topology, loop, self.episodes, rewards)
-        columns = added_columns(data.output_fields, bool(source), is_multi_turn(config.rollout), is_graded)
+        columns = added_columns(data.output_fields, bool(source), config.rollout, is_graded)
         if tokeniser and opens_thought(tokeniser.render(Task(self._tasks[0].messages or [QUESTION]))):
             columns.append("starts_in_thought")  # a later `eval` has no chat template to ask
         self._results = Results(table, self._tasks.rows, columns, bool(source) and has_responses(table[0]), ranks)

@@ -55,7 +55,7 @@ class Judge:
         self, data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]
     ) -> dict[str, Any]:
         """Raises JudgeError once the retries are used up, so that the sample is left out and not scored 0."""
-        case = {"conversation": extra_info["messages"]}
+        case = {"conversation": [{k: v for k, v in said.items() if k != "images"} for said in extra_info["messages"]]}
         case |= {} if ground_truth in (None, "") else {"reference_answer": ground_truth}
         messages = [
             {"role": "system", "content": _INSTRUCTIONS.format(rubric=self.rubric, most=self.max_score)},

@@ -67,7 +67,7 @@ class RewardModel:
         if tokenizer.chat_template:
             inputs = {"input_ids": self._chat.whole_conversation(trajectory.transcript(task))}
         else:
-            question = "\n".join(message["content"] for message in task.messages)
+            question = "\n".join(message["content"] for message in trajectory.prompt_and_completion(task)[0])
             pair = tokenizer([question], [trajectory.text], split_special_tokens=True)  # as lists, "" is still a text
             inputs = {name: rows[0] for name, rows in pair.items()}
         if len(ids := inputs["input_ids"]) > min(limit or len(ids), tokenizer.model_max_length):

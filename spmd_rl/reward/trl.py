@@ -40,12 +40,13 @@ class Completions:
     def of(cls, group: Group, trajectories: list[Trajectory], max_steps: int, columns: list[str]) -> "Completions":
         """One of `columns` that only other rows have is None, as in a `datasets.Dataset`."""
         task = group.task
+        pairs = [
+            (task.messages[0]["content"], each.text) if task.is_text else each.prompt_and_completion(task)
+            for each in trajectories
+        ]
         lists: dict[str, list[Any]] = {
-            "prompts": [task.messages[0]["content"] if task.is_text else task.messages] * len(trajectories),
-            "completions": [
-                each.text if task.is_text else each.messages or [{"role": "assistant", "content": each.text}]
-                for each in trajectories
-            ],
+            "prompts": [prompt for prompt, _ in pairs],
+            "completions": [completion for _, completion in pairs],
             "completion_ids": [group.response(each).token_ids if each.sequences else None for each in trajectories],
         }
         versions = (sequence.weight_version for each in group.trajectories for sequence in each.sequences)

@@ -10,7 +10,7 @@ from typing import Any
 from spmd_rl.errors import OutOfRoom
 from spmd_rl.models.chat import ChatFormat
 from spmd_rl.rollout.agent.calls import Calls, ChatRequest
-from spmd_rl.rollout.agent.conversation import with_parts_read
+from spmd_rl.rollout.agent.conversation import with_images_read
 from spmd_rl.rollout.gate import Gate
 from spmd_rl.rollout.read_only import read_only, refuse_edit
 from spmd_rl.rollout.sampler import Sampler
@@ -146,7 +146,7 @@ class Episode:
             raise ValueError("the assistant has not spoken yet: add messages in one call, or put them in the prompt")
         if odd := [message for message in messages if message["role"] not in ("user", "system", "tool")]:
             raise ValueError(f"a message's role must be user, system or tool, not {odd[0]['role']!r}")
-        messages = tuple(map(with_parts_read, messages))
+        messages = tuple(map(with_images_read, messages))
         turn = self._open_turn()
         self._insert(self.chat_format.between_turns(self.sequence.token_ids[-1], list(messages)))
         self._closed += [turn, *copy.deepcopy(messages)]
@@ -157,6 +157,8 @@ class Episode:
         """Adds to the assistant's open turn."""
         self._need_open_turn()
         self._insert(self.chat_format.plain_text(text))
+        if (place := len(self.task.messages) + len(self._closed)) not in self.trajectory.given_turns:
+            self.trajectory.given_turns.append(place)
 
     def _need_own_loop(self) -> None:
         if self.loop not in (None, asyncio.get_running_loop()):

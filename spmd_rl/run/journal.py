@@ -29,7 +29,7 @@ class Journal:
             self._folder.mkdir(exist_ok=True)
             name = f"{len(list(self._folder.iterdir())):08}-{uuid.uuid4().hex}"  # a later attempt's record wins
             self._own = (self._folder / name).open("ab")
-        payload = json.dumps(record).encode()
+        payload = json.dumps(record, default=str).encode()  # an episode's messages may hold anything
         self._own.write(b"%d %d %s\n" % (row, zlib.crc32(payload, row), payload))
         self._own.flush()
 

@@ -8,10 +8,14 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from spmd_rl.config.derived import is_multi_turn
+from spmd_rl.config.schema import RolloutConfig
+from spmd_rl.data.messages import with_text_content
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
+from spmd_rl.images import without_images
 from spmd_rl.storage import json_line
-from spmd_rl.types import Group, Message, Trajectory
+from spmd_rl.types import Group, Trajectory
 
 
 class Column(NamedTuple):
@@ -31,7 +35,8 @@ ADDED_COLUMNS = {
     "starts_in_thought": Column(pa.bool_(), lambda group, each: each.starts_in_thought),
     "token_ids": Column(pa.list_(pa.int64()), lambda group, each: group.response(each).token_ids),
     "log_probs": Column(_NUMBERS, lambda group, each: group.response(each).log_probs),
-    "transcripts": Column(_MESSAGES, lambda group, each: list(map(_without_images, each.transcript(group.task)))),
+    "transcripts": Column(_MESSAGES, lambda group, each: without_images(each.transcript(group.task))),
+    "given_turns": Column(pa.list_(pa.int64()), lambda group, each: each.given_turns),
     "turn_details": Column(_DETAILS, lambda group, each: each.extra_info),
     "scores": Column(pa.float64(), lambda group, each: each.score.value),
     "extracted_answers": Column(pa.string(), lambda group, each: each.score.answer),
@@ -39,17 +44,20 @@ ADDED_COLUMNS = {
         pa.string(), lambda group, each: json.dumps(each.score.reward_details, ensure_ascii=False)
     ),
 }
+_TEXT_COLUMNS = "responses", "transcripts", "extracted_answers", "reward_details"
 _BATCH_ROWS = 4096
 _BATCH_CHARACTERS = 1 << 24
 
 
-def added_columns(fields: list[str], samples: bool, is_multi_turn: bool, is_graded: bool) -> list[str]:
+def added_columns(fields: list[str], samples: bool, rollout: RolloutConfig, is_graded: bool) -> list[str]:
     of_rewards = ["reward_details"] if "reward_details" in fields else []
     columns = ["responses", *(name for name in fields if name not in of_rewards)] if samples else []
     if samples and is_graded:
         columns += ["finish_reasons"]
-    if samples and is_multi_turn:
+    if samples and is_multi_turn(rollout):
         columns += ["transcripts", "turn_details", "finish_reasons"]
+    if samples and rollout.custom_episode.path:
+        columns += ["given_turns"]
     return list(dict.fromkeys(columns + (["scores", "extracted_answers", *of_rewards] if is_graded else [])))
 
 
@@ -73,10 +81,9 @@ def write_rows(file: IO[bytes], rows: Iterable[dict[str, Any]], schema: pa.Schem
     if schema is None:
         file.writelines(map(json_line, rows))
         return
-    if "transcripts" in schema.names and schema.field("transcripts").type == pa.list_(_MESSAGES):
-        rows = map(_with_text_contents, rows)
+    own = [name for name in _TEXT_COLUMNS if pa.field(name, pa.list_(ADDED_COLUMNS[name].item)) in schema]
     with pq.ParquetWriter(file, schema) as writer:
-        for batch in _batches(rows):
+        for batch in _batches(_for_arrow(row, own) for row in rows):
             writer.write_table(pa.Table.from_pylist(batch, schema))
 
 
@@ -84,21 +91,22 @@ def read_output(path: str) -> pa.Table:
     with fsspec.open(path, expand=False) as file:
         if path.lower().endswith(".parquet"):
             return pq.read_table(file)
-        return pa.Table.from_struct_array(pa.array(list(map(json.loads, file))))
+        return pa.Table.from_struct_array(pa.array([_for_arrow(json.loads(line), _TEXT_COLUMNS) for line in file]))
 
 
-def _without_images(message: Message) -> Message:
-    """Their marks stay in its content."""
-    return {name: value for name, value in message.items() if name != "images"}
+def _for_arrow(row: dict[str, Any], columns: Iterable[str]) -> dict[str, Any]:
+    """The row with what episodes and rewards wrote in forms that Arrow takes."""
+    return row | {name: _as_utf8(row[name]) for name in columns if name in row}
 
 
-def _with_text_contents(row: dict[str, Any]) -> dict[str, Any]:
-    """An episode may add a message whose content is a number or a structure. Parquet gets it as JSON."""
-    for transcript in row.get("transcripts") or ():
-        for message in transcript or ():
-            if not isinstance(message.get("content"), str | None):
-                message["content"] = json.dumps(message["content"], ensure_ascii=False)
-    return row
+def _as_utf8(value: Any) -> Any:
+    """Arrow refuses half of a character, and a message's fields must be text."""
+    if isinstance(value, list):
+        return list(map(_as_utf8, value))
+    if isinstance(value, dict) and "role" in value:
+        name = {} if value.get("name") is None else {"name": str(value["name"])}
+        return {field: _as_utf8(each) for field, each in (with_text_content(value) | name).items()}
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
 def _infer(rows: list[dict[str, Any]]) -> pa.Schema:

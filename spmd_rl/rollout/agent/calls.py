@@ -151,6 +151,12 @@ class Calls:
             for message, digest in zip(self.last.request.messages, self.last.digests, strict=True)
         ] + [{"role": "assistant", "content": self.last.text}]
 
+    def given_turns(self) -> list[int]:
+        """The places in `transcript` of the assistant's messages that the agent wrote or changed."""
+        assert self.last
+        pairs = enumerate(zip(self.last.request.messages, self.last.digests, strict=True))
+        return [n for n, (said, digest) in pairs if said["role"] == "assistant" and digest not in self._answered]
+
     def response(self) -> list[int]:
         """The last call's sequence, from the first answer in it."""
         assert self.last

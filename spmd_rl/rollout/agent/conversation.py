@@ -69,12 +69,10 @@ def read_content(message: Message, name: str) -> Message:
     return {"content": text, "images": [read_image(image, f"{name}.images") for image in images]}
 
 
-def with_parts_read(message: Message) -> Message:
-    """Any other content, such as a tool's list of numbers, is left to the chat template."""
-    parts = message["content"] if isinstance(message.get("content"), list) else []
-    is_text = parts and all(isinstance(part, dict) and part.keys() == {"type", "text"} for part in parts)
-    has_parts = is_text or message.get("images") or any(map(is_image_part, parts))
-    return message | read_content(message, "message") if has_parts else message
+def with_images_read(message: Message) -> Message:
+    parts = message.get("content") if isinstance(message.get("content"), list) else ()
+    has_images = message.get("images") or any(map(is_image_part, parts or ()))
+    return message | read_content(message, "message") if has_images else message
 
 
 def is_image_part(part: Any) -> bool:

@@ -141,6 +141,8 @@ class Dialogue:
         calls = episode.calls if trajectory.prompt_length is not None else None
         messages = calls.transcript() if calls else episode.transcript()
         trajectory.messages = messages if calls else messages[len(episode.task.messages) :]
+        if calls:
+            trajectory.given_turns = calls.given_turns()
         roles = "".join("a" if message["role"] == "assistant" else "u" for message in trajectory.messages).lstrip("u")
         # As verl counts: the prompt, each of the assistant's turns, and each run of replies.
         trajectory.extra_info["num_turns"] = trajectory.metrics["num_turns"] = 1 + len(re.findall("a|u+", roles))
