@@ -77,6 +77,7 @@ def scores(*arguments, **options):
             ADD,
             SUBTRACT,
         ),
+        ("from typing import *\nxs: List[int] = [8]\nassert sqrt(xs[0]) == 2", "sqrt = math.isqrt", "sqrt = abs"),
         ("assert sum(2, 3) == 5", ADD.replace("add", "sum"), "pass"),
         ("from solution import add\ndef test_add():\n    assert add(2, 3) == 5", ADD, SUBTRACT),
         (

@@ -36,6 +36,7 @@ def prompts(pattern, key="data.train_files"):
         ("extra train_data/train", "train_data/test"),
         ("training/more training/train", "training/val-00000-of-00002"),
         ("mathTrain", "mathTest"),
+        ("HumanEval_train MathEval extra", "HumanEval_test"),
         ("contest latest train valley", "TEST"),
     ],
 )

@@ -337,9 +337,10 @@ def test_a_blocked_loop_is_reported_and_closing_leaves_no_thread(capsys):
         assert engine_loop.run(calls(block))
     assert "probe blocks its event loop, so each of its calls now gets a thread" in capsys.readouterr().err
     calls.close()
-    for thread in set(threading.enumerate()) - before:
-        thread.join(60)
-        assert not thread.is_alive()
+    deadline = time.monotonic() + 60
+    while set(threading.enumerate()) - before:  # the loop starts one more as it ends, which cannot be joined at once
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def test_sft_refuses_tool_calls_that_the_template_would_drop(stage):

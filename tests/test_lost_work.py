@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import spmd_rl
 from spmd_rl.config.schema import ModelConfig
-from spmd_rl.errors import RunError, UsageError
+from spmd_rl.errors import RunError, Stopped, UsageError
 from spmd_rl.jobs.train import Trainer
 from spmd_rl.models.chat import ChatFormat
 from spmd_rl.models.source import ModelSource
@@ -278,3 +279,51 @@ def test_a_stop_string_across_pauses_is_found(model, pieces):
     )
     turn = asyncio.run(episode.generate())
     assert (turn.text, turn.finish_reason) == ("".join(pieces).partition("abc")[0] + "abc", "stop")
+
+
+def episode_run(model, digits, folder, *settings):
+    own = ["data.train_batch_size=2", "rollout.n=2", "trainer.total_training_steps=3", "reward.num_workers=1"]
+    return [*small_run(model, digits, folder), *own, *settings]
+
+
+def test_open_groups_that_an_outage_failed_begin_again(model, digits, tmp_path):
+    async def episode(episode):
+        await episode.generate()
+        if episode.draw >= 2 and not (tmp_path / "healthy").exists():
+            await asyncio.sleep(episode.draw < 4)  # so that the next batch has failed by then
+            raise ConnectionError
+        return episode.index
+
+    line = episode_run(model, digits, tmp_path / "run", "rollout.max_staleness=1", "trainer.total_training_steps=4")
+    with pytest.raises(RunError, match="every sample"):
+        spmd_rl.train(*line, episode=episode)
+    (tmp_path / "healthy").touch()
+    assert [row["reward/failed_ratio"] for row in spmd_rl.train(*line, episode=episode).metrics] == [0] * 4
+
+
+def test_remax_counts_groups_whose_baseline_failed_and_saves_when_all_did(model, digits, tmp_path):
+    async def episode(episode):
+        await episode.generate()
+        return float("nan") if episode.index == 2 and episode.draw in (1, 2, 3) else episode.index
+
+    line = episode_run(model, digits, tmp_path, "algorithm.adv_estimator=remax")
+    with pytest.raises(RunError, match="every sample"):
+        spmd_rl.train(*line, episode=episode)
+    assert [row["reward/failed_ratio"] for row in spmd_rl.train(*line, episode=episode).metrics] == [0.5, 0, 0]
+
+
+def test_an_episode_whose_child_the_stop_killed_is_not_scored(model, digits, tmp_path):
+    async def episode(episode):
+        await episode.generate()
+        if episode.draw < 2 or (tmp_path / "stopped").exists():
+            return 1
+        while 1 not in steps_logged(tmp_path / "run"):
+            await asyncio.sleep(0.01)
+        episode.sampler.gate.status.stop_requested.set()
+        return 0
+
+    line = episode_run(model, digits, tmp_path / "run", "rollout.max_staleness=1")
+    with pytest.raises(Stopped):
+        spmd_rl.train(*line, episode=episode)
+    (tmp_path / "stopped").touch()
+    assert [row["critic/score/mean"] for row in spmd_rl.train(*line, episode=episode).metrics] == [1, 1, 1]

@@ -29,6 +29,9 @@ F, G = ("f", {"code": "1"}, ""), ("g", {}, "")
             '<think>a</think><think><tool_call>{</think><tool_call>{"name": "f", "arguments": {"code": "</think>"}}',
             [("f", {"code": "</think>"}, "")],
         ),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"code": "</think>"}}', [("f", {"code": "</think>"}, "")]),
+        ("hermes", '<think>a</think>Hm.<think><tool_call>{"name": "g"}</tool_call></think>No need.', []),
+        ("llama3_json", '<think>a</think>{"name": "f", "parameters": {"code": "1"}}', [F]),
         ("hermes", '<think><tool_call>{"name": "g"}</tool_call></think>No need.', []),
         (
             "llama3_json",
@@ -89,3 +92,8 @@ def test_the_calculator_example():
     for text in ("__import__('os').getpid()", "9 ** 9 ** 9", "'a' * 3"):
         with pytest.raises(ValueError, match="only numbers"):
             calculator(text)
+
+
+def test_a_call_in_a_thought_that_the_prompt_opened_is_a_draft():
+    call = '<tool_call>{"name": "f", "arguments": {"code": "1"}}</tool_call>'
+    assert Parser("hermes", [])(f"{call.replace('f', 'g')}</think>{call}", starts_in_thought=True) == [F]

@@ -19,7 +19,8 @@ _WANTED = {"data.train_files": ("train",), "data.val_files": ("validation", "tes
 def split_of(name: str) -> str | None:
     """The split that a file is named as, or else the first that a name such as train/eval_like.parquet mentions."""
     own = _stem(name).removesuffix(" of")
-    return next((SPLITS[word] for word in (own, *_words(name)) if word in SPLITS), None)
+    endings = [word.lower() for word in re.findall("(?<=[a-z0-9])(Train|Test|Val)(?![a-zA-Z])", name)]  # not HumanEval
+    return next((SPLITS[word] for word in (own, *_words(name), *endings) if word in SPLITS), None)
 
 
 def choose_split(files: dict[str, File], pattern: str, key: str) -> list[File]:
@@ -49,7 +50,7 @@ def _choose(files: list[str], pattern: str, key: str) -> list[str]:
 
 
 def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    return re.findall("[a-z]+", name.lower())
 
 
 def _stem(name: str) -> str:
@@ -58,7 +59,7 @@ def _stem(name: str) -> str:
 
 
 def _by_parts_of_words(names: list[str]) -> dict[str, str | None]:
-    """For training_data/my_test.jsonl or testset.jsonl. Empty unless every file then has a split."""
+    """For training_data/my_test.jsonl, testset.jsonl or TestData.jsonl. Empty unless every file then has a split."""
     mentions = [re.findall(rf"(?<![a-z])({'|'.join(SPLITS)})(?:set|data)?(?![a-z])", name.lower()) for name in names]
     shared = len(os.path.commonprefix(mentions))  # noqa: RUF071
     found = [SPLITS[own[shared]] for own in mentions if own[shared:]]

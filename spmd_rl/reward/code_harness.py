@@ -286,6 +286,8 @@ def _helpers(job: dict[str, Any], tree: Any) -> set[str]:
     read = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     bound |= {getattr(node, field, "") for node in nodes for field in ("name", "asname", "arg")}
+    starred = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.names[0].name == "*"}
+    bound |= {name for module in sys.stdlib_module_names & starred for name in dir(importlib.import_module(module))}
     unknown = read - bound - vars(builtins).keys() - sys.stdlib_module_names - {*_HELPERS, "__file__", "__begin__"}
     imports_it = "from solution import" in job["script"].replace("from solution import *", "")
     return _HELPERS.keys() - {job["function"]} if unknown or imports_it or job["function"] else {"np", "numpy"}

@@ -113,7 +113,8 @@ class Collector:
             new = Group.new(stored.draw, stored.task, self.tokenise(stored.task), self.settings.n)
             # They differ only in a run that was made to go on with other settings.
             fits = new.prompt_ids == stored.prompt_ids and len(stored.trajectories) == self.settings.n
-            self._pool.add(self._storable(stored) if fits else new)
+            is_lost = all(each.score.failure for each in stored.trajectories)  # to an outage, which may be over
+            self._pool.add(self._storable(stored) if fits and not is_lost else new)
 
     def _storable(self, group: Group) -> Group:
         """The group without its open episodes of several turns, whose tools' state cannot be saved."""

@@ -14,7 +14,7 @@ from spmd_rl.errors import NothingToLearn
 from spmd_rl.metrics import Metrics, Summary
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.run.tally import every_sample_failed
-from spmd_rl.types import Group, Rollout, Sequence
+from spmd_rl.types import Group, Rollout, Score, Sequence, Trajectory
 
 _FAILURES = ("timeout", "error", "invalid")
 _PHRASE, _LEAST_TAIL, _MOST_TAIL = 8, 24, 1024  # in tokens
@@ -52,7 +52,7 @@ class Reviewer:
             warn(f"{passed}; such a step trains on those")
 
     def _check_rewards(self, groups: list[Group]) -> dict[str, float]:
-        scores = [trajectory.score for group in groups for trajectory in group.trajectories]
+        scores = [_deciding_score(group, each) for group in groups for each in group.trajectories]
         own = Counter(score.failure for score in scores), {score.failure: score.detail for score in scores}
         outcomes = self._ranks.gather(own)
         details = {failure: detail for _, seen in outcomes for failure, detail in seen.items()}
@@ -90,6 +90,11 @@ def speed_metrics(tokens: float, began: float, ranks: Ranks) -> dict[str, float]
         metrics["perf/max_memory_allocated_gb"] = max(ranks.gather(torch.cuda.max_memory_allocated())) / 2**30
         torch.cuda.reset_peak_memory_stats()
     return metrics
+
+
+def _deciding_score(group: Group, trajectory: Trajectory) -> Score:
+    """A group whose ReMax baseline failed is left out whole."""
+    return group.greedy.score if group.greedy and group.greedy.score.failure else trajectory.score
 
 
 def _surprise(group: Group) -> Summary:

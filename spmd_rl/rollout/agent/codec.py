@@ -75,7 +75,7 @@ class Codec:
     def tool_calls(self, text: str, tools: list[Any]) -> tuple[str, list[ToolCall]]:
         """The text before the first call, and the calls, of a turn whose thought has been taken off."""
         parse = Parser(self._call_format(), tools)
-        return parse.text_before_calls(text), parse(f"</think>{text}" if self.has_thoughts else text)
+        return parse.text_before_calls(text), parse(text)
 
     def as_text(self, message: Message) -> Message:
         """The message for a transcript, where an assistant's reasoning and calls are part of its content."""

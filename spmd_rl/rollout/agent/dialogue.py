@@ -25,6 +25,7 @@ from spmd_rl.rollout.episode import Episode, Turn
 from spmd_rl.runtime.children import give_children_default_signals
 from spmd_rl.types import Message
 
+_SIGNAL_SECONDS = 0.03  # for the supervisor to notice one
 _MOST_THREADS = 4096
 
 
@@ -52,7 +53,7 @@ class Dialogue:
             # Older threads keep the old mask. And there must be one for each agent that runs in `asyncio.to_thread`.
             asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
         try:
-            return await (self._custom or self._built_in)(episode)
+            return await self._unless_stopped(episode)
         except OutOfRoom:
             return None
         except (RunError, EnvironmentFailure):
@@ -72,6 +73,16 @@ class Dialogue:
         if self._custom:
             self._custom.close()
 
+    async def _unless_stopped(self, episode: Episode) -> Any:
+        """The signal that stops a job may kill an episode's children too. One that ends then stays open."""
+        try:
+            reward = await (self._custom or self._built_in)(episode)
+        except Exception:
+            await _hold_after_stop(episode)
+            raise
+        await _hold_after_stop(episode)
+        return reward
+
     async def _built_in(self, episode: Episode) -> None:
         tools = ToolSession(self._tools, episode, self._config, self._slots, self._causes.report)
         scores = list[float]()
@@ -83,7 +94,7 @@ class Dialogue:
                 turn = await episode.generate()
                 if turn.finish_reason == "length" or not self._may_reply(replies_so_far):
                     return
-                if self._tools and (calls := self.parse(turn.text)):
+                if self._tools and (calls := self.parse(turn.text, episode.trajectory.starts_in_thought)):
                     episode.add_messages(*await tools.answer(calls))
                 elif partner and (reply := await partner(episode.transcript(), scores)):
                     episode.add_messages(reply)
@@ -166,3 +177,9 @@ class Dialogue:
             f"rewrites earlier turns. The tokens are what is trained on.\n  tokens:   {trained!r}\n  template: "
             f"{expected!r}\nrollout.multi_turn.tokenization_sanity_check_mode=disable turns this check off"
         )
+
+
+async def _hold_after_stop(episode: Episode) -> None:
+    await asyncio.sleep(_SIGNAL_SECONDS)
+    if episode.sampler.gate.status.stop_requested.is_set() and not episode.sampler.error:
+        await asyncio.Event().wait()  # until the job cancels it

@@ -20,7 +20,6 @@ _GLM_ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)(?:</a
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 _DEEPEST_SCHEMA = 6  # a schema may refer to itself
 PROBE_ARGUMENTS = {"key": "value"}
-_THOUGHTS = re.compile(r"\A.*?</think>(\s*<think>.*?</think>)*", re.DOTALL)  # a later mark may be in an argument
 
 
 class ToolCall(NamedTuple):
@@ -43,16 +42,25 @@ class Parser:
         """What a turn with calls says before them. A user's format does not tell, so then it is the whole turn."""
         return re.split(self._start, text, maxsplit=1)[0] if self._start else text
 
-    def __call__(self, text: str) -> list[ToolCall]:
+    def __call__(self, text: str, starts_in_thought: bool = False) -> list[ToolCall]:
         calls: list[ToolCall] = []
         try:
-            for found in self._find(_THOUGHTS.sub("", text), self._schemas):
+            for found in self._find(self._after_thoughts(text, starts_in_thought), self._schemas):
                 if len(calls) == _MOST_CALLS:
                     raise ValueError(f"the turn has more than {_MOST_CALLS} calls, and the rest were not read")
                 calls.append(_as_call(found))
         except ValueError as error:
             calls.append(_as_call(error))
         return calls
+
+    def _after_thoughts(self, text: str, in_thought: bool) -> str:
+        """A call in a thought is only a draft. A mark that follows the start of a real call is part of an argument."""
+        opening = {"^": r"\A\s*(<\|python_tag\|>)?\{"}.get(self._start or "", self._start) or "(?!)"
+        *parts, last = text.split("</think>")
+        for place, part in enumerate(parts):
+            if not (in_thought and place == 0) and re.search(opening, part.partition("<think>")[0]):
+                return "</think>".join([*parts[place:], last])
+        return last
 
 
 def choose_format(name: str, written_call: str) -> str:
