@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from contextlib import closing
 
 import pytest
