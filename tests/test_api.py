@@ -530,6 +530,7 @@ def test_two_ranks_fail_together_share_a_curriculum_resume_it_and_get_the_same_r
     scores = [score for *_, group in first["unbroken"][:4] for score in group]
     assert mean(scores) == pytest.approx(read_jsonl(tmp_path / "unbroken" / "metrics.jsonl")[0]["critic/score/mean"])
 
+    assert first["apart"] == 1
     assert [row["question"] for row in first["table"]] == list("01234")
     texts = [text for row in first["table"] for text in row["responses"]]
     assert first["figures"]["test_score/default"] == pytest.approx(mean(map(checksum, texts)))

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -50,30 +50,56 @@ def join(
         store, members = _roll_call(store, rank, size, seconds)
     # Ranks with different backends would wait for each other for ever. On the CPU they can say what is wrong.
     device = _claim_device() if all(member.has_gpu for member in members) else torch.device("cpu")
-    backend = "nccl" if device.type == "cuda" else "gloo"
     timeout = timedelta(seconds=collective_timeout)
-    with _connecting(seconds, give_up):
-        _choose_interface(members, rank)
-        if dist.is_initialized():
-            compute = dist.new_group(backend=backend, timeout=timeout)
-        else:
-            groups = dist.PrefixStore("groups", store)
-            dist.init_process_group(backend, store=groups, rank=rank, world_size=size, timeout=timeout)
-            compute = dist.group.WORLD
-        control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
-    ranks = Ranks(device, compute, control, store, timeout, status, all_groups=[compute, control])
-    try:
-        yield ranks
-    finally:
-        ranks.abort()
-        while ranks.all_groups:
-            dist.destroy_process_group(ranks.all_groups.pop())
-        _clear_sharding_prop_cache()  # DTensor's, which would give a later job the meshes of this one
-        mesh_on_host.cache_clear()
+    with _callers_group_unbound():
+        with _connecting(seconds, give_up):
+            _choose_interface(members, rank)
+            compute = _compute_group(device, store, rank, size, timeout)
+            control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        ranks = Ranks(device, compute, control, store, timeout, status, all_groups=[compute, control])
+        try:
+            yield ranks
+        finally:
+            _leave(ranks)
 
 
 def ranks_per_gpu() -> int:
     return -(-ranks_on_node() // max(1, torch.cuda.device_count()))
+
+
+@contextmanager
+def _callers_group_unbound() -> Iterator[None]:
+    """Hides the `device_id` of a caller's process group, with which `rollout.ranks` would hang.
+
+    torch then has all ranks outside a new group wait in an NCCL split, even if the group is gloo's and makes none.
+    """
+    if (world := dist.group.WORLD) is None:
+        yield
+        return
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device
+
+
+def _compute_group(
+    device: torch.device, store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> dist.ProcessGroup:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if dist.is_initialized():
+        return dist.new_group(backend=backend, timeout=timeout)
+    groups = dist.PrefixStore("groups", store)
+    dist.init_process_group(backend, store=groups, rank=rank, world_size=size, timeout=timeout)
+    return cast(dist.ProcessGroup, dist.group.WORLD)
+
+
+def _leave(ranks: Ranks) -> None:
+    ranks.abort()
+    while ranks.all_groups:
+        dist.destroy_process_group(ranks.all_groups.pop())
+    _clear_sharding_prop_cache()  # DTensor's, which would give a later job the meshes of this one
+    mesh_on_host.cache_clear()
 
 
 def _open_store(seconds: float) -> tuple[dist.Store, int, int]:

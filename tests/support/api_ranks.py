@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 import spmd_rl
@@ -67,9 +68,13 @@ seen = {
     "resumed": train("resumed"),
 }
 dist.init_process_group("gloo")
+dist.group.WORLD.bound_device_id = gpu = torch.device("cuda", RANK)  # as init_process_group(device_id=...) does
 with nothing_left():
+    apart = {"rollout.ranks": 1, "trainer.total_training_steps": 1, "trainer.default_local_dir": folder / "apart"}
+    seen["apart"] = len(spmd_rl.train(*settings, apart, data=digit_rows(5), rewards=[checksum]).metrics)
     seen["table"] = spmd_rl.generate(*settings, data=digit_rows(5)).to_pylist()
     seen["figures"] = spmd_rl.evaluate(data=seen["table"], rewards=[checksum])
-dist.barrier()  # the script's own group still works
+assert dist.group.WORLD.bound_device_id == gpu
+dist.all_reduce(torch.ones(1))  # the script's own group still works
 dist.destroy_process_group()
 (folder / f"{RANK}.json").write_text(json.dumps(seen))
