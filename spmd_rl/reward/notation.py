@@ -49,6 +49,7 @@ _MAGNITUDES |= {"millions": 6, "millionen": 6, "millones": 6, "млн": 6, "萬"
 _MAGNITUDES |= {"billions": 9, "milliarden": 9, "milliards": 9, "млрд": 9, "millón": 6, "百万": 6, "千万": 7}
 _MAGNITUDES |= {"lakh": 5, "lakhs": 5, "crore": 7, "crores": 7}
 _TIMES_TEN = r"\s?(?:\\times|\\cdot|[x*])\s?10\s?\^\s?(?:[{(]\s?([-+]?\d{1,3})\s?[})]|([-+]?\d{1,3})(?!\d))"
+_MEASURE = r"(\d\s?[^\s\d.,][^\s.,]{0,11}\s)"  # a number's end, and its unit
 _ALONE = r"(?<![A-Za-z\d.,/^_])"
 
 
@@ -116,6 +117,10 @@ _AFTER_NFKC: list[Any] = [
     (r"(?:\b(?:negative|minus(?:(?<=is minus)|(?<=[:#] minus))) |负)(?=\d)", "-"),
     (rf"{_ALONE}(\d++(?:\.\d++)?(?: degrees|°[CF]?)?) below zero\b", r"-\1"),
     (r"(?<=\d) and a half\b", " 1/2"),
+    # A direction becomes one word of the unit. A bare "left" usually means what remains.
+    (rf"{_MEASURE}(?:to|towards?) the (left|right)\b", r"\1\2ward"),
+    (rf"{_MEASURE}(?:to|towards?) the (?=north|south|east|west)", r"\1"),
+    (r"(\d\s?(?:k?N|m/s(?:\^\{?2\}?)?)\s)left\b", r"\1leftward"),
 ]
 
 

@@ -5,16 +5,20 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from spmd_rl.reward.notation import PROSE, TERM, UNIT, UPRIGHT
+from spmd_rl.reward.notation import PROSE, QUANTITY, TERM, UNIT, UPRIGHT
 
 _TRAILING = re.compile(rf"(?:(?<=[\d}})\]])|(?<=\\pi)|(?<=[a-z])(?={UPRIGHT}))(\s?)\(?({UNIT})\)?\.?$")
-_REMARK = re.compile(rf"\s(?!or|not|but|maybe|perhaps){PROSE}[A-Za-z\s.]{{0,60}}$")
+_CHANGES_VALUE = r"or|not|but|maybe|perhaps|at (?:least|most)|and (?:above|below|up)|to the (?:\w+ )?power"
+_CHANGES_VALUE += r"|to the (?:third|fourth|fifth)"
+_REMARK = re.compile(rf"\s(?!{_CHANGES_VALUE}){PROSE}[A-Za-z\s.]{{0,60}}$")
+# Outside \text{}, other words may be part of the answer.
+_PLAIN_REMARK = r"\s(?:left(?: over)?|remaining|(?:in )?total|in all|altogether|each|an? (?:day|week|month|year))\.?"
 _CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yuan", "₹": "rupee"}
 # Other short runs of letters are variables, though pint reads 2ab as attobarns.
 _SYMBOL = (
     r"[kcdmnMG]?(?:[mgslLNJWVAKCFT]|Hz|Pa|eV|mol)|[hM]|ft|in|mi|yds?|lbs?|oz|[hy]rs?|[mk]ph|rpm|[KMGT]B|[ap]m|[AP]M"
 )
-_DIRECTION = r"north|south|east|west|\bup|down|increase|decrease|gain|profit|loss"
+_DIRECTION = r"north|south|east|west|leftward|\bright|\bup|down|increase|decrease|gain|profit|loss"
 _DIRECTION += r"|counter(?=-?clock)|clockwise|higher|lower|above|below|absorbed|released"
 # These words change the number before them, so it cannot stand without them.
 _OPERATORS = r"squared|cubed|factorial|dozen|hal(?:f|ves)|(?:third|quarter|fourth|fifth|tenth)s?|k|bn"
@@ -52,7 +56,7 @@ def _registry() -> Any:
 
 def split_unit(answer: str) -> tuple[str, str]:
     """The value and its unit, which is empty if there is none."""
-    text = _REMARK.sub("", answer) if UPRIGHT in answer else answer
+    text = _REMARK.sub("", answer) if UPRIGHT in answer else re.sub(rf"^({QUANTITY}){_PLAIN_REMARK}$", r"\1", answer)
     if price := re.fullmatch(rf"(-?)\\?([$€£¥₹])\s?({TERM})(?:\s?/?{UNIT})?", text):
         return price[1] + price[3], _CURRENCIES[price[2]]
     match = _TRAILING.search(text)
