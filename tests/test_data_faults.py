@@ -35,6 +35,8 @@ def prompts(pattern, key="data.train_files"):
     [
         ("extra train_data/train", "train_data/test"),
         ("training/more training/train", "training/val-00000-of-00002"),
+        ("extra train", "test/train"),
+        ("main/train-00000-of-00001", "eval/train-00000-of-00001"),
         ("mathTrain", "mathTest"),
         ("HumanEval_train MathEval extra", "HumanEval_test"),
         ("contest latest train valley", "TEST"),
@@ -48,12 +50,19 @@ def test_a_folders_name_does_not_hide_a_files_split(tmp_path, capsys, taken, oth
     assert f"without {other}.jsonl" in warning
 
 
-@pytest.mark.parametrize("name", ["testmini-0000", "tests", "heldout", "hold_out", "devtest", "train_like_eval"])
+@pytest.mark.parametrize("name", ["testmini-0000", "tests", "heldout/a", "hold_out", "devtest", "train_like_eval"])
 def test_a_training_file_that_looks_held_out_is_named(tmp_path, capsys, name):
     for each in ("train", name):
         save(tmp_path / f"{each}.jsonl", each)
     assert sorted(prompts(tmp_path)) == sorted(["train", name])
     assert f"also trains on {name}.jsonl" in capsys.readouterr().err
+
+
+def test_a_folder_of_benchmarks_is_validated_whole(tmp_path):
+    names = ["aime", "gsm8k_test", "math_val"]
+    for name in names:
+        save(tmp_path / f"{name}.jsonl", name)
+    assert prompts(tmp_path, "data.val_files") == names
 
 
 @pytest.mark.parametrize(

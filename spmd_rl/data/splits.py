@@ -17,16 +17,17 @@ _WANTED = {"data.train_files": ("train",), "data.val_files": ("validation", "tes
 
 
 def split_of(name: str) -> str | None:
-    """The split that a file is named as, or else the first that a name such as train/eval_like.parquet mentions."""
-    own = _stem(name).removesuffix(" of")
+    """The held-out split that a file is named as, or else the first that its path mentions, as train/eval_like does."""
+    if (own := SPLITS.get(_stem(name).removesuffix(" of"))) not in (None, "train"):
+        return own
     endings = [word.lower() for word in re.findall("(?<=[a-z0-9])(Train|Test|Val)(?![a-zA-Z])", name)]  # not HumanEval
-    return next((SPLITS[word] for word in (own, *_words(name), *endings) if word in SPLITS), None)
+    return next((SPLITS[word] for word in (*_words(name), *endings) if word in SPLITS), None)
 
 
 def choose_split(files: dict[str, File], pattern: str, key: str) -> list[File]:
     """The files that `key` takes from a folder or glob. They are given by their paths inside it."""
     names = _choose(list(files), pattern, key)
-    doubtful = [name for name in names if _HELD_OUT.search(_stem(name))]
+    doubtful = [name for name in names if _HELD_OUT.search(" ".join(_words(name)))]
     if key == "data.train_files" and 0 < len(doubtful) < len(names):
         warn(f"{key}: {pattern} also trains on {listed(doubtful)}. If that is held-out data, list the other files")
     return [files[name] for name in names]
@@ -37,7 +38,7 @@ def _choose(files: list[str], pattern: str, key: str) -> list[str]:
     if len(set(splits.values())) < 2 and not (splits := _by_parts_of_words(files)):
         return files
     wanted = next((split for split in _WANTED.get(key, ()) if split in splits.values()), None)
-    if wanted is None:
+    if wanted is None or (wanted != "train" and "train" not in splits.values()):  # a folder of benchmarks
         examples = {split: name for name, split in reversed(splits.items())}
         mixed = listed(sorted(examples.values()))
         warn(f"{key}: {pattern} mixes splits ({mixed}), and all are read. To take one, name its files")
