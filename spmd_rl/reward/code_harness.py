@@ -23,7 +23,8 @@ _MODULES = (*_PRELUDE, "operator", "random", "re", "string", "sys")
 # What tests check with, often without importing it. A program that supplied one would decide its own verdict.
 _HELPERS = dict.fromkeys(("isclose", "isnan", "isinf", "fabs", "inf", "nan", "pi", "sqrt", "floor", "ceil"), "math")
 _HELPERS |= dict.fromkeys(("Counter", "OrderedDict", "defaultdict", "deque"), "collections")
-_HELPERS |= dict.fromkeys(("np", "numpy"), "numpy")
+_NEVER_TESTED = dict.fromkeys(("np", "numpy"), "numpy") | dict.fromkeys(("List", "Dict", "Tuple", "Optional"), "typing")
+_HELPERS |= _NEVER_TESTED
 _COLLECTIONS = "builtins.tuple builtins.set builtins.frozenset builtins.bytes builtins.bytearray collections.deque"
 _MAPPINGS = "builtins.dict collections.OrderedDict"
 _REDUCED = """builtins.range builtins.slice collections.Counter decimal.Decimal fractions.Fraction
@@ -251,13 +252,11 @@ def _run_script(job: dict[str, Any], program: Peer, begin: Callable[[int], None]
 
     tree = ast.parse(job["script"])
     used = [node.id for node in ast.walk(tree) if isinstance(node, ast.Name)]
-    for number, node in enumerate([node for node in ast.walk(tree) if isinstance(node, ast.Assert)]):
-        timing = ast.Call(ast.Name("__begin__", ast.Load()), [ast.Constant(number)], [])
-        node.test = ast.BoolOp(ast.Or(), [timing, node.test])
     tests = sys.modules["__main__"] = ModuleType("__main__")
     names = vars(tests)
     others = _Names(program, job["script"], _helpers(job, tree))
-    names.update(__builtins__=others, __begin__=begin, __file__="tests.py")
+    names.update(__builtins__=others, __file__="tests.py")
+    reached = _watch_asserts(tree, names, begin)
     if "pytest.main" in job["script"]:  # it would find no file. The functions are run below
         vars(importlib.import_module("pytest"))["main"] = lambda *arguments, **keywords: 0
     solution = sys.modules["solution"] = ModuleType("solution")
@@ -272,14 +271,33 @@ def _run_script(job: dict[str, Any], program: Peer, begin: Callable[[int], None]
         exec(compile(ast.fix_missing_locations(tree), "tests.py", "exec"), names)
     except SystemExit as end:  # as from unittest.main()
         assert not end.code
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used:
+    for node in (each for each in tree.body if isinstance(each, ast.FunctionDef) and each.name.startswith("test")):
+        has_run = node.name in used or any(node.lineno <= line <= (node.end_lineno or 0) for line in reached)
+        if node.name in names and not has_run:
             names[node.name]()
     check_cases(tests)
 
 
+def _watch_asserts(tree: Any, names: dict[str, Any], begin: Callable[[int], None]) -> set[int]:
+    """Makes each assert call `begin` first. Returns a set that collects their lines as they are reached."""
+    import ast
+
+    asserts = [node for node in ast.walk(tree) if isinstance(node, ast.Assert)]
+    reached = set()
+
+    def reach(number: int) -> None:
+        reached.add(asserts[number].lineno)
+        begin(number)
+
+    names["__begin__"] = reach
+    for number, node in enumerate(asserts):
+        call = ast.Call(ast.Name("__begin__", ast.Load()), [ast.Constant(number)], [])
+        node.test = ast.BoolOp(ast.Or(), [call, node.test])
+    return reached
+
+
 def _helpers(job: dict[str, Any], tree: Any) -> set[str]:
-    """The usual helpers, unless the tests name nothing else that could be the program's: a task may ask for `sqrt`."""
+    """The usual helpers, but for those that the tests are about: a task may ask for `sqrt`."""
     import ast
 
     nodes = list(ast.walk(tree))
@@ -288,9 +306,16 @@ def _helpers(job: dict[str, Any], tree: Any) -> set[str]:
     bound |= {getattr(node, field, "") for node in nodes for field in ("name", "asname", "arg")}
     starred = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.names[0].name == "*"}
     bound |= {name for module in sys.stdlib_module_names & starred for name in dir(importlib.import_module(module))}
-    unknown = read - bound - vars(builtins).keys() - sys.stdlib_module_names - {*_HELPERS, "__file__", "__begin__"}
-    imports_it = "from solution import" in job["script"].replace("from solution import *", "")
-    return _HELPERS.keys() - {job["function"]} if unknown or imports_it or job["function"] else {"np", "numpy"}
+    modules = {name for name in sys.stdlib_module_names if f"{name}." in job["script"]}
+    known = {*vars(builtins), *modules, *_HELPERS, "__file__"}
+    imports_it = any(form in job["script"].replace("import *", "") for form in ("solution import", "import solution"))
+    if not (read - bound - known or imports_it or job["function"]):
+        return set(_NEVER_TESTED)
+    # An assert that names only helpers would test nothing.
+    checks = (ast.walk(node) for node in nodes if isinstance(node, ast.Assert))
+    named = [{node.id for node in check if isinstance(node, ast.Name)} for check in checks]
+    tested = {name for names in named if names <= known for name in names} - _NEVER_TESTED.keys()
+    return _HELPERS.keys() - tested - {job["function"]}
 
 
 def _watch_cases() -> Callable[[ModuleType], None]:

@@ -179,7 +179,8 @@ def _refuse_what_would_not_run(tree: ast.Module) -> None:
 
 def _needs_pytest(node: ast.stmt) -> bool:
     if isinstance(node, ast.ClassDef):
-        return not node.bases and any(getattr(each, "name", "").startswith("test") for each in node.body)
+        is_plain = all(ast.unparse(base) == "object" for base in node.bases)
+        return is_plain and any(getattr(each, "name", "").startswith("test") for each in node.body)
     return not isinstance(node, ast.FunctionDef) or len(node.args.args) > len(node.args.defaults)
 
 
