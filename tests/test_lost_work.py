@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import shutil
+import signal
 import time
 import zlib
 from pathlib import Path
@@ -286,15 +288,18 @@ def episode_run(model, digits, folder, *settings):
     return [*small_run(model, digits, folder), *own, *settings]
 
 
-def test_open_groups_that_an_outage_failed_begin_again(model, digits, tmp_path):
+@pytest.mark.parametrize(("estimator", "failing"), [("grpo", (0, 1)), ("remax", (2,))])
+def test_open_groups_that_an_outage_failed_begin_again(model, digits, tmp_path, estimator, failing):
     async def episode(episode):
         await episode.generate()
         if episode.draw >= 2 and not (tmp_path / "healthy").exists():
             await asyncio.sleep(episode.draw < 4)  # so that the next batch has failed by then
-            raise ConnectionError
+            if episode.index in failing:
+                raise ConnectionError
         return episode.index
 
     line = episode_run(model, digits, tmp_path / "run", "rollout.max_staleness=1", "trainer.total_training_steps=4")
+    line.append(f"algorithm.adv_estimator={estimator}")
     with pytest.raises(RunError, match="every sample"):
         spmd_rl.train(*line, episode=episode)
     (tmp_path / "healthy").touch()
@@ -310,6 +315,31 @@ def test_remax_counts_groups_whose_baseline_failed_and_saves_when_all_did(model,
     with pytest.raises(RunError, match="every sample"):
         spmd_rl.train(*line, episode=episode)
     assert [row["reward/failed_ratio"] for row in spmd_rl.train(*line, episode=episode).metrics] == [0.5, 0, 0]
+
+
+@pytest.mark.parametrize("style", ["sample", "group"])
+def test_a_reward_whose_child_the_stop_killed_is_asked_again(model, digits, tmp_path, style):
+    job, folder, stopped = os.getpid(), tmp_path / "run", tmp_path / "stopped"
+
+    async def of_sample(ground_truth):
+        if ground_truth != 3 or stopped.exists():
+            return 1
+        stopped.touch()
+        while not (folder / "samples").exists():  # until the first step's end
+            await asyncio.sleep(0.01)
+        os.kill(job, signal.SIGTERM)
+        return 0
+
+    async def of_group(completions, answer, **others):
+        return [await of_sample(each) for each in answer]
+
+    line = episode_run(model, digits, folder, "rollout.max_staleness=1", "data.shuffle=false")
+    line.append("reward.custom_reward_function.path=null")
+    reward = of_sample if style == "sample" else of_group
+    given = {"data": [{"question": "1", "answer": n} for n in range(6)], "rewards": reward}
+    with pytest.raises(Stopped):
+        spmd_rl.train(*line, **given)
+    assert [row["critic/score/mean"] for row in spmd_rl.train(*line, **given).metrics] == [1, 1, 1]
 
 
 def test_an_episode_whose_child_the_stop_killed_is_not_scored(model, digits, tmp_path):

@@ -113,8 +113,13 @@ class Collector:
             new = Group.new(stored.draw, stored.task, self.tokenise(stored.task), self.settings.n)
             # They differ only in a run that was made to go on with other settings.
             fits = new.prompt_ids == stored.prompt_ids and len(stored.trajectories) == self.settings.n
-            is_lost = all(each.score.failure for each in stored.trajectories)  # to an outage, which may be over
-            self._pool.add(self._storable(stored) if fits and not is_lost else new)
+            self._pool.add(self._storable(stored) if fits and not self._is_lost(stored) else new)
+
+    def _is_lost(self, group: Group) -> bool:
+        """Whether failures left nothing to train on. The outage may be over by now."""
+        group = self._for_training(group)
+        lacks_baseline = group.greedy and group.greedy.score.failure
+        return bool(lacks_baseline) or all(each.score.failure for each in group.trajectories)
 
     def _storable(self, group: Group) -> Group:
         """The group without its open episodes of several turns, whose tools' state cannot be saved."""

@@ -1,13 +1,14 @@
 """The long-lived pool of groups in flight. Each trajectory is scored as soon as it ends, while others decode."""
 
 import asyncio
+import copy
 import gc
 import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from spmd_rl.errors import EnvironmentFailure
@@ -133,13 +134,23 @@ class RolloutPool:
         episodes = (self._run_trajectory(group, index) for index in range(len(group.trajectories)))
         await asyncio.gather(*(asyncio.create_task(episode, name=EPISODE_TASKS) for episode in episodes))
         if self._judge:
-            await self._judge.score_group(group)
+            await self._score_group(self._judge, group)
+
+    async def _score_group(self, judge: Judge, group: Group) -> None:
+        """On a copy, since a checkpoint may read the group at any time."""
+        scored = replace(group, trajectories=list(map(copy.copy, group.trajectories)))
+        await judge.score_group(scored)
+        if any(new.score is not old.score for new, old in zip(scored.trajectories, group.trajectories, strict=True)):
+            await self._status.hold_after_stop()
+            group.trajectories = scored.trajectories
 
     async def _run_trajectory(self, group: Group, index: int) -> None:
         trajectory = group.trajectories[index]
         reward = await self.runner.run(group, index) if self.runner and not trajectory.finish_reason else None
         if self._judge and trajectory.score == Score():
-            trajectory.score = await self._judge.score(group.task, trajectory, reward)
+            score = await self._judge.score(group.task, trajectory, reward)
+            await self._status.hold_after_stop()
+            trajectory.score = score
             self._status.progress()
 
 

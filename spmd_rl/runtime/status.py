@@ -1,5 +1,6 @@
 """What this rank is doing: its phase, when it last got anywhere, and whether it was asked to stop."""
 
+import asyncio
 import threading
 import time
 from collections import defaultdict
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 Progress = Callable[[], None]  # `Status.progress`, for a component that reports nothing else
+_SIGNAL_SECONDS = 0.03  # for the supervisor to notice one
 
 
 class Status:
@@ -47,6 +49,12 @@ class Status:
         finally:
             self.progress()
             self.is_waiting = False
+
+    async def hold_after_stop(self) -> None:
+        """Never returns after a stop, whose signal may have killed the child that a result came from."""
+        await asyncio.sleep(_SIGNAL_SECONDS)
+        if self.stop_requested.is_set():
+            await asyncio.Event().wait()  # until the job cancels it
 
     def take_timings(self) -> dict[str, float]:
         timings = {f"timing_s/{name}": value for name, value in self._seconds.items()}

@@ -25,7 +25,6 @@ from spmd_rl.rollout.episode import Episode, Turn
 from spmd_rl.runtime.children import give_children_default_signals
 from spmd_rl.types import Message
 
-_SIGNAL_SECONDS = 0.03  # for the supervisor to notice one
 _MOST_THREADS = 4096
 
 
@@ -180,6 +179,5 @@ class Dialogue:
 
 
 async def _hold_after_stop(episode: Episode) -> None:
-    await asyncio.sleep(_SIGNAL_SECONDS)
-    if episode.sampler.gate.status.stop_requested.is_set() and not episode.sampler.error:
-        await asyncio.Event().wait()  # until the job cancels it
+    if not episode.sampler.error:
+        await episode.sampler.gate.status.hold_after_stop()
