@@ -30,6 +30,11 @@ class Task:
     row: dict[str, Any] = field(default_factory=dict)  # all of its columns
     is_text: bool = field(default=False, compare=False)  # the row's prompt was plain text, and not messages
 
+    def is_answered_in(self, transcript: list[Message]) -> bool:
+        """Whether the transcript is this prompt and then an answer, rather than a prompt of the episode's own."""
+        differs = any(own["content"] != said["content"] for own, said in zip(self.messages, transcript, strict=False))
+        return not differs and all(said["role"] == "assistant" for said in transcript[len(self.messages) :][:1])
+
 
 @dataclass(frozen=True)
 class TaskResult:
@@ -161,7 +166,7 @@ class Trajectory:
         """Its transcript, cut before the first answer that the model gave."""
         messages = self.transcript(task)
         start = len(task.messages)
-        if self.prompt_length is not None:
+        if self.prompt_length is not None and not task.is_answered_in(messages):
             answers = (place for place, message in enumerate(messages) if message["role"] == "assistant")
             start = next((place for place in answers if place not in self.given_turns), len(messages))
         return messages[:start], messages[start:]

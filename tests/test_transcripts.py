@@ -71,6 +71,34 @@ def test_a_trl_rewards_completion_begins_at_the_models_answer(settings, episode,
     assert spmd_rl.evaluate(data=stored, rewards=reward)["test_score/default"] == before
 
 
+@pytest.mark.parametrize("change", ["tools", "reply", "thought", "answer"])
+def test_an_answer_stays_the_models_when_its_context_changes(settings, change):
+    tools = [{"type": "function", "function": {"name": "f"}}] * (change == "tools")
+
+    async def episode(episode):
+        first = await episode.chat([QUESTION], tools, max_tokens=3)
+        second = await episode.chat([QUESTION, first, QUESTION], tools, max_tokens=3)
+        first |= {"thought": {"reasoning_content": "other"}, "answer": {"content": "GIVEN"}}.get(change, {})
+        reply = QUESTION | {"content": "cut"} if change == "reply" else QUESTION
+        await episode.chat([QUESTION, first, reply, second, QUESTION], max_tokens=3)
+
+    def reward(prompts, completions, **others):
+        return list(map(len, prompts))
+
+    line = [*settings, "rollout.max_model_len=1500"]
+    stored = spmd_rl.generate(*line, data=ROWS, episode=episode)
+    assert stored["given_turns"].to_pylist() == [[[1] * (change == "answer")]]
+    assert spmd_rl.evaluate(*line, data=ROWS, episode=episode, rewards=reward)["test_score/default"] == 1
+    assert spmd_rl.evaluate(data=stored, rewards=reward)["test_score/default"] == 1
+
+
+def test_sft_refuses_a_response_whose_only_turn_holds_added_text(settings, tmp_path):
+    row = ROWS[0] | {"responses": ["a GIVEN"], "scores": [1], "given_turns": [[1]]}
+    row["transcripts"] = [[QUESTION, {"role": "assistant", "content": "a GIVEN"}]]
+    with pytest.raises(spmd_rl.UsageError, match="added text to every turn"):
+        spmd_rl.sft(*settings, "data.min_score=1", f"trainer.default_local_dir={tmp_path}", data=[row])
+
+
 def test_an_episode_that_failed_is_not_scored_later(settings):
     async def episode(episode):
         await episode.generate(2)

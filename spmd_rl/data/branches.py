@@ -40,7 +40,9 @@ class ScoredReader(TaskReader):
         least = self.config.min_score
         kept = [each for each, score in zip(responses, scores, strict=True) if score is not None and score >= least]
         kept = [_as_example(each, task) for each in kept if each.finish_reason not in ("length", "error")]
-        kept = [each for each in kept if _has_own_turn(each)]
+        if any(each.given_turns and not _has_own_turn(each) for each in kept):
+            raise RowError("the episode added text to every turn of a response, so sft cannot tell the model's own")
+        kept = list(filter(_has_own_turn, kept))
         replies = (said["content"] or "" for each in kept for said in each.messages if said["role"] != "assistant")
         if any(MARK in reply for reply in replies):
             raise RowError("a transcript has an image that `generate` did not store. data.transform can drop the row")

@@ -104,5 +104,6 @@ def with_text_content(message: Message) -> Message:
     if isinstance(content, str | None):
         return message
     is_parts = isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content)
-    texts = [str(part.get("text")) for part in content] if is_parts else []
-    return message | {"content": "".join(texts) or json.dumps(content, ensure_ascii=False)}
+    if is_parts and content:
+        return message | {"content": "".join(str(part.get("text")) for part in content)}
+    return message | {"content": json.dumps(content, ensure_ascii=False)}

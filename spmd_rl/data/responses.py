@@ -43,8 +43,7 @@ def stored_trajectories(task: Task, stored: dict[str, Any]) -> list[Trajectory]:
         trajectory.starts_in_thought = bool(in_thought)
     for trajectory, transcript in zip(trajectories, lists.get("transcripts", ()), strict=False):
         trajectory.messages = transcript[len(task.messages) :]
-        differs = any(own["content"] != said["content"] for own, said in zip(task.messages, transcript, strict=False))
-        if differs or any(said["role"] != "assistant" for said in trajectory.messages[:1]):
+        if not task.is_answered_in(transcript):
             trajectory.messages = transcript  # the episode wrote its own prompt
             trajectory.prompt_length = 0
     for trajectory, places in zip(trajectories, lists.get("given_turns", ()), strict=False):

@@ -49,7 +49,8 @@ class ModelSource:
             stored = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
             self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:
-            for name in fnmatch.filter(_CONFIG_FILES + _TOKENIZER_FILES, "*.json"):
+            others = "vocab.json", "special_tokens_map.json", "added_tokens.json"
+            for name in fnmatch.filter(_CONFIG_FILES + _TOKENIZER_FILES + others, "*.json"):
                 read_json(self.folder / name)  # names a damaged one, which transformers does not
             hint = " Set model.trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else ""
             raise UsageError(f"{self.key}: cannot load {self.name}: {str(error).splitlines()[0]}{hint}") from error

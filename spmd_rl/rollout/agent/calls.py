@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from spmd_rl.errors import OutOfRoom
 from spmd_rl.rollout.agent.codec import Codec, too_long
-from spmd_rl.rollout.agent.conversation import digests, expect, read_messages, read_tools
+from spmd_rl.rollout.agent.conversation import digests, expect, read_messages, read_tools, without_thought
 from spmd_rl.rollout.sampler import Sampler
 from spmd_rl.thoughts import OPENING_TOKENS, opens_thought, split_thought
 from spmd_rl.types import Message, Sequence, Trajectory
@@ -78,6 +78,7 @@ class Calls:
         self._kept: list[Call] = []  # the first call of each sequence
         self._open: list[Call] = []
         self._answered: dict[bytes, list[Call]] = {}  # by the digest of the conversation with its answer
+        self._is_sampled: dict[str, bool] = {}  # of each assistant's message, where it first appeared
         self._counts = dict.fromkeys(("chat/calls", "chat/refused", "chat/malformed"), 0)
         self._tool_calls = 0
         self._is_over = False
@@ -116,8 +117,7 @@ class Calls:
             call.sequence = call.parent.sequence
         else:
             self._kept.append(call)
-        [digest] = digests(call.digests[-1], read_messages([call.answer.message]))
-        self._answered.setdefault(digest, []).append(call)
+        self._remember(call, read_messages([call.answer.message])[0])
         self._counts["chat/calls"] += 1
         self.sampled += call.end - call.start
         if self.last:  # or the memory would grow with the square of the turns
@@ -155,13 +155,26 @@ class Calls:
         """The places in `transcript` of the assistant's messages that the agent wrote or changed."""
         assert self.last
         pairs = enumerate(zip(self.last.request.messages, self.last.digests, strict=True))
-        return [n for n, (said, digest) in pairs if said["role"] == "assistant" and digest not in self._answered]
+        return [
+            place
+            for place, (said, digest) in pairs
+            if said["role"] == "assistant"
+            and not (digest in self._answered or self._is_sampled.get(without_thought(said)))
+        ]
 
     def response(self) -> list[int]:
         """The last call's sequence, from the first answer in it."""
         assert self.last
         sequence = self.last.sequence
         return sequence.token_ids[sequence.loss_mask.index(1) :]
+
+    def _remember(self, call: Call, answer: Message) -> None:
+        [digest] = digests(call.digests[-1], [answer])
+        self._answered.setdefault(digest, []).append(call)
+        if not self.last:  # an example in the first prompt may equal a later answer
+            examples = (said for said in call.request.messages if said["role"] == "assistant")
+            self._is_sampled = dict.fromkeys(map(without_thought, examples), False)
+        self._is_sampled.setdefault(without_thought(answer), True)
 
     def _begin(self, request: ChatRequest) -> Call:
         limit = self._sampler.settings.max_total_length

@@ -99,6 +99,11 @@ def digests(before: bytes, messages: list[Message]) -> Iterator[bytes]:
         yield before
 
 
+def without_thought(answer: Message) -> str:
+    """What identifies an assistant's message, whatever the conversation around it."""
+    return json.dumps(_meaning(answer)[1:], sort_keys=True)
+
+
 def _meaning(message: Message) -> list[Any]:
     if message["role"] != "assistant":
         return [message["role"], message["content"], *(image.digest for image in message.get("images", ()))]

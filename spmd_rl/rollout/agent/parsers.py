@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from spmd_rl.config.keys import DEFAULTS
 from spmd_rl.errors import UsageError
+from spmd_rl.thoughts import THOUGHT_END, THOUGHT_START
 from spmd_rl.usercode import load_function
 
 _KEY = "rollout.multi_turn.format"
@@ -20,6 +21,8 @@ _GLM_ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)(?:</a
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 _DEEPEST_SCHEMA = 6  # a schema may refer to itself
 PROBE_ARGUMENTS = {"key": "value"}
+
+_THOUGHT_BETWEEN_CALLS = re.compile(r"(</tool_call>[^<]*+)<think>.*?(?:</think>|\Z)", re.DOTALL)
 
 
 class ToolCall(NamedTuple):
@@ -56,11 +59,13 @@ class Parser:
     def _after_thoughts(self, text: str, in_thought: bool) -> str:
         """A call in a thought is only a draft. A mark that follows the start of a real call is part of an argument."""
         opening = {"^": r"\A\s*(<\|python_tag\|>)?\{"}.get(self._start or "", self._start) or "(?!)"
-        *parts, last = text.split("</think>")
-        for place, part in enumerate(parts):
-            if not (in_thought and place == 0) and re.search(opening, part.partition("<think>")[0]):
-                return "</think>".join([*parts[place:], last])
-        return last
+        start = 0
+        for end in THOUGHT_END.finditer(text):
+            outside = "" if in_thought and not start else THOUGHT_START.split(text[start : end.start()], maxsplit=1)[0]
+            if re.search(opening, outside):
+                break
+            start = end.end()
+        return _THOUGHT_BETWEEN_CALLS.sub(r"\1", text[start:])
 
 
 def choose_format(name: str, written_call: str) -> str:
@@ -144,7 +149,7 @@ def _glm(text: str, schemas: list[Any]) -> Iterator[Any]:
 
 
 def _mistral(text: str, schemas: list[Any]) -> Iterator[Any]:
-    for call in text.rpartition("[/THINK]")[2].split("[TOOL_CALLS]")[1:]:
+    for call in text.split("[TOOL_CALLS]")[1:]:
         name, has_arguments, arguments = call.partition("[ARGS]")
         value = _json_at(arguments if has_arguments else call, 0)[0]
         if has_arguments and not isinstance(value, ValueError):
