@@ -9,9 +9,10 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.abc import SourceLoader
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.resources.readers import FileReader
 from importlib.util import decode_source, find_spec, resolve_name, spec_from_file_location
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 # A user's file is imported as a submodule of this one, whose name spells its path.
 # So a child that `multiprocessing` spawns can import it by that name too.
@@ -75,12 +76,14 @@ def fingerprint_sources(sources: Sources) -> str:
 def _file_of(name: str, folders: Sequence[str]) -> Path | None:
     if name.startswith(_FILE_PREFIX):
         return _spelled_file(name)
-    if name in sys.modules:
-        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+    names = getattr(sys.modules.get(name), "__dict__", {})
+    if name in sys.modules and names.get("__name__") in (name, None):  # or it has put another module in its place
+        file = names.get("__file__")
         return Path(file) if isinstance(file, str) and file.endswith(".py") else None
     top, *inner = name.split(".")
     spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else find_spec(top)
-    spec = spec or PathFinder.find_spec(top, list(folders))
+    if not spec or spec.name != top:
+        spec = PathFinder.find_spec(top, [*sys.path, *folders])
     for part in inner:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
     return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
@@ -115,6 +118,10 @@ class _Loader(SourceLoader):
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self.path = source.file
+
+    def get_resource_reader(self, fullname: str) -> FileReader:
+        return FileReader(cast(Any, self))
 
     def get_filename(self, fullname: str) -> str:
         return self._source.file
@@ -126,6 +133,9 @@ class _Loader(SourceLoader):
 class _Finder:
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         source = _frozen.get(fullname)
+        found = source and PathFinder.find_spec(fullname, path)
+        if source and found and found.origin and Path(found.origin).resolve() != Path(source.file).resolve():
+            return None  # another module of that name, after a change to sys.path
         if source is None and fullname.startswith(_FILE_PREFIX):
             file = _spelled_file(fullname)
             source = Source(str(file), file.read_bytes())

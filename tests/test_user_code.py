@@ -10,6 +10,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+import yaml
 
 from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.errors import UsageError
@@ -138,6 +139,40 @@ def test_a_restarted_worker_has_the_code_that_the_job_began_with(tmp_path):
     assert asyncio.run(work()) == (11, 11)
 
 
+def test_a_restarted_worker_imports_as_python_does(tmp_path):
+    files = {
+        "rubrics/__init__.py": "",
+        "rubrics/points.txt": "1",
+        "alias.py": "import sys, real.inner\nsys.modules[__name__] = real.inner",
+        "real/__init__.py": "N = 20",
+        "real/inner.py": "from . import N",
+        "a/twin.py": "N = 300",
+        "b/twin.py": "N = 4000",
+        "reward.py": f"""
+import importlib.resources, os, sys
+import alias, rubrics
+total = int(importlib.resources.files(rubrics).joinpath("points.txt").read_text()) + alias.N
+for folder in "ab":
+    sys.path.insert(0, f"{tmp_path}/{{folder}}")
+    sys.modules.pop("twin", None)
+    import twin
+    total += twin.N
+def compute_score(solution_str, **others):
+    return os._exit(1) if solution_str == "crash" else total
+""",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    async def work():
+        with closing(scorer_of(tmp_path / "reward.py")) as scorer:
+            await scorer.start()
+            return [(await score(scorer, text)).value for text in ("fine", "crash", "fine")]
+
+    assert asyncio.run(work()) == [4321, None, 4321]
+
+
 def test_eval_notices_an_edit_of_an_imported_module(here, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"responses": ["fine"]}])
     line = [f"data.path={rows}", f"data.output_path={tmp_path / 'out.jsonl'}"]
@@ -207,6 +242,7 @@ def test_copies_of_an_episodes_messages_are_ordinary():
     messages = read_only(plain)
     for each in (copy.deepcopy(messages), pickle.loads(pickle.dumps(messages)), json.loads(json.dumps(messages))):
         assert (each, type(each), type(each[0])) == (plain, list, dict)
+    assert yaml.safe_dump(messages) == yaml.dump(messages) == yaml.dump(plain)
 
 
 def test_episodes_do_not_copy_what_their_tools_do_not_get(stage):  # noqa: F811

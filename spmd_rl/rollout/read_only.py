@@ -2,6 +2,8 @@
 
 from typing import Any, NoReturn
 
+import yaml
+
 from spmd_rl.types import Message
 
 
@@ -25,6 +27,11 @@ class _Messages(list[Message]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
+
+
+for _dumper in (yaml.SafeDumper, yaml.Dumper):
+    _dumper.add_representer(_Message, _dumper.represent_dict)
+    _dumper.add_representer(_Messages, _dumper.represent_list)
 
 
 def read_only(messages: list[Message]) -> list[Message]:
