@@ -306,6 +306,16 @@ def test_open_groups_that_an_outage_failed_begin_again(model, digits, tmp_path, 
     assert [row["reward/failed_ratio"] for row in spmd_rl.train(*line, episode=episode).metrics] == [0] * 4
 
 
+def test_an_open_group_whose_row_cannot_be_pickled_is_saved_and_resumed(model, digits, tmp_path):
+    (tmp_path / "rows.py").write_text("import re\ndef transform(row): return row | {'match': re.match('', '')}")
+    line = episode_run(model, digits, tmp_path / "run", "rollout.max_staleness=1", "trainer.save_freq=1")
+    line += [f"data.transform.path={tmp_path}/rows.py", "trainer.max_actor_ckpt_to_keep=null"]
+    first = spmd_rl.train(*line).folder / "checkpoints/step_1"
+    assert list((first / "rollouts").iterdir())
+    run = spmd_rl.train(*line, f"trainer.default_local_dir={tmp_path}/again", f"trainer.resume_from_path={first}")
+    assert run.metrics[0]["rollout/staleness/mean"] > 0
+
+
 def test_remax_counts_groups_whose_baseline_failed_and_saves_when_all_did(model, digits, tmp_path):
     async def episode(episode):
         await episode.generate()
@@ -334,7 +344,7 @@ def test_a_reward_whose_child_the_stop_killed_is_asked_again(model, digits, tmp_
         return [await of_sample(each) for each in answer]
 
     line = episode_run(model, digits, folder, "rollout.max_staleness=1", "data.shuffle=false")
-    line.append("reward.custom_reward_function.path=null")
+    line = [each for each in line if "custom_reward_function" not in each]
     reward = of_sample if style == "sample" else of_group
     given = {"data": [{"question": "1", "answer": n} for n in range(6)], "rewards": reward}
     with pytest.raises(Stopped):

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,7 @@ _FORMAT_1_ARRAYS |= {"mask": "loss_mask", "weight_versions": "weight_version"}
 
 
 def write_open_groups(checkpoint: Path, groups: list[Group]) -> list[Path]:
-    """Writes one rank's groups as plain dicts and lists, and returns the files.
-
-    It is a pickle, since a task's columns may be of any type.
-    """
+    """Writes one rank's groups as a pickle of plain dicts and lists, and returns the files."""
     if not groups:
         return []
     with atomic_file(path := checkpoint / _FOLDER / f"{groups[0].draw}.pkl") as file:
@@ -27,12 +25,12 @@ def write_open_groups(checkpoint: Path, groups: list[Group]) -> list[Path]:
 
 
 def read_open_groups(checkpoint: Path, share: slice, get_task: Callable[[int], Task], redraws: bool) -> list[Group]:
-    """The groups in a share of the files. With `redraws`, and in format 1, `get_task` gives each draw its task."""
+    """The groups in a share of the files. `get_task` gives a draw its task with `redraws`, or if none was stored."""
     groups = []
     for part in sorted((checkpoint / _FOLDER).glob("*"))[share]:
         held = map(_from_format_1, read_json(part)) if part.suffix == ".json" else pickle.loads(part.read_bytes())
         for stored in held:
-            task = get_task(stored["draw"]) if redraws or "task" not in stored else Task(**stored["task"])
+            task = (not redraws and _loaded(stored.get("task"))) or get_task(stored["draw"])
             trajectories = list(map(_trajectory, stored["trajectories"]))
             groups.append(Group(stored["draw"], task, stored["prompt_ids"], trajectories))
     return groups
@@ -44,7 +42,24 @@ def _as_dict(group: Group) -> dict[str, Any]:
         vars(each) | {"sequences": list(map(vars, each.sequences)), "score": vars(each.score)}
         for each in group.trajectories
     ]
-    return {"draw": group.draw, "task": vars(group.task), "prompt_ids": group.prompt_ids, "trajectories": trajectories}
+    return {
+        "draw": group.draw,
+        "task": _pickled(group.task),
+        "prompt_ids": group.prompt_ids,
+        "trajectories": trajectories,
+    }
+
+
+def _pickled(task: Task) -> bytes | None:
+    with suppress(Exception):  # data.transform may put anything in a row
+        return pickle.dumps(vars(task))
+    return None
+
+
+def _loaded(task: bytes | None) -> Task | None:
+    with suppress(Exception):  # it may hold a class from a file that has moved
+        return Task(**pickle.loads(task)) if task else None
+    return None
 
 
 def _trajectory(stored: dict[str, Any]) -> Trajectory:
