@@ -9,6 +9,7 @@ import pytest
 
 from spmd_rl.config.load import load_config, load_translated
 from spmd_rl.config.schema import DataConfig
+from spmd_rl.data.messages import is_text
 from spmd_rl.data.responses import stored_trajectories
 from spmd_rl.data.table import Table
 from spmd_rl.errors import UsageError
@@ -56,6 +57,10 @@ def test_a_training_file_that_looks_held_out_is_named(tmp_path, capsys, name):
         save(tmp_path / f"{each}.jsonl", each)
     assert sorted(prompts(tmp_path)) == sorted(["train", name])
     assert f"also trains on {name}.jsonl" in capsys.readouterr().err
+
+
+def test_a_prompt_that_begins_with_weights_is_text_unless_they_have_roles():
+    assert is_text('[{"weight": 3, "size": 2}] Which fit?') and not is_text('[{"weight": 0, "role": "user"}]')
 
 
 def test_a_folder_of_benchmarks_is_validated_whole(tmp_path):

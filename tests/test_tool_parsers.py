@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from examples.agents.calculator import calculator
-from spmd_rl.rollout.agent.parsers import Parser
+from spmd_rl.rollout.agent.parsers import PROBE_ARGUMENTS, Parser, choose_format
 
 PROPERTIES = {"code": {"type": "string"}, "count": {"type": "integer"}, "all": {"type": "boolean"}}
 SCHEMAS = [{"function": {"name": "f", "parameters": {"properties": PROPERTIES}}}]
@@ -99,3 +99,8 @@ def test_the_calculator_example():
 def test_a_call_in_a_thought_that_the_prompt_opened_is_a_draft():
     call = '<tool_call>{"name": "f", "arguments": {"code": "1"}}</tool_call>'
     assert Parser("hermes", [])(f"{call.replace('f', 'g')}</think>{call}", starts_in_thought=True) == [F]
+
+
+def test_a_template_that_prints_the_arguments_as_they_are_given_has_a_format():
+    written = f'<tool_call>{{"name": "f", "arguments": {PROBE_ARGUMENTS}}}</tool_call>'
+    assert choose_format("hermes", written) == "hermes"

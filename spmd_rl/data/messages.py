@@ -17,7 +17,9 @@ _SHAREGPT_ROLES = {
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
-_STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|loss|weight)["']\s*:""", re.IGNORECASE)
+_STORED_MESSAGES = re.compile(
+    r"""(?is)\s*\[\s*\{\s*["'](?:(?:loss|weight)["']\s*:.*?["'](?:role|from)|role|content|from|value)["']\s*:"""
+)
 
 
 def is_text(value: Any) -> bool:

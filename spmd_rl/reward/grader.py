@@ -85,7 +85,7 @@ def _as_float32(number: float) -> str | None:
 
 
 def _listed(truth: Any) -> list[Any]:
-    """The entries of a list that a CSV cell holds as text. Without quotes, `[1, 2]` is an interval."""
+    """The entries of a list that a CSV cell holds as text, and that text. Without quotes, `[1, 2]` is an interval."""
     if not isinstance(truth, str) or not re.fullmatch(r"""\[[^"']*+["'].*\]""", truth.strip(), re.DOTALL):
         return [truth]
     # A lone backslash is LaTeX: \frac does not begin with a form feed.
@@ -94,7 +94,7 @@ def _listed(truth: Any) -> list[Any]:
         entries = ast.literal_eval(_QUOTED.sub(lambda match: match[1] + "," * bool(match[2]), escaped))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return [truth]
-    return entries if isinstance(entries, list) else [truth]
+    return [*entries, truth] if isinstance(entries, list) else [truth]
 
 
 def _is_right(answers: list[str], truth: str) -> bool:

@@ -75,6 +75,7 @@ def choose_format(name: str, written_call: str) -> str:
     """
     if name not in _FORMATS or not written_call:
         return name
+    written_call = written_call.replace(str(PROBE_ARGUMENTS), json.dumps(PROBE_ARGUMENTS))  # if it expects JSON text
     found = {other: Parser(other, [])(written_call) for other in _FORMATS}
     fitting = [other for other, calls in found.items() if any(call.arguments == PROBE_ARGUMENTS for call in calls)]
     if name in fitting:
