@@ -12,13 +12,15 @@ from benchmarks import traffic
 from spmd_rl.config.schema import ModelConfig
 from spmd_rl.engine.models import load_on_ranks
 from spmd_rl.engine.routing import Routing
-from spmd_rl.errors import UsageError
+from spmd_rl.errors import RunError, UsageError
+from spmd_rl.models.experts import keep_own_experts
 from spmd_rl.models.instantiate import load_model
 from spmd_rl.models.source import ModelSource
 from spmd_rl.run.export_checkpoint import export
 from tests.support import gradients
 from tests.support.gradients import Rig, make_groups, plain_gradient, relative_error
 from tests.support.jobs import job_on, largest_difference, on_ranks, read_jsonl, small_run, stopped_after_one_step
+from tests.support.listed_experts import make_listed_experts
 from tests.support.models import GPU_SHAPE, TURNS_TEMPLATE, make_model, plain_model
 from tests.test_layouts import OFFLOAD, SAMPLERS, SEQUENCE, SHARDS, share_process_groups
 
@@ -33,6 +35,8 @@ LAYOUTS = [
     ("gpt-oss", f"{EXPERTS}2"),
     ("glm4-moe", f"{EXPERTS}2 {SAMPLERS}2"),
     ("qwen3.5-moe", f"{EXPERTS}4"),
+    ("listed", ""),
+    ("listed", RECOMPUTE),
 ]
 # Each goes on from the checkpoint of the one before.
 RELAY_RACE = [f"{EXPERTS}2 {OFFLOAD}", "", f"{EXPERTS}4", f"{EXPERTS}2 {SHARDS}2"]
@@ -40,7 +44,8 @@ RELAY_RACE = [f"{EXPERTS}2 {OFFLOAD}", "", f"{EXPERTS}4", f"{EXPERTS}2 {SHARDS}2
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {name: make_model(tmp_path_factory.mktemp("moe"), name, template=TURNS_TEMPLATE) for name in FAMILIES}
+    made = {name: make_model(tmp_path_factory.mktemp("moe"), name, template=TURNS_TEMPLATE) for name in FAMILIES}
+    return made | {"listed": make_listed_experts(tmp_path_factory.mktemp("listed"))}
 
 
 def route(token, layer, experts=16):
@@ -236,3 +241,24 @@ def test_routes_last_through_pauses_and_a_resume(folders, digits, tmp_path, here
 def test_a_dense_model_is_refused(model, digits, tmp_path, here, setting):
     with pytest.raises(UsageError, match="has no experts"):
         here("check", *small_run(model, digits, tmp_path), setting)
+
+
+def test_experts_that_a_model_runs_without_gradients_are_refused(ranks, tmp_path):
+    with pytest.raises(RunError, match="experts without gradients"):
+        Rig(ranks, make_listed_experts(tmp_path, only_infers=True)).gradient(make_groups(), 104)
+
+
+def test_experts_with_a_module_inside_are_not_split(folders):
+    model = plain_model(folders["qwen3-moe"])
+    model.model.layers[0].mlp.experts.norm = torch.nn.LayerNorm(4)
+    with pytest.raises(UsageError, match=r"also have norm\.weight"):
+        keep_own_experts(model, 0, 2)
+
+
+def test_the_load_is_counted_whatever_the_config_calls_the_number_of_experts(ranks, folders):
+    model = plain_model(folders["qwen3-moe"])
+    model.config.num_experts = 0
+    routing = Routing(model, replays=False, device=ranks.device)
+    with routing.following(None):
+        model(torch.tensor([[3]]))
+    assert routing.metrics(ranks)["moe/load/idle"] == 14 / 16

@@ -19,13 +19,15 @@ class Routing:
     def __init__(self, model: Any, replays: bool, device: torch.device) -> None:
         self._spec = ModelSpec.of(model.config)
         self._layers = experts_by_layer(model)
-        self._load = torch.zeros(self._spec.config.num_hidden_layers, self._spec.experts, device=device).long()
+        own = (experts.num_experts * getattr(experts, "ep_size", 1) for _, experts in self._layers.values())
+        experts = max([self._spec.experts, *own])  # a config may give their number under any name
+        self._load = torch.zeros(self._spec.config.num_hidden_layers, experts, device=device).long()
         self._replayed = torch.zeros(3, device=device).long()  # visits to a layer: all, with a route, with another
         self._routes: Tensor | None = None
         self._is_counting = False
-        for layer, (block, experts) in self._layers.items():
+        for layer, (block, module) in self._layers.items():
             # Not a hook: code that was compiled for a critic's layer, which has none, would be reused without it.
-            experts.forward = partial(self._counted, self._load[layer], experts.forward)
+            module.forward = partial(self._counted, self._load[layer], module.forward)
             if replays:
                 block.forward = torch.compiler.disable(partial(self._replay, layer, block.forward))
 

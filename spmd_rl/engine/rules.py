@@ -143,7 +143,7 @@ def check_installed(optims: Mapping[str, OptimConfig]) -> None:
 def _hidden_matrices(model: Any) -> Iterator[Tensor]:
     for layer in ModelSpec.of(model.config).layers(model):
         for name, module in layer.named_modules():
-            if isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith(("router", "gate")):
+            if isinstance(module, torch.nn.Linear | Conv1D) and not ("router" in name or name.endswith("gate")):
                 yield module.weight
             elif is_fused_experts(module):
                 yield from (parameter for parameter in module.parameters(recurse=False) if parameter.ndim == 3)

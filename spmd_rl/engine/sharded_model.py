@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from spmd_rl.engine.expert_parallel import among_all_experts, send_tokens_to_experts
 from spmd_rl.engine.gated_delta import accept_pieces
 from spmd_rl.engine.head import Head, LogProbHead
+from spmd_rl.engine.listed_experts import give_idle_experts_gradients
 from spmd_rl.engine.memory.offload import OffloadedWeights
 from spmd_rl.engine.packing import PackedRow
 from spmd_rl.engine.pieces import Pieces
@@ -55,6 +56,7 @@ class ShardedModel:
         self._layers = self.spec.layers(model)
         for layer in self.spec.delta_layers(model):
             accept_pieces(layer)
+        give_idle_experts_gradients(model)
         self.routing: Routing | None = None  # a policy with experts is given one
         self._split = split_parameters(keep_own_experts(model, trainers.ep_group.rank, trainers.ep_group.size))
         self._root = _Root(model)

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from spmd_rl.errors import UsageError
+
 
 def is_fused_experts(module: nn.Module) -> bool:
     """Whether the module holds a layer's experts as stacked matrices, behind transformers' common interface.
@@ -26,6 +28,8 @@ def experts_by_layer(model: nn.Module) -> dict[int, tuple[Any, Any]]:
 def keep_own_experts(model: Any, ep_rank: int, ep_size: int) -> Any:
     """Cuts each layer's experts down to that rank's share of adjacent ones."""
     for _, experts in experts_by_layer(model).values() if ep_size > 1 else ():
+        if inner := next((name for name, _ in experts.named_parameters() if "." in name), None):
+            raise UsageError(f"actor.expert_parallel_size cannot split this model's experts, which also have {inner}")
         experts.num_experts //= ep_size
         experts.ep_size = ep_size
         for name, parameter in experts.named_parameters(recurse=False):

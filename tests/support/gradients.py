@@ -116,7 +116,10 @@ def plain_gradient(folder, groups, mode="token-mean", entropy_coeff=0.0):
             correction = torch.where(is_stale, (log_probs.detach() + 4).exp().clamp(max=2), 1)
             losses.append(-advantage * correction * log_probs - entropy_coeff * entropy)
     aggregate(losses, mode).backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for name, parameter in model.named_parameters()
+    }
 
 
 def rig_config(folder, settings):
