@@ -155,12 +155,15 @@ def test_the_example_of_a_30b_mixture_fits_8_gpus_and_the_advice_finds_a_layout(
     Qwen3MoeConfig(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, **sizes).save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
 
-    def describe(*settings):
+    def describe(*settings, gpu_gib=80):
         config = load_config(["examples/gsm8k.yaml", *settings, f"model.path={tmp_path}"], "check")
-        return Sizing(config, Memory(config, open_models(config), 80)).describe(8)
+        return Sizing(config, Memory(config, open_models(config), gpu_gib)).describe(8)
 
     assert "It should fit" in describe("examples/moe.yaml") and f"if you set {ENGINE}4." in describe()
-    assert "all-to-all" in describe("examples/moe.yaml", "actor.expert_parallel_size=8")
+    assert f"host memory: {30.532e9 * (12 + 8) / 2**30:.1f} GiB" in describe("examples/moe.yaml")
+    gathered = "examples/moe.yaml", "actor.fsdp_config.keep_gathered=true"
+    split = describe(*gathered, "actor.expert_parallel_size=8", gpu_gib=141)
+    assert "all-to-all" in split and "It should fit" in split and "not fit" in describe(*gathered, gpu_gib=141)
 
 
 def test_the_command_needs_no_data_and_no_weights(shapes):

@@ -97,7 +97,8 @@ def routes_of(tree: PrefixTree, routes: Sequence[np.ndarray], device: torch.devi
     return torch.tensor(numbers.reshape(len(own), -1), device=device)
 
 
-def dummy_row(sequences: int, length: int, device: torch.device) -> PackedRow:
-    """Separate sequences of zeros, each `length` tokens of prompt and as many of response."""
+def dummy_row(sequences: int, length: int, device: torch.device, vocabulary: int = 1) -> PackedRow:
+    """Separate sequences of random ids, each `length` tokens of prompt and as many of response."""
+    ids = np.random.default_rng(0).integers(vocabulary, size=(sequences, 2 * length))
     masks = [np.arange(2 * length) >= length] * sequences
-    return pack([np.zeros(2 * length, int)] * sequences, masks, device, share_prefix=False)
+    return pack(list(ids), masks, device, share_prefix=False)

@@ -93,7 +93,8 @@ def _kept_bytes(model: ShardedModel, sequences: int, length: int) -> int:
     if not model.parameters:  # a frozen model keeps nothing
         return 0
     before = torch.cuda.memory_allocated()
-    outputs = model.predict(dummy_row(sequences, length, model.device))
+    # Equal tokens would all visit the same experts, and so one rank.
+    outputs = model.predict(dummy_row(sequences, length, model.device, model.spec.config.vocab_size))
     kept = torch.cuda.memory_allocated() - before
     outputs[0].sum().backward()  # FSDP expects one
     model.model.zero_grad()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any
 
 from transformers import AutoModel
 
@@ -11,6 +12,7 @@ from spmd_rl.config.schema import Config, FrozenOffloadConfig, ModelConfig
 from spmd_rl.engine.memory.footprint import SPARE_BYTES, Footprint
 from spmd_rl.engine.memory.traffic import Passes, sync_traffic, update_traffic
 from spmd_rl.engine.models import keeps_gathered, offloads_optimizer
+from spmd_rl.models.experts import keep_own_experts
 from spmd_rl.models.instantiate import skeleton, with_value_head
 from spmd_rl.models.lora import add_adapters
 from spmd_rl.models.source import ModelSource, ModelSources
@@ -38,6 +40,7 @@ class Estimate:
     sequences_at_once: int  # in the engine's cache
     sequences_wanted: int
     micro_batch: int  # tokens on a GPU
+    host: float  # GiB of a trainer's tensors in host memory
 
 
 class _Placed:
@@ -49,6 +52,8 @@ class _Placed:
         self.kept = model.kept(recomputes)
         self.offloaded = self.model.weights if offload.param_offload else 0
         self.resident = self.model.weights - self.offloaded + (0 if offloads_optimizer(offload) else self.model.moments)
+        in_checkpoint = 4 * model.trained / shards + self.model.moments
+        self.on_host = self.model.weights + self.model.moments - self.resident + in_checkpoint
 
 
 class Memory:
@@ -60,17 +65,19 @@ class Memory:
         self._usable = gpu_gib * _GIB - _RUNTIME_BYTES - SPARE_BYTES  # by tensors
         self._size = gpu_gib * _GIB
         self._plain = Footprint.of(skeleton(sources.policy).requires_grad_(False))
+        self._policy = add_adapters(skeleton(sources.policy), config.model)
+
+        def on_trainer(model: Any, optimizer: str = "adamw") -> Footprint:
+            return Footprint.of(keep_own_experts(model, 0, config.actor.expert_parallel_size), optimizer)
+
         # Each with the section of the config that may offload it.
         policy = add_adapters(skeleton(sources.policy), config.model)
-        self._policy = policy
-        self._models = [("actor", Footprint.of(policy, config.actor.optim.optimizer))]
-        if loads_reference(config):
-            self._models.append(("ref", self._plain))
-        if sources.teacher:
-            self._models.append(("ref", Footprint.of(skeleton(sources.teacher).requires_grad_(False))))
+        self._models = [("actor", on_trainer(policy, config.actor.optim.optimizer))]
+        for frozen in filter(None, (sources.policy if loads_reference(config) else None, sources.teacher)):
+            self._models.append(("ref", on_trainer(skeleton(frozen).requires_grad_(False))))
         if sources.critic:
             critic = with_value_head(skeleton(sources.critic))
-            self._models.append(("critic", Footprint.of(critic, config.critic.optim.optimizer)))
+            self._models.append(("critic", on_trainer(critic, config.critic.optim.optimizer)))
         self._reward_bytes = 0
         if path := config.reward.reward_model.model_path:
             settings = ModelConfig(path, config.model.trust_remote_code)
@@ -78,7 +85,7 @@ class Memory:
             self._reward_bytes = 2 * skeleton(judge, AutoModel).num_parameters()
 
     def estimate(self, config: Config, gpus: int) -> Estimate:
-        """`config` may differ from the first one in all but its models and lengths."""
+        """`config` may differ from the first one in all but its models, lengths and split of experts."""
         rollout = config.rollout
         dims = ParallelDims.of(rollout, config.actor, gpus)
         recomputes = config.model.enable_gradient_checkpointing
@@ -106,7 +113,8 @@ class Memory:
         cached = min(_CACHED_SHARE * (update - held), _MOST_CACHED_BYTES, max(0, self._usable - update))
         peaks = {"sampling": sampling, "update": update + cached, "weight_sync": sync}
         card = {phase: (peak + _RUNTIME_BYTES) / _GIB for phase, peak in peaks.items()}
-        return Estimate(sampling / _GIB, update / _GIB, sync / _GIB, card, fits, at_once, wanted, tokens)
+        host = sum(model.on_host for model in models) / _GIB
+        return Estimate(sampling / _GIB, update / _GIB, sync / _GIB, card, fits, at_once, wanted, tokens, host)
 
     def traffic(self, config: Config, gpus: int, micro_batch: int) -> tuple[Counter[str], float]:
         """The bytes that a trainer sends in a step for the policy and its reference, and the policy's FLOPs on it."""

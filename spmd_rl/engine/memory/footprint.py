@@ -20,6 +20,7 @@ class Footprint:
 
     parameters: int
     trained: int
+    own_share: float  # of the parameters, with expert parallelism: those that this rank ever gathers
     gathered: int  # whole on a rank at once: the embeddings, the head and two layers
     largest: int  # of the parts that FSDP reduces one at a time: a layer, or the embeddings with the head
     moment_bytes: int
@@ -47,6 +48,7 @@ class Footprint:
         return cls(
             parameters=sum(whole.values()),
             trained=sum(count for parameter, count in whole.items() if parameter.requires_grad),
+            own_share=total / sum(whole.values()),
             gathered=total - sum(layers) + 2 * max(layers, default=0),
             largest=max([total - sum(layers), *layers]),
             moment_bytes=moment_bytes(model, optimizer),
@@ -87,10 +89,10 @@ class Footprint:
         return min(_MOST_TOKENS, int(tokens) // TOKEN_STEP * TOKEN_STEP)
 
     @property
-    def _cast(self) -> int:
-        return 2 * (self.parameters if self.keeps_gathered else self.gathered)
+    def _cast(self) -> float:
+        return 2 * (self.parameters * self.own_share if self.keeps_gathered else self.gathered)
 
     @property
     def _gradients(self) -> float:
         """While weights stay gathered, their gradients add up unsharded."""
-        return 4 * self.trained / (1 if self.keeps_gathered else self.shards)
+        return 4 * self.trained * (self.own_share if self.keeps_gathered else 1 / self.shards)
