@@ -252,8 +252,10 @@ def test_under_sbatch(tmp_path):
 
 
 @pytest.mark.sglang
-def test_with_sglang_on_the_cpu(tmp_path):
-    assert_healthy(run("doctor", *SGLANG_ON_CPU, f"trainer.default_local_dir={tmp_path}").stdout, "sglang")
+@pytest.mark.parametrize("replay", [False, True])
+def test_with_sglang_on_the_cpu(tmp_path, replay):
+    own = f"trainer.default_local_dir={tmp_path}", f"rollout.enable_rollout_routing_replay={replay}"
+    assert_healthy(run("doctor", *SGLANG_ON_CPU, *own).stdout, "sglang")
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ _HEAD_SIZE = 128
 _REWARD = "def compute_score(solution_str, **others):\n    return sum(map(ord, solution_str)) % 7 / 6\n"
 _KEPT_ROLLOUT_KEYS = (
     *("dtype", "gpu_memory_utilization", "enforce_eager", "free_cache_engine"),
-    *("ranks", "tensor_model_parallel_size"),
+    *("ranks", "tensor_model_parallel_size", "enable_rollout_routing_replay"),
 )
 _KEPT_ACTOR_KEYS = "fsdp_config", "ulysses_sequence_parallel_size", "expert_parallel_size", "use_torch_compile", "fp8"
 
@@ -26,9 +26,10 @@ def write_inputs(user: Config, folder: Path, prompts: int) -> None:
     """Writes the model, the prompts and the reward function."""
     kv_heads = math.lcm(user.rollout.tensor_model_parallel_size, user.actor.ulysses_sequence_parallel_size)
     parts = user.actor.expert_parallel_size
-    experts = {"num_experts": 2 * parts, "num_experts_per_tok": 2, "moe_intermediate_size": 4 * kv_heads * _HEAD_SIZE}
+    has_experts = parts > 1 or user.rollout.enable_rollout_routing_replay
+    experts = {"num_experts": 4 * parts, "num_experts_per_tok": 2, "moe_intermediate_size": 4 * kv_heads * _HEAD_SIZE}
     shape = AutoConfig.for_model(
-        "qwen3_moe" if parts > 1 else "llama",
+        "qwen3_moe" if has_experts else "llama",
         head_dim=_HEAD_SIZE,
         vocab_size=len(_SYMBOLS),
         hidden_size=2 * kv_heads * _HEAD_SIZE,
@@ -39,7 +40,7 @@ def write_inputs(user: Config, folder: Path, prompts: int) -> None:
         initializer_range=0.05 / kv_heads**0.5,  # far enough from uniform that other weights show in the log-probs
         bos_token_id=None,
         eos_token_id=1,
-        **experts if parts > 1 else {},
+        **experts if has_experts else {},
     )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(shape).save_pretrained(folder / "model")
