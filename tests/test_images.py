@@ -11,14 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from transformers import AutoImageProcessor
+from transformers import AutoImageProcessor, AutoModelForImageTextToText
 
 import spmd_rl
-from spmd_rl.config.schema import DataConfig
+from spmd_rl.config.schema import DataConfig, ModelConfig
 from spmd_rl.data.limits import RowError
 from spmd_rl.data.rows import TaskReader
 from spmd_rl.errors import UsageError
 from spmd_rl.images import Image
+from spmd_rl.models.lora import adapters_off, add_adapters
 from spmd_rl.run.export_checkpoint import export
 from tests.support.engines import HYBRID_KERNELS, SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import largest_difference, read_jsonl, run, small_run, weights, write_jsonl
@@ -230,6 +231,19 @@ def test_a_run_resumes_and_its_checkpoint_exports(seeing, pictures, tmp_path, he
     before, after = weights(seeing), weights(tmp_path / "export")
     is_same = all(torch.equal(before[name], after[name]) for name in before if "visual" in name)
     assert is_same == ("freeze" in setting)
+    if is_same:
+        line += [f"trainer.resume_from_path={tmp_path}/run", f"trainer.default_local_dir={tmp_path}/whole"]
+        with pytest.raises(UsageError, match="To train the tower"):
+            here("train", *line, "actor.freeze_vision_tower=false", "trainer.total_training_steps=3")
+
+
+def test_the_reference_pass_leaves_a_frozen_towers_adapters_frozen(seeing):
+    model = add_adapters(AutoModelForImageTextToText.from_pretrained(seeing), ModelConfig(seeing, lora_rank=2))
+    model.model.visual.requires_grad_(False)
+    before = [each.requires_grad for each in model.parameters()]
+    with adapters_off(model):
+        pass
+    assert [each.requires_grad for each in model.parameters()] == before and any(before)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])

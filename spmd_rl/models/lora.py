@@ -120,12 +120,13 @@ def _reaches_experts(model: Any, targets: list[str] | str) -> bool:
 
 @contextmanager
 def adapters_off(model: Any) -> Iterator[None]:
+    """For passes without gradients. peft's `enable_adapters` would also unfreeze the adapters of a frozen tower."""
     layers = _adapted(model).values()
     for layer in layers:
-        layer.enable_adapters(False)
+        layer._disable_adapters = True
     yield
     for layer in layers:
-        layer.enable_adapters(True)
+        layer._disable_adapters = False
 
 
 def plain_name(name: str) -> str:

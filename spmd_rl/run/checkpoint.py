@@ -17,6 +17,8 @@ from spmd_rl.run.manifest import DamagedCheckpoint, Verify, read_manifest, verif
 
 METADATA_FOLDER = "huggingface"
 
+_FROZEN_TOWER = "actor.freeze_vision_tower"
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -66,14 +68,17 @@ class Checkpoint:
     def step(self) -> int:
         return self.state["step"]
 
-    def check_optimizers(self, identity: dict[str, Any]) -> None:
-        """Refuses to go on with another optimizer, whose moments it does not hold."""
+    def check_optimizers(self, identity: dict[str, Any], has_tower: bool) -> None:
+        """Refuses to go on with another optimizer, or with more weights to train: it holds no moments for them."""
+        advice = "`spmd_rl export` the checkpoint, and start a new run from that model"
+        if has_tower and self.state["identity"].get(_FROZEN_TOWER) and not identity[_FROZEN_TOWER]:
+            raise UsageError(f"{self.folder} was trained with {_FROZEN_TOWER}=true. To train the tower, {advice}")
         has_critics = "critic" in self.state and identity["algorithm.adv_estimator"] == "gae"
         for key in ("actor.optim.optimizer", "critic.optim.optimizer")[: 1 + has_critics]:
             if (stored := self.state["identity"].get(key, "adamw")) != identity[key]:
                 raise UsageError(
                     f"{self.folder} holds the moments of {key}={stored}, which {identity[key]} cannot use. "
-                    "To change the optimizer, `spmd_rl export` the checkpoint, and start a new run from that model"
+                    f"To change the optimizer, {advice}"
                 )
 
     def check_fits(self, models: dict[str, dict[str, torch.Tensor]]) -> None:
