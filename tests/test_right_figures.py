@@ -87,7 +87,13 @@ def test_entropy_large_truths_and_a_group_function_in_validation(here, model, tm
     assert metrics["rollout/entropy"] == pytest.approx(entropy) and f"entropy {entropy:.3f}" in shown
 
     written = {row: [sample["gts"] for sample in samples if sample["row"] == row] for row in (0, 3)}
-    assert written == {0: ["0"] * 4, 3: [truths[3], None, None, None]}
+    assert written == {0: ["0"] * 4, 3: [truths[3]] * 4}
+    row = {"question": "x", "answer": truths[3]}
+    line += [f"data.train_files={write_jsonl(tmp_path / 'large.jsonl', [row])}", "trainer.save_best=true"]
+    here("train", *line, "trainer.resume_mode=disable", "rollout.val_kwargs={n: 2, temperature: 1}")
+    assert [sample["gts"] for sample in read_jsonl(tmp_path / "run/samples/1.jsonl")][:4] == [truths[3], *[None] * 3]
+    shown = here("train", *line, "trainer.total_training_steps=2").err
+    assert "save_best starts anew" in shown
 
 
 def test_trls_names_lead_to_ours():

@@ -156,6 +156,7 @@ class Trainer(TrainingJob):
 
     def _validate_without_group_function(self, rewards: Rewards | None) -> None:
         notice = "reward.custom_group_function is left out of validation, where rollout.val_kwargs.n=1 gives no group"
+        self.val_note = " without the group function"
         if list(reward_weights(self.config.reward, self.config.rollout)) == ["group"]:
             notice += ". There is no other reward, so validation is off. Raise that key, or set reward.weights.grader"
             self.val_tasks = None

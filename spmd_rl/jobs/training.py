@@ -42,6 +42,7 @@ class TrainingJob(ABC):
     command: str
     estimator: AdvantageEstimator | None = None
     engine_name: str = ""  # `sft` has none
+    val_note: str = ""  # what else makes a validation's merit differ from an earlier one's on the same rows
     position: Position
 
     def __init__(self, config: Config, ranks: Ranks, dims: ParallelDims, dry_run: bool = False) -> None:
@@ -101,7 +102,7 @@ class TrainingJob(ABC):
             self.ranks, partial(find_start, self.folder, trainer, self.identity, self.total_steps)
         )
         if start.checkpoint and start.checkpoint.state["identity"] != self.identity:
-            start.checkpoint.check_optimizers(self.identity)
+            start.checkpoint.check_optimizers(self.identity, bool(self.sources.policy.sees))
             start.checkpoint.check_fits(checkpoint_shapes(self.sources, self.config.model))
         return start
 
@@ -142,8 +143,10 @@ class TrainingJob(ABC):
         state = RunState(self.updater, self.position, self.tasks, policy, self.identity, self.topology, saver)
         if start.checkpoint:
             state.restore(start.checkpoint)
+        if trainer.save_freq != -1:
+            state.reserve_host_memory()
         self.sync_weights(start.step)
-        validation = Validation(self.validate, self.val_tasks.fingerprint) if self.val_tasks else None
+        validation = Validation(self.validate, self.val_tasks.fingerprint + self.val_note) if self.val_tasks else None
         names = self.loggers if self.ranks.rank == 0 else []
         loggers = Loggers(names, asdict(self.config), self.folder, start.step + bool(start.checkpoint))
         health = Health(self.config, self.folder) if self.command == "train" and self.ranks.rank == 0 else None

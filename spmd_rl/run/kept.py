@@ -18,6 +18,7 @@ from spmd_rl.types import Group, Rollout, Sequence, Trajectory
 
 _RUN_BYTES = 400_000_000  # of samples/, shared among the run's steps
 _MOST_SHARES = 5000  # a longer run, which may be meant to be stopped by hand, gets more bytes
+_MOST_REPEATED_CHARACTERS = 10_000  # a larger ground truth is written only with its group's first sample
 _BYTES_PER_TOKEN = 40  # its text, id, mask, log-prob and weight version
 
 
@@ -84,7 +85,10 @@ def _is_due(step: int, total_steps: int, size: int) -> bool:
 
 
 def _kept_rows(group: Group, decode: Decode, reasons: dict[int, list[str]]) -> Iterator[dict[str, Any]]:
-    for trajectory, row in zip(group.trajectories, sample_rows(group, decode), strict=True):
+    is_truth_large = len(str(group.task.ground_truth)) > _MOST_REPEATED_CHARACTERS
+    for index, (trajectory, row) in enumerate(zip(group.trajectories, sample_rows(group, decode), strict=True)):
+        if index and is_truth_large:
+            row["gts"] = None
         row["kept"] = reasons.get(group.draw, [])
         if len(trajectory.sequences) > 1:
             row["branches"] = branches(trajectory.sequences, decode)

@@ -197,7 +197,7 @@ def _merit_to_beat(folder: RunFolder, rows: str) -> float:
     with suppress(UsageError):
         note = read_record(folder.best / NOTE, "", merit=float | int, validation_rows=str)
         if note and note["validation_rows"] != rows:
-            reason = "the validation rows have changed"
+            reason = "the validation rows have changed, or how they are scored"
         elif note and math.isfinite(note["merit"]):
             return note["merit"]
     warn(f"trainer.save_best starts anew, since {reason}: moved best to {folder.set_aside([folder.best])}")

@@ -18,7 +18,6 @@ from spmd_rl.types import Group
 Decode = Callable[[list[int]], str]
 Rows = Callable[[Group], Iterable[dict[str, Any]]]
 _MOST_OPEN_FILES = 256
-_MOST_REPEATED_CHARACTERS = 10_000  # a larger ground truth is written only with its group's first sample
 _FIELD_NAMES = {"token_ids": "response_ids", "loss_mask": "response_mask", "weight_version": "weight_versions"}
 
 
@@ -52,8 +51,7 @@ def _failing_together(ranks: Ranks) -> Iterator[None]:
 def sample_rows(group: Group, decode: Decode, is_trained: bool = True) -> Iterator[dict[str, Any]]:
     has_advantages = is_trained and not (group.greedy and group.greedy.score.failure)
     decode_prompt = cache(lambda ids: decode(list(ids)))
-    is_truth_large = len(str(group.task.ground_truth)) > _MOST_REPEATED_CHARACTERS
-    for index, trajectory in enumerate(group.trajectories):
+    for trajectory in group.trajectories:
         prompt = group.prompt(trajectory)
         response = group.response(trajectory)
         is_split = len(trajectory.sequences) > 1
@@ -63,7 +61,7 @@ def sample_rows(group: Group, decode: Decode, is_trained: bool = True) -> Iterat
             "data_source": group.task.data_source,
             "input": decode_prompt(tuple(prompt)),
             "output": decode(response.token_ids) if is_split else trajectory.text,
-            "gts": None if index and is_truth_large else group.task.ground_truth,
+            "gts": group.task.ground_truth,
             "score": trajectory.score.value,
             "advantage": trajectory.advantage if has_advantages and trajectory.score.value is not None else None,
             "reward_details": trajectory.score.reward_details,

@@ -40,16 +40,21 @@ class CheckpointSaver:
         self._staged: tuple[dict[str, Any], dict[str, Any]] | None = None
         self.own_files: list[Path] = []  # what this rank has added to the staged checkpoint, beside its tensors
 
+    def reserve(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """The host's copy of the tensors, which is made once."""
+        if self._host_copy is None:
+            self._host_copy = tree_map(zeros_on_host, tensors)
+        return self._host_copy
+
     def stage(self, tensors: dict[str, Any], state: dict[str, Any]) -> Path:
         """Copies the tensors aside, once the last ones are on disk. Returns the folder for its other files."""
         self.wait(until=self._is_copy_free)
-        if self._host_copy is None:
-            self._host_copy = tree_map(zeros_on_host, tensors)
+        host_copy = self.reserve(tensors)
         with torch.no_grad():  # the next update changes them on the same stream, and so after these copies
-            tree_map(lambda host, live: _local(host).copy_(_local(live), non_blocking=True), self._host_copy, tensors)
+            tree_map(lambda host, live: _local(host).copy_(_local(live), non_blocking=True), host_copy, tensors)
         if self._copied:
             self._copied.record()
-        self._staged = self._host_copy, state
+        self._staged = host_copy, state
         return self._draft(state["step"])
 
     def write_staged(self) -> None:

@@ -45,6 +45,11 @@ class RunState:
     topology: Topology
     saver: CheckpointSaver
 
+    def reserve_host_memory(self) -> None:
+        """Takes what checkpoints need. On a node with too little, the first would lose every step before it."""
+        with self.topology.world.status.phase("reserve_host_memory"):
+            self.saver.reserve(self.trained.tensor_state() if self.trained else {})
+
     def stage(self, step: int) -> None:
         """Copies the state aside. `saver.write_staged` then writes it in the background."""
         ranks = self.topology.world
