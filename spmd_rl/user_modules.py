@@ -133,9 +133,6 @@ class _Loader(SourceLoader):
 class _Finder:
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         source = _frozen.get(fullname)
-        found = source and PathFinder.find_spec(fullname, path)
-        if source and found and found.origin and Path(found.origin).resolve() != Path(source.file).resolve():
-            return None  # another module of that name, after a change to sys.path
         if source is None and fullname.startswith(_FILE_PREFIX):
             file = _spelled_file(fullname)
             source = Source(str(file), file.read_bytes())

@@ -37,6 +37,7 @@ def prompts(pattern, key="data.train_files"):
         ("extra train_data/train", "train_data/test"),
         ("training/more training/train", "training/val-00000-of-00002"),
         ("extra train", "test/train"),
+        ("code_eval/train dev_ops/train", "code_eval/test"),
         ("main/train-00000-of-00001", "eval/train-00000-of-00001"),
         ("mathTrain", "mathTest"),
         ("HumanEval_train MathEval extra", "HumanEval_test"),

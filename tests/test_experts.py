@@ -243,9 +243,10 @@ def test_a_dense_model_is_refused(model, digits, tmp_path, here, setting):
         here("check", *small_run(model, digits, tmp_path), setting)
 
 
-def test_experts_that_a_model_runs_without_gradients_are_refused(ranks, tmp_path):
+@pytest.mark.parametrize("settings", [[], ["model.lora_rank=2", "model.target_modules=[v_proj]"]])
+def test_experts_that_a_model_runs_without_gradients_are_refused(ranks, tmp_path, settings):
     with pytest.raises(RunError, match="experts without gradients"):
-        Rig(ranks, make_listed_experts(tmp_path, only_infers=True)).gradient(make_groups(), 104)
+        Rig(ranks, make_listed_experts(tmp_path, only_infers=True), settings).gradient(make_groups(), 104)
 
 
 def test_experts_with_a_module_inside_are_not_split(folders):

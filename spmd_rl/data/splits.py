@@ -17,17 +17,19 @@ _WANTED = {"data.train_files": ("train",), "data.val_files": ("validation", "tes
 
 
 def split_of(name: str) -> str | None:
-    """The held-out split that a file is named as, or else the first that its path mentions, as train/eval_like does."""
-    if (own := SPLITS.get(_stem(name).removesuffix(" of"))) not in (None, "train"):
-        return own
+    """The split that a file is named as, or else the first that a name such as train/eval_like.parquet mentions."""
+    own = _stem(name)
+    if SPLITS.get(own) == "train":  # the hub calls a folder's only split so, also in test/
+        own = next((folder for folder in name.lower().split("/")[:-1] if folder in SPLITS), own)
     endings = [word.lower() for word in re.findall("(?<=[a-z0-9])(Train|Test|Val)(?![a-zA-Z])", name)]  # not HumanEval
-    return next((SPLITS[word] for word in (*_words(name), *endings) if word in SPLITS), None)
+    return next((SPLITS[word] for word in (own, *_words(name), *endings) if word in SPLITS), None)
 
 
 def choose_split(files: dict[str, File], pattern: str, key: str) -> list[File]:
     """The files that `key` takes from a folder or glob. They are given by their paths inside it."""
     names = _choose(list(files), pattern, key)
-    doubtful = [name for name in names if _HELD_OUT.search(" ".join(_words(name)))]
+    unsure = (name for name in names if SPLITS.get(_stem(name)) != "train")
+    doubtful = [name for name in unsure if _HELD_OUT.search(" ".join(_words(name)))]
     if key == "data.train_files" and 0 < len(doubtful) < len(names):
         warn(f"{key}: {pattern} also trains on {listed(doubtful)}. If that is held-out data, list the other files")
     return [files[name] for name in names]
@@ -55,8 +57,8 @@ def _words(name: str) -> list[str]:
 
 
 def _stem(name: str) -> str:
-    """The words of a file's own name."""
-    return " ".join(_words(name.rpartition("/")[2].partition(".")[0]))
+    """The words of a file's own name, without the `-00000-of-00001` of a shard."""
+    return " ".join(_words(name.rpartition("/")[2].partition(".")[0])).removesuffix(" of")
 
 
 def _by_parts_of_words(names: list[str]) -> dict[str, str | None]:

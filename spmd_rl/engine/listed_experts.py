@@ -21,8 +21,8 @@ def _watch(block: nn.Module, experts: nn.ModuleList) -> None:
     def use_all(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         nonlocal is_training
         trained = [each for each in experts.parameters() if each.requires_grad]
-        is_training = bool(trained) and torch.is_grad_enabled()
-        if not is_training:
+        is_training = torch.is_grad_enabled() and bool(trained or inputs[0].requires_grad)
+        if not (is_training and trained):
             return inputs
         nothing = 0 * torch.stack([each.flatten()[0] for each in trained]).sum()
         return inputs[0] + nothing.to(inputs[0].dtype), *inputs[1:]

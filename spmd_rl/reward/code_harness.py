@@ -255,8 +255,10 @@ def _run_script(job: dict[str, Any], program: Peer, begin: Callable[[int], None]
     tests = sys.modules["__main__"] = ModuleType("__main__")
     names = vars(tests)
     others = _Names(program, job["script"], _helpers(job, tree))
-    names.update(__builtins__=others, __file__="tests.py")
-    reached = _watch_asserts(tree, names, begin)
+    names.update(__builtins__=others, __begin__=begin, __file__="tests.py")
+    for number, node in enumerate([node for node in ast.walk(tree) if isinstance(node, ast.Assert)]):
+        timing = ast.Call(ast.Name("__begin__", ast.Load()), [ast.Constant(number)], [])
+        node.test = ast.BoolOp(ast.Or(), [timing, node.test])
     if "pytest.main" in job["script"]:  # it would find no file. The functions are run below
         vars(importlib.import_module("pytest"))["main"] = lambda *arguments, **keywords: 0
     solution = sys.modules["solution"] = ModuleType("solution")
@@ -271,29 +273,11 @@ def _run_script(job: dict[str, Any], program: Peer, begin: Callable[[int], None]
         exec(compile(ast.fix_missing_locations(tree), "tests.py", "exec"), names)
     except SystemExit as end:  # as from unittest.main()
         assert not end.code
-    for node in (each for each in tree.body if isinstance(each, ast.FunctionDef) and each.name.startswith("test")):
-        has_run = node.name in used or any(node.lineno <= line <= (node.end_lineno or 0) for line in reached)
-        if node.name in names and not has_run:
-            names[node.name]()
+    # Also those that the script's own loop has run, which may have caught their failures.
+    for name in [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]:
+        if name.startswith("test") and name not in used and name in names:
+            names[name]()
     check_cases(tests)
-
-
-def _watch_asserts(tree: Any, names: dict[str, Any], begin: Callable[[int], None]) -> set[int]:
-    """Makes each assert call `begin` first. Returns a set that collects their lines as they are reached."""
-    import ast
-
-    asserts = [node for node in ast.walk(tree) if isinstance(node, ast.Assert)]
-    reached = set()
-
-    def reach(number: int) -> None:
-        reached.add(asserts[number].lineno)
-        begin(number)
-
-    names["__begin__"] = reach
-    for number, node in enumerate(asserts):
-        call = ast.Call(ast.Name("__begin__", ast.Load()), [ast.Constant(number)], [])
-        node.test = ast.BoolOp(ast.Or(), [call, node.test])
-    return reached
 
 
 def _helpers(job: dict[str, Any], tree: Any) -> set[str]:
@@ -311,10 +295,11 @@ def _helpers(job: dict[str, Any], tree: Any) -> set[str]:
     imports_it = any(form in job["script"].replace("import *", "") for form in ("solution import", "import solution"))
     if not (read - bound - known or imports_it or job["function"]):
         return set(_NEVER_TESTED)
-    # An assert that names only helpers would test nothing.
+    # A helper that no assert applies to a variable or to the program must be what is tested.
     checks = (ast.walk(node) for node in nodes if isinstance(node, ast.Assert))
     named = [{node.id for node in check if isinstance(node, ast.Name)} for check in checks]
-    tested = {name for names in named if names <= known for name in names} - _NEVER_TESTED.keys()
+    applied = {name for names in named if names - (known - bound) for name in names}
+    tested = {name for names in named for name in names} - applied - _NEVER_TESTED.keys()
     return _HELPERS.keys() - tested - {job["function"]}
 
 

@@ -164,7 +164,7 @@ def _is_same_list(truths: list[str], answers: list[str]) -> bool:
 def _is_same_quantity(truth: str, answer: str) -> bool:
     true_value, true_unit = split_unit(truth)
     value, unit = split_unit(answer)
-    if is_opposed(true_unit, unit):
+    if is_opposed(true_unit, unit) or lookalikes.are_left_and_right(truth, answer):
         return False
     if true_unit.lower() in ("am", "pm") and ":" in true_value + value:  # a time, and no ratio
         ours, theirs = (_bare(each).removesuffix(":00") for each in (true_value, value))

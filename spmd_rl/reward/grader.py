@@ -48,6 +48,8 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     if any(_is_right(answers, truth) for truth in truths):
         return {"score": 1.0, "pred": as_vote(answers)}
     literal = literal_answer(text)
+    if truths and literal == str(ground_truth).strip():  # the text of a list may itself be the answer
+        return {"score": 1.0, "pred": literal}
     if (verdict := stated_verdict(text)) and verdict.casefold() in map(str.casefold, truths):
         return {"score": 1.0, "pred": verdict}
     # Case does not matter in words, but it does in units: 5 mW is not 5 MW.
@@ -85,7 +87,7 @@ def _as_float32(number: float) -> str | None:
 
 
 def _listed(truth: Any) -> list[Any]:
-    """The entries of a list that a CSV cell holds as text, and that text. Without quotes, `[1, 2]` is an interval."""
+    """The entries of a list that a CSV cell holds as text. Without quotes, `[1, 2]` is an interval."""
     if not isinstance(truth, str) or not re.fullmatch(r"""\[[^"']*+["'].*\]""", truth.strip(), re.DOTALL):
         return [truth]
     # A lone backslash is LaTeX: \frac does not begin with a form feed.
@@ -94,7 +96,7 @@ def _listed(truth: Any) -> list[Any]:
         entries = ast.literal_eval(_QUOTED.sub(lambda match: match[1] + "," * bool(match[2]), escaped))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return [truth]
-    return [*entries, truth] if isinstance(entries, list) else [truth]
+    return entries if isinstance(entries, list) else [truth]
 
 
 def _is_right(answers: list[str], truth: str) -> bool:

@@ -22,6 +22,12 @@ def differ(truth: str, answer: str) -> bool:
     return any(rule(truth.strip(), answer.strip()) for rule in rules)
 
 
+def are_left_and_right(truth: str, answer: str) -> bool:
+    """Only beside "right" is "left" surely a direction, and not what remains."""
+    sides = [set(re.findall(r"\s(left|right)(?:ward)?\b", text)) for text in (truth, answer)]
+    return sides in ([{"left"}, {"right"}], [{"right"}, {"left"}])
+
+
 def _in_base(truth: str, answer: str) -> bool:
     """As 40_8 and 40_9 do."""
     both = f"{truth} {answer}"

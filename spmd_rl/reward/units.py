@@ -12,7 +12,7 @@ _CHANGES_VALUE = r"or|not|but|maybe|perhaps|at (?:least|most)|and (?:above|below
 _CHANGES_VALUE += r"|to the (?:third|fourth|fifth)"
 _REMARK = re.compile(rf"\s(?!{_CHANGES_VALUE}){PROSE}[A-Za-z\s.]{{0,60}}$")
 # Outside \text{}, other words may be part of the answer.
-_PLAIN_REMARK = r"\s(?:left(?: over)?|remaining|(?:in )?total|in all|altogether|each|an? (?:day|week|month|year))\.?"
+_PLAIN_REMARK = r"\s(?:left(?: over)?|remaining|(?:in )?total|in all|altogether)\.?"
 _CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yuan", "₹": "rupee"}
 # Other short runs of letters are variables, though pint reads 2ab as attobarns.
 _SYMBOL = (

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from spmd_rl.config.keys import DEFAULTS
 from spmd_rl.errors import UsageError
-from spmd_rl.thoughts import THOUGHT_END, THOUGHT_START
 from spmd_rl.usercode import load_function
 
 _KEY = "rollout.multi_turn.format"
@@ -39,6 +38,7 @@ class Parser:
             raise UsageError(f"{_KEY} must be one of {', '.join(_FORMATS)}, or FILE.py:FUNCTION, not {name!r}")
         self._find = _FORMATS.get(name) or load_function(path, function, _KEY)
         self._start = _CALL_STARTS.get(name)
+        self._marks = ("[THINK]", "[/THINK]") if name == "mistral" else ("<think>", "</think>")
         self._schemas = schemas
 
     def text_before_calls(self, text: str) -> str:
@@ -59,13 +59,12 @@ class Parser:
     def _after_thoughts(self, text: str, in_thought: bool) -> str:
         """A call in a thought is only a draft. A mark that follows the start of a real call is part of an argument."""
         opening = {"^": r"\A\s*(<\|python_tag\|>)?\{"}.get(self._start or "", self._start) or "(?!)"
-        start = 0
-        for end in THOUGHT_END.finditer(text):
-            outside = "" if in_thought and not start else THOUGHT_START.split(text[start : end.start()], maxsplit=1)[0]
-            if re.search(opening, outside):
-                break
-            start = end.end()
-        return _THOUGHT_BETWEEN_CALLS.sub(r"\1", text[start:])
+        begin, end = self._marks
+        *parts, last = text.split(end)
+        for place, part in enumerate(parts):
+            if not (in_thought and place == 0) and re.search(opening, part.partition(begin)[0]):
+                return _THOUGHT_BETWEEN_CALLS.sub(r"\1", end.join([*parts[place:], last]))
+        return last
 
 
 def choose_format(name: str, written_call: str) -> str:
