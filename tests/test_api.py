@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 import zlib
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -381,6 +382,14 @@ def test_a_resume_names_what_has_changed(unbroken, model, code, rows, modulus, c
         "class A:\n    def __getitem__(self, key): return VALUE\nf = A()",
         "import collections\nA = collections.defaultdict(lambda: VALUE)\nf = lambda: A",
         "def f(): return f.x\nf.x = VALUE",
+        "import re\nfind = re.compile('VALUE').search\nf = lambda: find",
+        "class A:\n    def __eq__(self, other): return VALUE\nf = A()",
+        "class A(dict):\n    def __missing__(self, key): return VALUE\nf = A()",
+        "import pydantic\nclass A(pydantic.BaseModel):\n    x: [0, int, str][VALUE]\nf = lambda: A",
+        "import torch\ntorch.manual_seed(VALUE)\nA = torch.nn.Linear(2, 1).bfloat16()\nf = lambda: A",
+        "import pandas\nA = pandas.DataFrame({'a': [VALUE, 0]}, index=[0, 0])\nf = lambda: A",
+        "import datasets\nA = datasets.Dataset.from_dict({'a': [0] * 30 + [VALUE]})['a']\nf = lambda: A",
+        "import datasets\nA = datasets.IterableDataset.from_generator(lambda: 1 / 0)\nf = lambda: (A, VALUE)",
         "import jinja2\nT = jinja2.Template('{% for x in xs %}{{ x | upper }} VALUE{% endfor %}')\nf = lambda: T",
         *(
             f"import datasets, numpy, pandas, pyarrow\nn = [0] * 999\nT = {kind}\nf = lambda: T".replace(
@@ -400,6 +409,57 @@ def test_a_fingerprint_follows_what_a_function_refers_to_and_not_where_it_stands
         return InMemory("f", defined(above + code.replace("VALUE", value), "f")).fingerprint
 
     assert fingerprint("1") == fingerprint("1", above="# moved down\nunused = 1\n") != fingerprint("2")
+
+
+def test_a_reward_is_the_scripts_own_and_an_edit_of_its_file_is_noticed(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "rewards.py").write_text("def points(): return 0")
+    (tmp_path / "project/rewards.py").write_text("def points(): return 1")
+    (tmp_path / "project/main.py").write_text("""
+import functools, pathlib, spmd_rl, torch
+from rewards import points
+
+@functools.cache
+def times(n): return n and points() + times(n - 1)
+
+rows = [{"answer": torch.tensor(3), "responses": ["a"]}]
+def evaluate(*rewards):
+    try:
+        return spmd_rl.evaluate("data.output_path=out.jsonl", "reward.num_workers=1", data=rows, rewards=rewards)
+    except spmd_rl.UsageError as error:
+        return str(error)
+
+def three(ground_truth): return times(ground_truth) if type(ground_truth) is int else -1
+def zero(): return 0
+assert evaluate(three, zero)["test_score/default"] == 3
+assert "the first reward" in evaluate(zero, three)
+pathlib.Path("project/rewards.py").write_text("def points(): return 22")
+assert "reward.functions.three" in evaluate(three, zero)
+""")
+    subprocess.run([sys.executable, "project/main.py"], cwd=tmp_path, check=True)
+
+
+def test_a_sources_state_may_gain_a_lambda_and_a_new_source_in_that_state_is_another(settings):
+    class Levels(TaskSource):
+        def __init__(self, level):
+            self.level = level
+
+        def get(self, draw):
+            return {"question": str(self.level), "answer": 1}
+
+        def update(self, results):
+            self.level = 3
+
+        def state_dict(self):
+            return {"level": defaultdict(lambda: 3) if self.level == 3 else {}}
+
+        def load_state_dict(self, state):
+            self.level = state["level"]["any"]
+
+    run = spmd_rl.train(settings, data=(source := Levels(1)))
+    assert spmd_rl.train(settings, {"trainer.total_training_steps": 3}, data=source) == run
+    with pytest.raises(UsageError, match="train_files"):
+        spmd_rl.train(settings, {"trainer.total_training_steps": 3}, data=Levels(3))
 
 
 def test_an_error_inside_the_model_keeps_its_place_and_none_of_the_model(settings, tmp_path):

@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import pyarrow as pa
+import torch
 
 from spmd_rl.config.schema import DataConfig
 from spmd_rl.console import warn
@@ -63,7 +65,7 @@ class UserSource(TaskSource):
         if any(messages != first.messages for messages in ranks.gather(self.get(0).messages)):
             warn(f"{given}.get(0) gives different tasks, so this run will not repeat. Seed it with the draw")
         try:  # or the first checkpoint would fail, and lose all steps before it
-            pickle.dumps(self._source.state_dict())
+            pickled_state(self._source.state_dict())
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise UsageError(f"{given}.state_dict() must give what a checkpoint can pickle: {error}") from error
         kind = type(self._source)
@@ -103,6 +105,14 @@ class UserSource(TaskSource):
         return [f"{key}: tasks from {self._given}{rewards}"]
 
 
+def pickled_state(state: dict[str, Any]) -> bytes:
+    """cloudpickle comes second: a script's classes would load as copies, which equal none of the resumed script's."""
+    try:
+        return pickle.dumps(state)
+    except (pickle.PicklingError, AttributeError):  # such as a defaultdict's lambda
+        return cloudpickle.dumps(state)
+
+
 def _stored(task: Any, config: DataConfig) -> Any:
     try:
         return without_pil(_as_row(task, config))
@@ -118,8 +128,8 @@ def _as_row(task: Any, config: DataConfig) -> Any:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """With Python's own lists, numbers and None in place of numpy's and pandas'."""
-    if isinstance(value, np.ndarray | np.generic):
+    """With Python's own lists, numbers and None in place of those of numpy, torch and pandas."""
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
     if type(value) is dict and depth < MAX_DEPTH:
         return {name: _plain(each, depth + 1) for name, each in value.items()}

@@ -11,6 +11,7 @@ from typing import Any
 
 from spmd_rl.config.schema import RewardConfig, RewardFunctionConfig
 from spmd_rl.errors import UsageError
+from spmd_rl.in_memory import InMemory
 from spmd_rl.reward.trl import Completions
 from spmd_rl.reward.worker import WorkerSpec, frame, receive, timed_out
 from spmd_rl.runtime.environment import cores_per_rank
@@ -79,7 +80,8 @@ class _Worker:
                 start_new_session=True,
             )
         reader, self._writer = await asyncio.open_connection(sock=ours)
-        self._writer.write(frame((sys.path, self.sources)) + frame(self._spec))
+        is_in_memory = isinstance(self._spec.function.path, InMemory)
+        self._writer.write(frame((sys.path, is_in_memory, self.sources)) + frame(self._spec))
         try:
             greeting = await receive(reader)
         except (EOFError, ConnectionError):

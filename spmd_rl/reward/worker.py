@@ -227,8 +227,9 @@ def main() -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
     os.register_at_fork(after_in_child=channel.close)  # or a child would hide this process's death
-    folders, sources = _next_message(channel)
-    sys.path += [folder for folder in folders if folder not in sys.path]  # for a closure's modules
+    folders, is_in_memory, sources = _next_message(channel)
+    # A function in memory names its modules, which must be those that the caller found, and not the working folder's.
+    sys.path[:] = dict.fromkeys(folders + sys.path if is_in_memory else sys.path + folders)
     try:
         caller, sources = _load_from(sources, channel)
     except UsageError as error:

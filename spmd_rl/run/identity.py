@@ -69,8 +69,9 @@ def _identity(
     paths = {name: path for name, _, path in chosen if name in _USER_FILES}
     if "reward.functions" in settings:
         paths |= {f"reward.functions.{name}.path": each.path for name, each in config.reward.functions.items()}
+        settings |= _first_in_memory(config)
     for key, path in paths.items():
-        if path and key != _MCP_FILE and not isinstance(path, InMemory):
+        if path and key != _MCP_FILE and (key in reward_code or not isinstance(path, InMemory)):
             settings[f"{_IMPORTS}{key}"] = reward_code.get(key) or _code(path, key)
     return json.loads(json.dumps(settings | dict(contents)))
 
@@ -81,6 +82,12 @@ def differences(stored: Identity, current: Identity) -> list[str]:
     # Where the imports were not recorded, nothing says that they have changed.
     before |= {name: now for name, now in current.items() if name.startswith(_IMPORTS) and name not in stored}
     return [f"  {name}: was {before[name]!r}, now {now!r}" for name, now in current.items() if before[name] != now]
+
+
+def _first_in_memory(config: Config) -> dict[str, str]:
+    """Of the rewards given in Python, the first decides what is right."""
+    names = [name for name, each in config.reward.functions.items() if isinstance(each.path, InMemory)]
+    return {"the first reward": names[0]} if len(names) > 1 else {}
 
 
 def _code(path: str, key: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from spmd_rl.console import warn
+from spmd_rl.data.in_memory import pickled_state
 from spmd_rl.engine.updater import Updater
 from spmd_rl.models.source import ModelSource
 from spmd_rl.parallel.topology import Topology
@@ -62,7 +63,7 @@ class RunState:
                 policy = self.trained.policy
                 save_metadata(draft / METADATA_FOLDER, self.source, policy.model, policy.dtype)
                 if source_state := self.tasks.state_dict():
-                    (draft / _SOURCE_STATE).write_bytes(pickle.dumps(source_state))
+                    (draft / _SOURCE_STATE).write_bytes(pickled_state(source_state))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         topology = self.topology
