@@ -90,7 +90,8 @@ def _parts_of_library_object(value: Any) -> Iterator[Any]:
 
 def _is_defined(name: str, attribute: Any) -> bool:
     """Whether a class's attribute is its author's, and not Python's own record of it."""
-    return not name.startswith("__") or name == "__annotations__" or isinstance(attribute, FunctionType)
+    is_fields = name in ("__annotations__", "__pydantic_fields__")
+    return is_fields or not name.startswith("__") or isinstance(attribute, FunctionType)
 
 
 def _referred_to(function: FunctionType) -> Iterator[Any]:

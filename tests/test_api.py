@@ -281,6 +281,12 @@ def test_rows_may_hold_numpys_values_and_the_scripts_own_objects():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split()[-1] == "3.0"
 
 
+def test_generate_keeps_a_column_of_bins(model):
+    frame = pd.DataFrame(ROWS[:2]).assign(level=pd.cut([1, 2], [0, 1, 2]))
+    table = spmd_rl.generate(f"model.path={model}", "data.max_response_length=2", data=frame)
+    assert table["level"].to_pylist() == ["(0, 1]", "(1, 2]"]
+
+
 def test_a_reward_that_goes_down_a_link_and_deleted_weights_lose_nothing(settings, tmp_path):
     mark = str(tmp_path / "down")
 
@@ -385,7 +391,7 @@ def test_a_resume_names_what_has_changed(unbroken, model, code, rows, modulus, c
         "import re\nfind = re.compile('VALUE').search\nf = lambda: find",
         "class A:\n    def __eq__(self, other): return VALUE\nf = A()",
         "class A(dict):\n    def __missing__(self, key): return VALUE\nf = A()",
-        "import pydantic\nclass A(pydantic.BaseModel):\n    x: [0, int, str][VALUE]\nf = lambda: A",
+        "import pydantic\nclass A(pydantic.BaseModel):\n    x: int = pydantic.Field(gt=VALUE)\nf = lambda: A",
         "import torch\ntorch.manual_seed(VALUE)\nA = torch.nn.Linear(2, 1).bfloat16()\nf = lambda: A",
         "import pandas\nA = pandas.DataFrame({'a': [VALUE, 0]}, index=[0, 0])\nf = lambda: A",
         "import datasets\nA = datasets.Dataset.from_dict({'a': [0] * 30 + [VALUE]})['a']\nf = lambda: A",

@@ -31,6 +31,9 @@ def rows_in_memory(data: Any, key: str, config: DataConfig) -> Any:
         data = data.copy(deep=False)
         for name in data.columns[data.dtypes == "object"]:  # `map` would turn whole numbers beside a None into floats
             data[name] = pandas.Series(list(map(without_pil, data[name])), data.index, object)
+        for name in data.columns[data.dtypes == "category"]:
+            if isinstance(data[name].cat.categories, pandas.IntervalIndex):  # from `cut`: no output could hold them
+                data[name] = data[name].cat.rename_categories(str)
         try:
             return pa.Table.from_pandas(data, preserve_index=False).replace_schema_metadata()
         except OverflowError:
