@@ -4,11 +4,13 @@ import asyncio
 import json
 import socket
 import threading
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
 
 from spmd_rl.errors import UsageError
+from spmd_rl.rollout.backends.protocol import SamplingParams
 from spmd_rl.rollout.endpoint import server
 from tests.support.scripted import ASK, CALL, PARAMETERS, WEATHER, trained_ids
 
@@ -99,6 +101,19 @@ def test_an_anthropic_agent_with_tools_and_reasoning(scripted, streams, thinks):
             assert (first.stop_reason, last.stop_reason, last.content[0].text) == ("tool_use", "end_turn", "the end")
 
     assert_same_as_chat(stage, agent)
+
+
+@pytest.mark.parametrize("most", [100, len("a STOP")])
+def test_a_stop_string_that_the_engine_misses_ends_the_answer(scripted, monkeypatch, most):
+    stage = scripted()
+    generate = stage.generate
+    monkeypatch.setattr(stage, "generate", lambda request: generate(replace(request, sampling=SamplingParams())))
+
+    async def episode(episode):
+        await episode.chat(ASK, max_tokens=most, stop="STOP")
+
+    trajectory = stage.check(episode, "a STOP b STOP c")
+    assert (trajectory.text, trajectory.trained_tokens, trajectory.finish_reason) == ("a STOP", len("a STOP"), "stop")
 
 
 def test_limits_and_stops_are_the_clients_but_sampling_is_the_runs(scripted, capfd):

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from spmd_rl.config.load import load_config
+from spmd_rl.config.schema import ModelConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.models.source import ModelSource
+from spmd_rl.rollout.backends.choice import check_model
 from spmd_rl.rollout.backends.protocol import EngineLimits
 from spmd_rl.rollout.backends.sglang.arguments import engine_arguments
 from tests.support.engines import HYBRID_KERNELS, SGLANG_ON_CPU, SGLANG_ON_GPU, TWO_SHARDS
@@ -161,6 +163,19 @@ def test_olmo3_keeps_its_rotary_settings_as_transformers_saves_them(digits, tmp_
     start = make_model(tmp_path / "start", "olmo3", rope_scaling=yarn)
     run("train", *small_run(start, digits, tmp_path / "run"), *SGLANG_ON_CPU, "trainer.total_training_steps=1", ranks=1)
     assert read_jsonl(tmp_path / "run/metrics.jsonl")[0]["rollout/logprob_gap"] < 1e-4
+
+
+@pytest.mark.sglang
+def test_dynamic_rotary_scaling_leaves_short_sequences_alone(digits, tmp_path):
+    start = make_model(tmp_path / "start", rope_scaling={"type": "dynamic", "factor": 4.0})
+    run("train", *small_run(start, digits, tmp_path / "run"), *SGLANG_ON_CPU, "trainer.total_training_steps=1", ranks=1)
+    assert read_jsonl(tmp_path / "run/metrics.jsonl")[0]["rollout/logprob_gap"] < 1e-4
+
+
+@pytest.mark.sglang
+def test_biases_that_sglang_would_leave_out_are_refused(tmp_path):
+    with pytest.raises(UsageError, match="biases of the MLPs"):
+        check_model("sglang", ModelSource(ModelConfig(make_model(tmp_path, mlp_bias=True))), is_trained=False)
 
 
 @pytest.mark.parametrize(("name", "has_tower"), [("qwen3.5", True), ("qwen3.5", False), ("qwen3-next", False)])

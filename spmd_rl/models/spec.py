@@ -170,6 +170,11 @@ class GptOss(ModelSpec):
         return {"dtype": None}
 
 
+class Llama(ModelSpec):
+    def sglang_obstacle(self, version: str, is_trained: bool) -> str | None:
+        return "it would leave out the biases of the MLPs" if self._given("mlp_bias") else None
+
+
 class HyperClovaX(ModelSpec):
     @property
     def logit_scale(self) -> float:
@@ -285,6 +290,7 @@ SPECS: dict[str, type[ModelSpec]] = {  # by the text model's model_type
     "olmo3": Olmo3,
     "qwen3_vl_moe_text": Qwen3VLMoe,
     "recurrent_gemma": RecurrentGemma,
+    **dict.fromkeys(("llama", "granite"), Llama),
     **dict.fromkeys(("mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), OptionalWindow),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), Gemma4),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), GatedDelta),

@@ -1,5 +1,6 @@
 """One episode's use of the engine: its seeds, its pauses and its clock."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -43,7 +44,7 @@ class Sampler:
             except Exception as error:
                 self.error = error
                 raise
-            count = self._stop_across_pause(sequence, start, completion.tokens.token_ids, params.stop)
+            count = self._first_stop(sequence, start, completion.tokens.token_ids, params.stop)
             sequence.extend(completion.tokens if count is None else completion.tokens[:count])
             routes = completion.routes[: len(sequence) - known]
             sequence.routed_experts[known : known + len(routes)] = routes
@@ -63,17 +64,23 @@ class Sampler:
         count = len(token_ids)
         return Sequence(token_ids, log_probs=[0.0] * count, weight_version=[self.gate.version or 0] * count)
 
-    def _stop_across_pause(self, sequence: Sequence, start: int, new: list[int], stops: tuple[str, ...]) -> int | None:
-        """How many new tokens complete a stop string that began before a pause, which the engine cannot see."""
-        if not stops or len(sequence) == start:
+    def _first_stop(self, sequence: Sequence, start: int, new: list[int], stops: tuple[str, ...]) -> int | None:
+        """How many new tokens complete a stop string.
+
+        No engine sees one that began before a pause, and SGLang misses one that the model spelled in small tokens.
+        """
+        if not stops:
             return None
         reach = max(len(stop.encode()) for stop in stops)  # a token is at least a byte
         before = sequence.token_ids[max(start, len(sequence) - reach - 1) :]
-        for count in range(min(reach, len(new)) + 1):
+
+        def has_stop(count: int) -> bool:
             text = self._source.decode(before + new[:count])
-            if any(stop in text for stop in stops):
-                return count
-        return None
+            return any(stop in text for stop in stops)
+
+        if new and has_stop(len(new) - 1):
+            return bisect_left(range(len(new)), True, key=has_stop)
+        return len(new) if has_stop(len(new)) else None
 
     @contextmanager
     def _stopped_clock(self) -> Iterator[None]:

@@ -48,7 +48,7 @@ def engine_arguments(
     arguments = {
         "model_path": str(source.folder),
         "trust_remote_code": source.trust_remote_code,
-        "json_model_override_args": json.dumps(_config_changes(source)),
+        "json_model_override_args": json.dumps(_config_changes(source, limits.tokens_per_sequence)),
         "load_format": config.load_format or ("auto" if from_disk else "dummy"),
         "custom_weight_loader": [LOADER],
         "device": device.type,
@@ -140,11 +140,16 @@ def _check_names(source: ModelSource) -> None:
         )
 
 
-def _config_changes(source: ModelSource) -> dict[str, Any]:
+def _config_changes(source: ModelSource, longest: int) -> dict[str, Any]:
     changes = source.config_changes
     if source.sees and (ours := source.vision.family.sglang_model):
         changes = changes | {"architectures": [ours]}
     added = source.spec.sglang_overrides()
+    rope = getattr(source.text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "dynamic" and longest <= (source.spec.rotary_switch or 0):
+        # transformers scales only past that length, and SGLang always.
+        kept = {name: value for name, value in rope.items() if name not in ("type", "factor")}
+        added |= {"rope_parameters": kept | {"rope_type": "default"}}
     if source.config is source.text_config or not added:
         return changes | added
     return changes | {"text_config": changes.get("text_config", {}) | added}
