@@ -92,7 +92,8 @@ def test_a_text_model(tmp_path, name):
 @pytest.mark.parametrize("name", [name for name in ACCEPTED if "linear_key_head_dim" not in FAMILIES[name][1]])
 def test_in_half_precision_a_sync_equals_a_load_from_disk(ranks, tmp_path, monkeypatch, name):
     """A float32 copy that a model keeps of a weight can go stale only there: in float32 it is the weight itself."""
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    for variable, value in ENVIRONMENT.items():
+        monkeypatch.setenv(variable, value)
     old, new = (make_model(tmp_path / str(seed), name, seed, **shape_of(name)) for seed in (0, 1))
     settings = [*SGLANG_ON_CPU, *backend_of(name), "rollout.dtype=float16"]
     prompts = [list(range(5, 25))]
