@@ -87,8 +87,9 @@ def keywords_taken(function: Callable[..., Any], offered: Sequence[str]) -> list
 
 
 def _state(value: Any) -> tuple[str, int]:
-    """A function may be defined again over the same globals. A new source is another, even in an old one's state."""
-    return object_hash(value), 0 if callable(value) else id(value)
+    """An object may be made again over the same globals. But a new source in an old one's last state is another."""
+    has_state = not callable(value) and hasattr(value, "state_dict") and value.state_dict()
+    return object_hash(value), id(value) if has_state else 0
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:

@@ -6,13 +6,16 @@ import inspect
 import re
 import sysconfig
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sized
 from functools import cached_property, partial
 from string import Template
 from types import BuiltinMethodType, CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 _LIBRARY_FOLDERS = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
+_SPECIAL = {"__init__", "__post_init__", "__call__", "__eq__", "__lt__", "__str__", "__missing__", "__len__"}
+_SPECIAL |= {"__getitem__", "__contains__", "__iter__", "__annotations__", "__pydantic_fields__"}
+_WEIGHTS_READ = 1024  # of each tensor of a network, which may be a large model
 _EXPORTS = ("to_pylist", "to_dict", "tolist")  # of arrays and tables, whose repr leaves out most of the rows
 
 
@@ -57,10 +60,13 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (value.root_render_func, value.blocks)
     elif inspect.ismethod(value):
         yield from (value.__func__, value.__self__)
-    elif isinstance(value, BuiltinMethodType):  # such as a pattern's `search`
+    elif isinstance(value, BuiltinMethodType) and isinstance(value.__self__, re.Pattern | str | dict):
         yield from (value.__name__, value.__self__)
     elif isinstance(value, type) and _is_users(value):
-        yield from (value.__bases__, {name: each for name, each in vars(value).items() if _is_defined(name, each)})
+        yield from (
+            value.__bases__,
+            {name: each for name, each in vars(value).items() if name in _SPECIAL or not name.startswith("__")},
+        )
     elif _is_users(type(value)) or isinstance(vars(type(value)).get("__name__"), str):  # as TRL's rewards name theirs
         yield from (type(value), object.__getstate__(value))  # its slots too
     else:
@@ -71,27 +77,24 @@ def _parts_of_library_object(value: Any) -> Iterator[Any]:
     """The contents of an array, a table or a network. Any other counts by its name or repr, and by what it wraps."""
     kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(value).__mro__}
     if "torch.Tensor" in kinds:
-        yield value.detach().cpu().float().numpy() if value.is_floating_point() else value.cpu().numpy()
+        yield (value.float() if value.is_floating_point() else value).numpy(force=True)
     elif "torch.Module" in kinds:
-        yield from (repr(value), value.state_dict())
+        weights = (each for each in value.parameters() if type(each).__name__ == "Parameter" and not each.is_meta)
+        yield from (repr(value), *(each.flatten()[:_WEIGHTS_READ] for each in weights))
+    elif "pydantic.FieldInfo" in kinds:
+        yield from (value.default, value.metadata)
     elif "numpy.ndarray" in kinds and not value.dtype.hasobject:
         yield from (value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).digest())
     elif kinds & {"pandas.DataFrame", "pandas.Series"}:  # whose `to_dict` keeps one row for each label
         yield from (*map(list, value.axes), value.to_numpy().tolist())
     elif isinstance(value, Sized) and (exports := [name for name in _EXPORTS if hasattr(type(value), name)]):
         yield getattr(value, exports[0])()
-    elif isinstance(value, Sequence) and not isinstance(value, range):
+    elif kinds & {"datasets.Column", "collections.deque"}:
         yield list(value)
     else:
         text = getattr(value, "__name__", None) or repr(value)
         yield None if " at 0x" in str(text) else str(text)
         yield getattr(value, "__wrapped__", getattr(value, "fget", None))
-
-
-def _is_defined(name: str, attribute: Any) -> bool:
-    """Whether a class's attribute is its author's, and not Python's own record of it."""
-    is_fields = name in ("__annotations__", "__pydantic_fields__")
-    return is_fields or not name.startswith("__") or isinstance(attribute, FunctionType)
 
 
 def _referred_to(function: FunctionType) -> Iterator[Any]:

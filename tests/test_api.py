@@ -468,6 +468,16 @@ def test_a_sources_state_may_gain_a_lambda_and_a_new_source_in_that_state_is_ano
         spmd_rl.train(settings, {"trainer.total_training_steps": 3}, data=Levels(3))
 
 
+def test_a_new_source_over_a_cache_that_the_last_call_filled_is_the_same(settings):
+    cache = {}
+
+    class Cached(TaskSource):
+        def get(self, draw):
+            return cache.setdefault(draw, {"question": "1", "answer": 1})
+
+    assert spmd_rl.train(settings, data=Cached()) == spmd_rl.train(settings, data=Cached())
+
+
 def test_an_error_inside_the_model_keeps_its_place_and_none_of_the_model(settings, tmp_path):
     broken = make_model(tmp_path / "broken")
     save_file({name: each * torch.nan for name, each in weights(broken).items()}, f"{broken}/model.safetensors")

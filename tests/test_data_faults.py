@@ -52,7 +52,7 @@ def test_a_folders_name_does_not_hide_a_files_split(tmp_path, capsys, taken, oth
     assert f"without {other}.jsonl" in warning
 
 
-@pytest.mark.parametrize("name", ["testmini-0000", "tests", "heldout/a", "hold_out", "devtest", "train_like_eval"])
+@pytest.mark.parametrize("name", ["testmini-0000", "tests", "heldout/train", "hold_out", "devtest", "train_like_eval"])
 def test_a_training_file_that_looks_held_out_is_named(tmp_path, capsys, name):
     for each in ("train", name):
         save(tmp_path / f"{each}.jsonl", each)

@@ -32,6 +32,7 @@ F, G = ("f", {"code": "1"}, ""), ("g", {}, "")
         ("hermes", '<tool_call>{"name": "f", "arguments": {"code": "</think>"}}', [("f", {"code": "</think>"}, "")]),
         ("hermes", '<think>a</think>Hm.<think><tool_call>{"name": "g"}</tool_call></think>No need.', []),
         ("hermes", '<tool_call>{"name": "g"}</tool_call>Hm.<think><tool_call>{"name": "f"}</tool_call></think>', [G]),
+        ("mistral", "<think>[TOOL_CALLS]f[ARGS]{}</think>[TOOL_CALLS]g[ARGS]{}", [G]),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"code": "[/THINK]"}', [("f", {"code": "[/THINK]"}, "")]),
         ("llama3_json", '<think>a</think>{"name": "f", "parameters": {"code": "1"}}', [F]),
         ("hermes", '<think><tool_call>{"name": "g"}</tool_call></think>No need.', []),

@@ -28,8 +28,7 @@ def split_of(name: str) -> str | None:
 def choose_split(files: dict[str, File], pattern: str, key: str) -> list[File]:
     """The files that `key` takes from a folder or glob. They are given by their paths inside it."""
     names = _choose(list(files), pattern, key)
-    unsure = (name for name in names if SPLITS.get(_stem(name)) != "train")
-    doubtful = [name for name in unsure if _HELD_OUT.search(" ".join(_words(name)))]
+    doubtful = [name for name in names if _HELD_OUT.search(" ".join(_words(name)))]
     if key == "data.train_files" and 0 < len(doubtful) < len(names):
         warn(f"{key}: {pattern} also trains on {listed(doubtful)}. If that is held-out data, list the other files")
     return [files[name] for name in names]

@@ -38,7 +38,7 @@ class Parser:
             raise UsageError(f"{_KEY} must be one of {', '.join(_FORMATS)}, or FILE.py:FUNCTION, not {name!r}")
         self._find = _FORMATS.get(name) or load_function(path, function, _KEY)
         self._start = _CALL_STARTS.get(name)
-        self._marks = ("[THINK]", "[/THINK]") if name == "mistral" else ("<think>", "</think>")
+        self._is_mistral = name == "mistral"
         self._schemas = schemas
 
     def text_before_calls(self, text: str) -> str:
@@ -59,7 +59,7 @@ class Parser:
     def _after_thoughts(self, text: str, in_thought: bool) -> str:
         """A call in a thought is only a draft. A mark that follows the start of a real call is part of an argument."""
         opening = {"^": r"\A\s*(<\|python_tag\|>)?\{"}.get(self._start or "", self._start) or "(?!)"
-        begin, end = self._marks
+        begin, end = ("[THINK]", "[/THINK]") if self._is_mistral and "[/THINK]" in text else ("<think>", "</think>")
         *parts, last = text.split(end)
         for place, part in enumerate(parts):
             if not (in_thought and place == 0) and re.search(opening, part.partition(begin)[0]):
