@@ -97,11 +97,11 @@ def test_the_order_without_weights_is_numpys_across_blocks(load, monkeypatch):
         (OWN_SOURCE[1:], "data.source replaces data.train_files"),
         (["data.source.kwargs.level=1"], "data.source has kwargs, but no path"),
         ([*OWN_SOURCE, "data.source.path=nowhere.py"], "data.source.path: no such file"),
-        ([*OWN_SOURCE, "data.source.name=Sums"], "has no .* 'Sums'; it has: Source, Counting"),
+        ([*OWN_SOURCE, "data.source.name=Sums"], "has no .* 'Sums'; it has: Source, Locking"),
         ([*OWN_SOURCE, "data.source.kwargs.level=1"], "unexpected keyword argument 'level'"),
         ([*OWN_SOURCE, "data.source.name=a_list"], "must give a spmd_rl.TaskSource, not a list"),
         ([*OWN_SOURCE, "data.source.name=broken"], "broken in .* raised KeyError: 'level'"),
-        ([*OWN_SOURCE, "data.source.name=Counting"], r"state_dict\(\) must give what a checkpoint can pickle"),
+        ([*OWN_SOURCE, "data.source.name=Locking"], r"state_dict\(\) must give what a checkpoint can pickle"),
     ],
 )
 def test_bad_settings_name_the_cause(load, settings, message):

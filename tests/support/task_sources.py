@@ -1,7 +1,7 @@
 """Task sources as a user writes them, for data.source."""
 
 import random
-from collections import defaultdict
+import threading
 
 import spmd_rl
 
@@ -27,9 +27,9 @@ class Source(spmd_rl.TaskSource):
         self.total = state["total"]
 
 
-class Counting(Source):
+class Locking(Source):
     def state_dict(self):
-        return defaultdict(lambda: 0)
+        return {"lock": threading.Lock()}
 
 
 class Forgetful(Source):
