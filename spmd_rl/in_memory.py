@@ -16,12 +16,13 @@ from spmd_rl.object_hash import object_hash
 
 # A job may itself change an episode's or a source's state. From that state to the fingerprint before the job.
 _BEFORE_A_JOB: dict[tuple[str, int], str] = {}
+_CachedFunction = type(cache(len))
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """`lru_cache` pickles its function by name, and a worker has no `__main__` to find that in."""
-        if isinstance(value, type(cache(len))) and value.__module__ == "__main__":
+        if isinstance(value, _CachedFunction) and value.__module__ == "__main__":
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 

@@ -43,6 +43,7 @@ class Sizing:
         dims.check_models(*self._specs)
         estimate = self._memory.estimate(config, gpus)
         card = estimate.card
+        on_node = min(dims.trainers, _GPUS_PER_NODE)
         usable = self._memory.gpu_gib - SPARE_BYTES / 2**30
         lines = [
             f"estimated memory on each of {gpus} GPU(s), of which {usable:.0f} GiB are usable{dims.describe()}:",
@@ -51,8 +52,8 @@ class Sizing:
             f"  update       {card['update']:6.1f} GiB with micro-batches of {estimate.micro_batch} tokens a GPU"
             + ("" if config.actor.ppo_max_token_len_per_gpu else "; their size follows the free memory"),
             f"  weight sync  {card['weight_sync']:6.1f} GiB",
-            f"host memory: {estimate.host * min(dims.trainers, _GPUS_PER_NODE):.1f} GiB on a node of "
-            f"{min(dims.trainers, _GPUS_PER_NODE)} trainer(s), for checkpoints and offloaded tensors",
+            f"host memory: {estimate.host * on_node:.1f} GiB on a node of "
+            f"{on_node} trainer(s), for checkpoints and offloaded tensors",
         ]
         lines += self._communication(dims, estimate.micro_batch) if dims.trainers > 1 else []
         return "\n".join([*lines, "It should fit." if estimate.fits else f"It will not fit. {self._advice(gpus)}"])
