@@ -185,6 +185,8 @@ def test_a_hybrid_trains_and_syncs(platform, digits, tmp_path, name, has_tower):
         pytest.skip("it needs Triton's interpreter, in which make test-families runs it")
     shape = {"tie_word_embeddings": False, "initializer_range": 0.04, "rope_parameters": {"rope_type": "default"}}
     shape |= GPU_HYBRID_SHAPE | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    if name == "qwen3-next":  # of fewer experts, rounding would choose others where the router all but ties
+        shape |= {"num_experts": 4, "num_experts_per_tok": 4}
     start = (make_model_with_tower if has_tower else make_model)(tmp_path / "start", name, **shape)
     engine = [*platform.settings, "rollout.engine_kwargs.enable_multimodal=false"]  # the tokenizer has no image marks
     env = {} if platform.is_gpu else HYBRID_KERNELS
