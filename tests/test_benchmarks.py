@@ -50,3 +50,15 @@ def test_the_peer_on_trees_trains_every_token_as_plain_transformers_does(tmp_pat
     tree_peer.TreeTrainer(model, 100).backward(prompts, responses, rewards)
     found, expected = ({name: p.grad.cpu() for name, p in each.named_parameters()} for each in (model, plain))
     assert relative_error(found, expected) < (1e-4 if device == "cpu" else 0.06)
+
+
+def test_a_steps_profile_charges_overlapping_kernels_once():
+    from benchmarks.decoding import _step_times
+
+    step = [("_product", 0, 500), ("_attend", 400, 300), ("copy", 750, 50), ("_draw", 800, 100)]  # name, start, length
+    events = [
+        {"cat": "kernel", "name": name, "ts": 1000 * number + start, "dur": length}
+        for number in range(81)
+        for name, start, length in step
+    ]
+    assert _step_times(events) == {"products": 0.5, "attention": 0.2, "idle": 0.15, "sampling": 0.1, "others": 0.05}
