@@ -8,15 +8,9 @@ import torch
 from torch import nn
 from torch.nn.functional import rms_norm, silu
 
-from tests.support.engines import SGLANG_ON_CPU, SGLANG_ON_GPU
+from tests.support.engines import PLATFORMS, SGLANG_ON_CPU, SGLANG_ON_GPU
 from tests.support.jobs import on_ranks, read_jsonl, run
-from tests.support.models import GPU_SHAPE, make_model, plain_log_probs, plain_model
-
-PLATFORMS = [
-    pytest.param(False, id="cpu", marks=pytest.mark.sglang),
-    pytest.param(True, id="gpu", marks=pytest.mark.gpu),
-]
-SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+from tests.support.models import GPU_SHAPE, INTERPRETED_SHAPE, make_model, plain_log_probs, plain_model
 
 
 def products(ranks, count, dtype, size=320, head=64, heads=3):
@@ -83,7 +77,7 @@ def test_each_kernel_compiles_for_hopper_and_fits_it():
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "llama"])
 @pytest.mark.parametrize("is_gpu", PLATFORMS)
 def test_sglang_with_them_gives_transformers_log_probs(tmp_path, digits, name, is_gpu):
-    shape = GPU_SHAPE | {"head_dim": 128, "initializer_range": 0.06} if is_gpu else SMALL
+    shape = GPU_SHAPE | {"head_dim": 128, "initializer_range": 0.06} if is_gpu else INTERPRETED_SHAPE
     model = make_model(tmp_path / "start", name, **shape)
     own = [
         f"model.path={model}",

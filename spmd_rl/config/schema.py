@@ -203,6 +203,7 @@ class RolloutConfig:
     decode_steps: int | None = option(
         None, "SGLang: tokens [decoded at a time](performance.md#decoding); 16 where it can.", least=1
     )
+    cascade_attention: bool = option(False, "SGLang: [read a shared prefix once](performance.md#decoding) a step.")
     enforce_eager: bool = option(False, "SGLang: use no CUDA graphs.")
     free_cache_engine: bool = option(True, "Free the engine's memory during the update.")
     load_format: str | None = option(None, "SGLang: its load format; by default `dummy` in `train` without a draft.")

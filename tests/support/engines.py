@@ -2,8 +2,14 @@
 
 import os
 
+import pytest
+
 from tests.support.jobs import ROOT
 
+PLATFORMS = [
+    pytest.param(False, id="cpu", marks=pytest.mark.sglang),
+    pytest.param(True, id="gpu", marks=pytest.mark.gpu),
+]
 SGLANG_ON_CPU = [
     "rollout.name=sglang",
     "rollout.engine_kwargs={attention_backend: torch_native, max_total_tokens: 4096, "

@@ -24,8 +24,9 @@ def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = F
     if config.name == "hf" or (config.name == "auto" and device.type != "cuda"):
         return "hf"
     if not (problem := _sglang_problem()):
-        if (config.decode_steps or 1) > 1 and metadata.version("sglang") != SGLANG_VERSIONS[0]:
-            raise UsageError(f"rollout.decode_steps needs SGLang {SGLANG_VERSIONS[0]}: leave it out")
+        patched = {"decode_steps": (config.decode_steps or 1) > 1, "cascade_attention": config.cascade_attention}
+        if (key := next(filter(patched.get, patched), None)) and metadata.version("sglang") != SGLANG_VERSIONS[0]:
+            raise UsageError(f"rollout.{key} needs SGLang {SGLANG_VERSIONS[0]}: leave it out")
         if config.engine_kwargs:
             from spmd_rl.rollout.backends.sglang.engine import check_engine_kwargs
 

@@ -28,7 +28,7 @@ SPARE_POSITIONS = 8
 _SPARE_CACHE = 256
 _LONG_CONTEXT = 3072
 _BURST = 16
-_PLAIN_CACHES = "llama", "mistral", "mixtral", "phi3", "glm4", "glm4_moe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"
+PLAIN_CACHES = "llama", "mistral", "mixtral", "phi3", "glm4", "glm4_moe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"
 _WINDOWED_CACHES = "gpt_oss", "llama4"
 _AGAINST_BURSTS = re.compile("overlap|radix|page_size|speculative|attention_backend|dp_attention|hierarchical|lmcache")
 
@@ -72,6 +72,8 @@ def engine_arguments(
         arguments |= draft_arguments(config)
     if (steps := config.decode_steps or _default_steps(config, source)) > 1:  # a burst takes the place of the overlap
         arguments |= {"decode_steps": steps, "disable_overlap_schedule": True}  # the first is for patches/launch.py
+    if config.cascade_attention:
+        arguments |= {"cascade_attention": True, "disable_overlap_schedule": True}  # likewise
     if device.type == "cuda":
         arguments["base_gpu_id"] = device.index
         arguments["enable_memory_saver"] = engine_sleeps(config) and not from_disk
@@ -120,7 +122,7 @@ def _default_steps(config: RolloutConfig, source: ModelSource) -> int:
         return 1
     has_penalty = config.presence_penalty or config.frequency_penalty or config.repetition_penalty != 1
     needs_each_token = has_penalty or config.renormalize or config.enable_rollout_routing_replay
-    is_plain = source.config.model_type in _PLAIN_CACHES and not source.spec.has_sliding_window
+    is_plain = source.config.model_type in PLAIN_CACHES and not source.spec.has_sliding_window
     is_changed = any(map(_AGAINST_BURSTS.search, config.engine_kwargs))
     return _BURST if is_plain and not (needs_each_token or is_changed) else 1
 

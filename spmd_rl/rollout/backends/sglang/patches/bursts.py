@@ -4,9 +4,11 @@ All requests of a batch take the same number of steps. One that ends early keeps
 earliest_end.py finds it, and gives back the KV slots of the others.
 """
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.overlap_utils import RelayPayload, resolve_forward_inputs
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import evict_from_tree_cache, release_kv_cache
@@ -82,16 +84,17 @@ def _decode(scheduler: Any, batch: Any, steps: int) -> _Burst:
     resolve_forward_inputs(batch, scheduler.future_map)
     inputs = ForwardBatch.init_new(batch, runner, return_hidden_states_before_norm=False)
     slots = _reserve_slots(scheduler, batch, steps - 1)
+    output, is_graph = attrgetter("logits_output", "can_run_graph")(runner.forward(inputs))
+    needs_no_planning = is_graph and runner.device == "cuda" and hasattr(runner, "has_cascade_attention")
     tokens: list[torch.Tensor] = []
     log_probs = []
     for step in range(steps):
         if step:
-            _advance(inputs, tokens[-1], slots[step - 1])
-        output = runner.forward(inputs).logits_output
+            output = (_replay if needs_no_planning else _forward)(runner, inputs, tokens[-1], slots[step - 1])
         tokens.append(runner.sample(output, inputs).long())
         log_probs.append(output.next_token_logprobs)
-    batch.seq_lens, batch.seq_lens_cpu = inputs.seq_lens, inputs.seq_lens_cpu
-    batch.orig_seq_lens = batch.orig_seq_lens + (steps - 1)
+    for name in ("seq_lens", "seq_lens_cpu", "orig_seq_lens"):
+        setattr(batch, name, getattr(batch, name) + (steps - 1))
     batch.input_ids = batch.seq_lens_sum = None
     scheduler.future_map.stash(batch.req_pool_indices, RelayPayload(bonus_tokens=tokens[-1]))
     by_request = torch.stack(log_probs, 1).tolist() if batch.return_logprob else []
@@ -105,13 +108,25 @@ def _reserve_slots(scheduler: Any, batch: Any, steps: int) -> torch.Tensor:
     return slots
 
 
-def _advance(inputs: Any, tokens: torch.Tensor, slots: torch.Tensor) -> None:
+def _forward(runner: Any, inputs: Any, tokens: torch.Tensor, slots: torch.Tensor) -> Any:
     inputs.input_ids = tokens
     inputs.out_cache_loc = slots
     for name in ("positions", "seq_lens", "seq_lens_cpu"):
         setattr(inputs, name, getattr(inputs, name) + 1)  # not in place: the batch shares these
     if inputs.seq_lens_sum is not None:
         inputs.seq_lens_sum += len(tokens)
+    return runner.forward(inputs).logits_output
+
+
+def _replay(runner: Any, inputs: Any, tokens: torch.Tensor, slots: torch.Tensor) -> Any:
+    """Runs the last step's CUDA graph again, with its inputs moved on in place: our attention's plan still holds."""
+    graphs, size = runner.decode_cuda_graph_runner, len(tokens)
+    held = graphs.buffers
+    torch._foreach_copy_([held.input_ids[:size], held.out_cache_loc[:size]], [tokens, slots])
+    held.positions[:size] += 1
+    held.seq_lens[:size] += 1
+    with graphs.backend.replay_session():
+        return LogitsProcessorOutput(graphs.backend.replay(graphs._replay_graph_key, inputs).next_token_logits[:size])
 
 
 def _deliver(scheduler: Any, batch: Any, burst: _Burst) -> None:

@@ -6,15 +6,25 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from spmd_rl.rollout.backends.sglang.patches import bursts, earliest_end, early_start, few_tokens, route_capture
+from spmd_rl.rollout.backends.sglang.patches import (
+    bursts,
+    earliest_end,
+    early_start,
+    few_tokens,
+    route_capture,
+    shared_prefixes,
+)
 from spmd_rl.rollout.backends.sglang.patches.sampler import FusedEngine
 
 
 class PatchedEngine(FusedEngine):
-    def __init__(self, pause: Callable[[], None], decode_steps: int = 1, **arguments: Any) -> None:
+    def __init__(
+        self, pause: Callable[[], None], decode_steps: int = 1, cascade_attention: bool = False, **arguments: Any
+    ) -> None:
         try:
             with early_start.pausing_after_spawn(type(self), pause) as gate:
-                self.run_scheduler_process_func = partial(_run_scheduler, gate, decode_steps)  # type: ignore[method-assign]
+                run = partial(_run_scheduler, gate, decode_steps, cascade_attention)
+                self.run_scheduler_process_func = run  # type: ignore[method-assign]
                 super().__init__(**arguments)
         finally:
             atexit.unregister(self.shutdown)  # it would kill all of the caller's children
@@ -27,11 +37,13 @@ class PatchedEngine(FusedEngine):
         return super()._launch_detokenizer_subprocesses(server_args, **others)
 
 
-def _run_scheduler(gate: Connection, decode_steps: int, *args: Any, **kwargs: Any) -> None:
+def _run_scheduler(gate: Connection, decode_steps: int, cascade_attention: bool, *args: Any, **kwargs: Any) -> None:
     earliest_end.install()
     few_tokens.install()
     route_capture.install()
     if decode_steps > 1:
         bursts.install(decode_steps)
+    if cascade_attention:
+        shared_prefixes.install(decode_steps)
     if early_start.may_start(gate):
         FusedEngine.run_scheduler_process_func(*args, **kwargs)
