@@ -57,10 +57,10 @@ _LATENT["num_key_value_heads"] = 4
 _GEMMA4 = {"head_dim": 16, "global_head_dim": 512, "vocab_size_per_layer_input": VOCAB_SIZE, **_WINDOWED}
 _GEMMA4 |= {"hidden_size_per_layer_input": 8, "pad_token_id": 0, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
 _GEMMA4["layer_types"] = _WINDOWED["layer_types"] * 2
-# Large enough for GPU kernels.
-# The smallest that our Triton kernels take, for the interpreter.
+# Small enough for Triton's interpreter, and a shape that our kernels take.
 INTERPRETED_SHAPE = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32}
 INTERPRETED_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+# Large enough for GPU kernels.
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
 GPU_HYBRID_SHAPE = GPU_SHAPE | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 ARCHITECTURES = {
