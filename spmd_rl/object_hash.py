@@ -7,7 +7,7 @@ import re
 import sysconfig
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sized
-from functools import cached_property, partial
+from functools import cached_property, partial, partialmethod, singledispatchmethod
 from string import Template
 from types import BuiltinMethodType, CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -46,9 +46,13 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from value if isinstance(value, list | tuple) else sorted(value, key=repr)
     elif isinstance(value, CodeType):
         yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
-    elif isinstance(value, FunctionType) and not value.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
+    elif _is_users_function(value):
         yield from (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), *_referred_to(value))
-    elif isinstance(value, partial):
+    elif isinstance(value, FunctionType) and "dispatch" in vars(value) and _is_users_function(inspect.unwrap(value)):
+        yield vars(value).get("registry")  # of `singledispatch`. A library's own grows with each import
+    elif isinstance(value, singledispatchmethod):
+        yield value.dispatcher
+    elif isinstance(value, partial | partialmethod):
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, re.Pattern):  # its repr is cut short
         yield from (value.pattern, value.flags)
@@ -81,6 +85,8 @@ def _parts_of_library_object(value: Any) -> Iterator[Any]:
     elif "torch.Module" in kinds:
         weights = (each for each in value.parameters() if type(each).__name__ == "Parameter" and not each.is_meta)
         yield from (repr(value), *(each.flatten()[:_WEIGHTS_READ] for each in weights))
+    elif "numpy.vectorize" in kinds:
+        yield from (value.pyfunc, value.otypes)
     elif "pydantic.FieldInfo" in kinds:
         yield from (value.default, value.metadata)
     elif "numpy.ndarray" in kinds and not value.dtype.hasobject:
@@ -105,6 +111,10 @@ def _referred_to(function: FunctionType) -> Iterator[Any]:
         names = (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
         yield from (function.__globals__.get(name) for name in names)
     yield from (cell.cell_contents for cell in function.__closure__ or () if "empty" not in repr(cell))
+
+
+def _is_users_function(value: Any) -> bool:
+    return isinstance(value, FunctionType) and not value.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
 
 
 def _is_users(kind: type) -> bool:
