@@ -178,6 +178,15 @@ def test_replay_is_refused_where_sglang_records_no_routes(tmp_path):
         check_replay("sglang", config, mixtral)
 
 
+@pytest.mark.parametrize("engine", ["hf", "sglang"])
+def test_replay_is_refused_at_start_for_a_router_without_top_k(tmp_path, monkeypatch, engine):
+    monkeypatch.setitem(FAMILIES, "phimoe", ("phimoe", {"num_local_experts": 4}))
+    source = ModelSource(ModelConfig(make_model(tmp_path, "phimoe")))
+    check_replay(engine, RolloutConfig(), source)
+    with pytest.raises(UsageError, match="does not choose its experts by top-k"):
+        check_replay(engine, RolloutConfig(enable_rollout_routing_replay=True), source)
+
+
 def test_broken_weights_are_refused_at_start(ranks, tmp_path):
     folder = make_model(tmp_path)
     broken = weights(folder) | {"model.norm.weight": torch.full([32], torch.nan)}

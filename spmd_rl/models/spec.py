@@ -30,6 +30,7 @@ class ModelSpec:
     tower_pattern = "visual|vision|audio|multi_modal|connector"
     hf_engine_obstacle: str | None = None  # why the hf engine cannot sample from it
     sequence_split_obstacle: str | None = None  # why its packed rows cannot be split among ranks
+    replay_obstacle: str | None = None  # why it cannot train through the experts that the engine chose
     sglang_ignores_window = False  # it attends to all earlier tokens, whatever `sliding_window` says
 
     def __init__(self, config: Any) -> None:
@@ -242,6 +243,10 @@ class Gemma4(ModelSpec):
         return "it keeps some of the model's scales where no weight sync restores them" if is_trained else None
 
 
+class PhiMoe(ModelSpec):
+    replay_obstacle = "its router does not choose its experts by top-k"
+
+
 class RecurrentGemma(ModelSpec):
     hf_engine_obstacle = "it keeps its state inside its layers, and returns no cache"
 
@@ -288,6 +293,7 @@ SPECS: dict[str, type[ModelSpec]] = {  # by the text model's model_type
     "hyperclovax": HyperClovaX,
     "llama4_text": Llama4,
     "olmo3": Olmo3,
+    "phimoe": PhiMoe,
     "qwen3_vl_moe_text": Qwen3VLMoe,
     "recurrent_gemma": RecurrentGemma,
     **dict.fromkeys(("llama", "granite"), Llama),

@@ -47,6 +47,8 @@ def check_speculation(name: str, config: RolloutConfig) -> None:
 
 
 def check_replay(name: str, config: RolloutConfig, model: ModelSource) -> None:
+    if config.enable_rollout_routing_replay and (obstacle := model.spec.replay_obstacle):
+        raise UsageError(f"rollout.enable_rollout_routing_replay cannot work with {model.name}: {obstacle}")
     is_unrecorded = _sglang_version() == SGLANG_VERSIONS[0] and model.config.model_type in ("mixtral", "llama4")
     if name == "sglang" and config.enable_rollout_routing_replay and is_unrecorded:
         raise UsageError(
