@@ -21,6 +21,7 @@ from tests.support.jobs import (
     shared_data,
     small_run,
     stopped_after_one_step,
+    weights,
     write_jsonl,
 )
 from tests.support.models import BOS, EOS, SYMBOLS, make_model, plain_log_probs, plain_model
@@ -78,8 +79,12 @@ def test_a_multi_turn_step_equals_plain_transformers_under_the_same_mask(chatty,
     plain = plain_model(chatty)
     assert metrics["actor/grad_norm"] == pytest.approx(masked_gradient_norm(plain, rows), rel=1e-4)
     torch.optim.AdamW(plain.parameters(), 1e-3).step()
-    plain.save_pretrained(tmp_path / "plain")
-    assert largest_difference(tmp_path / "model", tmp_path / "plain") < 1e-5
+    trained = weights(tmp_path / "model")
+    assert trained.keys() == dict(plain.named_parameters()).keys()
+    for name, parameter in plain.named_parameters():
+        # AdamW's first step magnifies the rounding of a gradient that is near its epsilon.
+        is_tiny = (parameter.grad != 0) & (parameter.grad.abs() < 1e-6)
+        assert ((trained[name] - parameter).abs() < torch.where(is_tiny, 2e-4, 1e-5)).all(), name
     assert metrics["rollout/logprob_gap"] < 1e-4 and metrics["num_turns/mean"] == 6
 
 
