@@ -5,7 +5,6 @@ The queries of all requests of a piece are the rows of one matrix product, so a 
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -41,9 +40,10 @@ class CascadeAttention:
     def plan(self, nodes: list[Any], lengths: list[int]) -> None:
         """It holds for as long as no request grows past its length here."""
         for held, new in zip(self._plan, self._planner.plan(nodes, lengths), strict=True):
-            padded = np.zeros(held.shape, np.int32)  # so the rows that fill up a graph's batch have no parts
-            padded[: len(new)] = new
-            held.copy_(torch.from_numpy(padded))
+            padded = torch.empty(held.shape, dtype=held.dtype, device="cpu", pin_memory=held.is_cuda)
+            padded.numpy()[: len(new)] = new
+            padded.numpy()[len(new) :] = 0  # so the rows that fill up a graph's batch have no parts
+            held.copy_(padded, non_blocking=True)  # a burst with the plan before may still run
 
     def __call__(self, queries: Tensor, cache: Any, table: Tensor, requests: Any, scale: float) -> Tensor:
         """`cache` is the keys and values, by slot. `requests` is each one's row of slots in `table`, and its length."""
