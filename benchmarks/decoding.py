@@ -28,7 +28,7 @@ from spmd_rl.runtime.environment import prepare_environment
 
 ROLLOUTS = WORKLOADS | {"few": CASES["few"].workload, "crowd": Workload(128, 128, 64, 0, 64)}
 _SYSTEM_PROMPTS = {"crowd": [0] * 4096}
-_BURST = 16
+_PROFILED = 16  # steps, of whole bursts
 _KINDS = {  # the first match counts
     "attention": r"flash|^_attend|^_merge",
     "products": r"^_product|gemm|nvjet|cutlass|xmma|splitK",
@@ -64,7 +64,7 @@ async def rollout_seconds(engine: Any, name: str, step: int = 1) -> float:
 
 
 async def profile(engine: Any, name: str) -> dict[str, float]:
-    """Milliseconds a step by kind of kernel, over one burst with its visit to the scheduler."""
+    """Milliseconds a step by kind of kernel, with the scheduler's turns."""
     from sglang.srt.managers.io_struct import ProfileReq
 
     half = ROLLOUTS[name].median // 2
@@ -73,7 +73,7 @@ async def profile(engine: Any, name: str) -> dict[str, float]:
     await asyncio.gather(*map(engine.prefill, prompts))
     with tempfile.TemporaryDirectory() as folder:
         await engine._manager.start_profile(ProfileReq(output_dir=folder, activities=["GPU"], with_stack=False))
-        await _sample(engine, prompts, [5 * _BURST + 1] * len(prompts))
+        await _sample(engine, prompts, [5 * _PROFILED + 1] * len(prompts))
         await engine._manager.stop_profile()
         return _step_times(json.loads(gzip.decompress(next(Path(folder).glob("*.gz")).read_bytes()))["traceEvents"])
 
@@ -83,10 +83,10 @@ def _step_times(events: list[dict[str, Any]]) -> dict[str, float]:
     kernels = sorted((e["ts"] + e["dur"], e["ts"], e["name"]) for e in events if e.get("cat") == "kernel")
     draws = [place for place, (_, _, name) in enumerate(kernels) if name.startswith("_draw")]
     times: Counter[str] = Counter()
-    for (before, _, _), (end, start, name) in pairwise(kernels[draws[-3 * _BURST - 1] : draws[-2 * _BURST - 1] + 1]):
+    for (before, _, _), (end, start, name) in pairwise(kernels[draws[-3 * _PROFILED - 1] : draws[-2 * _PROFILED - 1] + 1]):
         times[next(kind for kind, pattern in _KINDS.items() if re.search(pattern, name))] += end - max(start, before)
         times["idle"] += max(0, start - before)
-    return {kind: round(micros / 1000 / _BURST, 2) for kind, micros in times.most_common()}
+    return {kind: round(micros / 1000 / _PROFILED, 2) for kind, micros in times.most_common()}
 
 
 async def measure(engine: Any, cases: list[str], profiles: bool) -> None:
@@ -108,7 +108,7 @@ def run(model: Path, cases: list[str], profiles: bool, settings: list[str]) -> N
     from spmd_rl.runtime.status import Status
 
     config = load_config([f"model.path={model}", "data.train_files=unused", *settings])
-    longest = max(len(_prompts(name)[0]) + ROLLOUTS[name].cap for name in cases) + 6 * _BURST
+    longest = max(len(_prompts(name)[0]) + ROLLOUTS[name].cap for name in cases) + 6 * _PROFILED
     limits = EngineLimits(max(ROLLOUTS[name].prompts for name in cases) * SAMPLES, longest)
     with leaving_nothing_behind(), join(Status(), 600) as ranks, closing(BackgroundLoop(ranks.device)) as loop:
         engine = loop.run(start_engine("sglang", config.rollout, ModelSource(config.model), ranks, limits, 0, True))

@@ -14,7 +14,7 @@ from spmd_rl.runtime.environment import prepare_environment
 
 prepare_environment()  # before torch is imported
 
-from benchmarks import workloads  # noqa: E402
+from benchmarks import reward  # noqa: E402
 from benchmarks.kernels import kernel_seconds  # noqa: E402
 from benchmarks.measuring import card_gib, card_peak_gib, medians, record  # noqa: E402
 from benchmarks.workloads import CASES  # noqa: E402
@@ -48,7 +48,7 @@ def measure(cases: list[str], steps: int, folder: Path, settings: list[str]) -> 
         own += [f"data.path={prompts}", f"data.output_path={folder / 'run/out.parquet'}"]
         launch("generate", [*own, *settings], job=partial(_generate, folder), exit=_exit)
     own += [f"data.train_files={prompts}", f"data.train_batch_size={case.workload.prompts}", "trainer.save_freq=-1"]
-    own += [f"reward.custom_reward_function.path={workloads.__file__}", f"trainer.default_local_dir={folder / 'run'}"]
+    own += [f"reward.custom_reward_function.path={reward.__file__}", f"trainer.default_local_dir={folder / 'run'}"]
     own += [f"trainer.total_training_steps={steps + case.unsteady_steps}", *case.settings]
     if case.is_inspected:
         own += [f"trainer.save_freq={steps}", f"trainer.profile_steps={steps + 1}"]

@@ -20,9 +20,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.measuring import card_peak_gib, medians, record
+from benchmarks.reward import compute_score
 from benchmarks.stock_engine import StockEngine
 from benchmarks.tree_peer import TreeTrainer
-from benchmarks.workloads import CASES, SAMPLES, Workload, compute_score
+from benchmarks.workloads import CASES, SAMPLES, Workload
 from spmd_rl.config.load import load_config
 
 Sampler = Callable[[int], tuple[list[list[int]], list[list[int]]]]  # a step's prompts and responses

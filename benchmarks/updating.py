@@ -42,7 +42,7 @@ def start(case: Case, config: Any, ranks: Any) -> Callable[[int], float]:
     from spmd_rl.balance.distribute import Balancer
     from spmd_rl.balance.workload import Workload
     from spmd_rl.columns import to_batch
-    from spmd_rl.engine.memory.budget import token_budget
+    from spmd_rl.engine.memory.budget import measure_activations, token_budget
     from spmd_rl.jobs.parts import build_updater, open_models
     from spmd_rl.parallel.dims import ParallelDims
     from spmd_rl.parallel.topology import Topology
@@ -51,7 +51,8 @@ def start(case: Case, config: Any, ranks: Any) -> Callable[[int], float]:
     estimator = AdvantageEstimator(config.algorithm, config.reward.overlong_buffer, lambda _: case.workload.cap)
     assert topology.trainers
     updater = build_updater(config, sources, topology.trainers, estimator, total_steps=1)
-    budget = token_budget(config.actor, updater.models, sources.max_length, ranks)
+    activations = measure_activations(config.actor, updater.models, sources.max_length, ranks)
+    budget = token_budget(config.actor, activations, sources.max_length, ranks)
     balancer = Balancer(ranks, topology.dims, Workload.of_model(sources.policy.spec), lambda: budget)
 
     def update(step: int) -> float:

@@ -4,7 +4,6 @@ import json
 import math
 import random
 import string
-import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -111,11 +110,6 @@ CASES = {name: Case(workload) for name, workload in WORKLOADS.items()} | {
     "moe-offload": Case(WORKLOADS["short"], (_OFFLOAD, _RECOMPUTE), shape="moe-offload"),
     "generate": Case(replace(WORKLOADS["short"], warms_up=False)),
 }
-
-
-def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any) -> float:
-    """Arbitrary, so that every group has advantages."""
-    return zlib.crc32(solution_str.encode()) / 2**32
 
 
 def model_config(shape: str) -> Any:

@@ -201,9 +201,11 @@ class RolloutConfig:
         0.8, "SGLang: its largest share of the memory that the trainer leaves.", above=0, most=1
     )
     decode_steps: int | None = option(
-        None, "SGLang: tokens [decoded at a time](performance.md#decoding); 16 where it can.", least=1
+        None, "SGLang: tokens [decoded at a time](performance.md#decoding); 8 where it can.", least=1
     )
-    cascade_attention: bool = option(False, "SGLang: [read a shared prefix once](performance.md#decoding) a step.")
+    cascade_attention: bool | None = option(
+        None, "SGLang: [read a shared prefix once](performance.md#decoding) a step; on where it can."
+    )
     enforce_eager: bool = option(False, "SGLang: use no CUDA graphs.")
     free_cache_engine: bool = option(True, "Free the engine's memory during the update.")
     load_format: str | None = option(None, "SGLang: its load format; by default `dummy` in `train` without a draft.")

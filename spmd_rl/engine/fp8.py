@@ -1,20 +1,19 @@
-"""The layers' matrix products in FP8, forward and backward. Weights, activations and gradients keep their dtypes."""
+"""Chooses the layers whose matrix products are in FP8. Weights and their gradients keep their dtypes."""
 
 import re
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch import nn
 
 from spmd_rl.errors import UsageError
 from spmd_rl.models.spec import ModelSpec
 
-_DTYPE = torch.float8_e4m3fn
-_LARGEST = torch.finfo(_DTYPE).max
-_ALIGNMENT = 16  # of a product's sizes, for the kernels
+ALIGNMENT = 16  # of a product's sizes, for the kernels
 _NARROWEST = 128  # below it the casts cost more than they save
 _SENSITIVE = re.compile(r"lora_|router|\bgate$")  # adapters, and the choice of experts
+_GATED_MLPS = "LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP", "Qwen3VLTextMLP"
 
 
 def check_fp8_hardware(device: torch.device) -> None:
@@ -29,48 +28,17 @@ def fp8_candidates(model: Any) -> list[nn.Module]:
         for layer in ModelSpec.of(model.config).layers(model)
         for name, module in layer.named_modules()
         if type(module) is nn.Linear and not _SENSITIVE.search(name)
-        if all(size % _ALIGNMENT == 0 and size >= _NARROWEST for size in module.weight.shape)
+        if all(size % ALIGNMENT == 0 and size >= _NARROWEST for size in module.weight.shape)
     ]
 
 
 def use_fp8(model: Any) -> None:
+    from spmd_rl.engine.fp8_products import Linear, gated_mlp  # only torch's builds for GPUs come with Triton
+
     for module in fp8_candidates(model):
-        module.__class__ = _Linear  # in place, since FSDP knows the module
-
-
-class _Linear(nn.Linear):
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs = _Product.apply(inputs.flatten(0, -2), self.weight).unflatten(0, inputs.shape[:-1])
-        return outputs if self.bias is None else outputs + self.bias
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(inputs, weight)
-        return _row_products(inputs, weight)
-
-    @staticmethod
-    def backward(context: Any, by_outputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        inputs, weight = context.saved_tensors
-        by_inputs = _row_products(by_outputs, weight.T)
-        if not context.needs_input_grad[1]:
-            return by_inputs, None
-        # This product sums over the tokens. Never padding by 0 keeps one compiled graph for all their numbers.
-        filling = 0, 0, 0, (len(inputs) // _ALIGNMENT + 1) * _ALIGNMENT - len(inputs)
-        return by_inputs, _row_products(pad(by_outputs, filling).T, pad(inputs, filling).T)
-
-
-def _row_products(first: Tensor, second: Tensor) -> Tensor:
-    """`first @ second.T`. Each row has its own scale, so a token's log-prob does not depend on its micro-batch."""
-    left, left_scales = _quantised(first)
-    right, right_scales = _quantised(second)
-    one = left_scales.new_ones(())  # cuBLAS takes one scale a matrix; the compiler fuses ours into what follows
-    products = torch._scaled_mm(left, right.T, one, one, out_dtype=first.dtype)
-    return (products * left_scales * right_scales.T).to(first.dtype)
-
-
-def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
-    peaks = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-30)
-    scales = (peaks / _LARGEST).log2().ceil().exp2()  # powers of two, by which scaling rounds nothing
-    return (rows / scales).to(_DTYPE).contiguous(), scales
+        module.__class__ = Linear  # in place, since FSDP knows the module
+    for mlp in model.modules():
+        if type(mlp).__name__ in _GATED_MLPS and type(mlp.act_fn).__name__ in ("SiLU", "SiLUActivation"):
+            parts = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+            if all(type(part) is Linear and part.bias is None for part in parts):
+                mlp.forward = partial(gated_mlp, mlp)

@@ -15,7 +15,7 @@ from spmd_rl.data.rows import TaskReader, Tokeniser
 from spmd_rl.data.tasks import TableSource
 from spmd_rl.engine.compiling import reporting_compilation
 from spmd_rl.engine.fp8 import check_fp8_hardware
-from spmd_rl.engine.memory.budget import token_budget
+from spmd_rl.engine.memory.budget import measure_activations, token_budget
 from spmd_rl.engine.rules import check_installed
 from spmd_rl.jobs.images import settle_images
 from spmd_rl.jobs.parts import build_updater, open_models
@@ -131,8 +131,9 @@ class TrainingJob(ABC):
             with self.ranks.status.phase("load_model"):
                 self.updater = build_updater(config, self.sources, trainers, self.estimator, self.total_steps)
         models = self.updater.models if self.updater else []
+        activations = measure_activations(config.actor, models, self.sources.max_length, self.ranks)
         packs = self.ranks.on_first(lambda: not any(model.packing_obstacle for model in models))
-        budget = cache(partial(token_budget, config.actor, models, self.sources.max_length, self.ranks))
+        budget = cache(partial(token_budget, config.actor, activations, self.sources.max_length, self.ranks))
         workload = Workload.of_model(self.sources.policy.spec)
         self.balancer = Balancer(self.ranks, self.topology.dims, workload, budget, config.actor.share_prefix, packs)
 

@@ -7,6 +7,7 @@ import torch
 
 from spmd_rl.config.schema import ActorConfig
 from spmd_rl.console import say
+from spmd_rl.engine.compiling import reporting_compilation
 from spmd_rl.engine.memory.footprint import SPARE_BYTES, TOKEN_STEP, Footprint
 from spmd_rl.engine.packing import dummy_row
 from spmd_rl.engine.sharded_model import ShardedModel
@@ -17,6 +18,7 @@ from spmd_rl.parallel.rendezvous import ranks_per_gpu
 _ON_CPU = 2048
 _LARGEST_PROBE = 16384
 _PROBE_LENGTH = 128
+Activations = dict[ShardedModel, float]  # the bytes per token that each model's forward keeps
 _limits = ExitStack()  # the allocator is the process's, so its limit outlasts a job
 
 
@@ -31,12 +33,21 @@ def check_budget(config: ActorConfig, longest: int) -> None:
         )
 
 
-def token_budget(config: ActorConfig, models: list[ShardedModel], longest: int, ranks: Ranks) -> int:
+def measure_activations(config: ActorConfig, models: list[ShardedModel], longest: int, ranks: Ranks) -> Activations:
+    """What `token_budget` needs. It also compiles the layers, so it is best done while the engine starts."""
+    if config.ppo_max_token_len_per_gpu:
+        return {}
+    with ranks.status.phase("measure_memory"), reporting_compilation():
+        return {model: _compiled_bytes_per_token(model, longest) if _is_measured(model) else 0 for model in models}
+
+
+def token_budget(config: ActorConfig, activations: Activations, longest: int, ranks: Ranks) -> int:
     """The user's budget per rank, or else what fits. Call it on all ranks, with the engine as it is during updates."""
     if config.ppo_max_token_len_per_gpu:
         return config.ppo_max_token_len_per_gpu
+    models = list(activations)
     with ranks.status.phase("measure_memory"):
-        budget = ranks.gather(min((_measured_budget(model, longest) for model in models), default=0))[0]
+        budget = ranks.gather(min((_budget(model, activations[model], longest) for model in models), default=0))[0]
     if models and all(map(_is_measured, models)) and budget > _least(models[0], longest):
         _keep_spare_memory(ranks.device)
     say(f"micro-batches hold up to {budget} tokens (actor.ppo_max_token_len_per_gpu)")
@@ -64,24 +75,34 @@ def _least(model: ShardedModel, longest: int) -> int:
     return -(-longest // model.trainers.sp_group.size)
 
 
-def _measured_budget(model: ShardedModel, longest: int) -> int:
+def _budget(model: ShardedModel, kept: float, longest: int) -> int:
     least = _least(model, longest)
     if not _is_measured(model):
         return max(least, _ON_CPU)
     with model.on_device():
+        return max(least, _tokens_that_fit(model, kept))
+
+
+def _compiled_bytes_per_token(model: ShardedModel, longest: int) -> float:
+    with model.on_device():
         # Kernels are tuned to the first size that they see. So a small eager probe finds a large size that is safe.
         with torch.compiler.set_stance("force_eager"):
-            safe = _tokens_that_fit(model, TOKEN_STEP, longest)
-        return max(least, _tokens_that_fit(model, min(max(safe, TOKEN_STEP), _LARGEST_PROBE), longest))
+            safe = _tokens_that_fit(model, _bytes_per_token(model, TOKEN_STEP, longest))
+        kept = _bytes_per_token(model, min(max(safe, TOKEN_STEP), _LARGEST_PROBE), longest)
+    torch.cuda.empty_cache()
+    return kept
 
 
-def _tokens_that_fit(model: ShardedModel, probe_tokens: int, longest: int) -> int:
-    """Measures what a forward keeps, and what is free."""
+def _bytes_per_token(model: ShardedModel, probe_tokens: int, longest: int) -> float:
     trainers = model.trainers
     length = min(_PROBE_LENGTH, longest // 2)
     half = probe_tokens // (4 * length)
     more, fewer = (_kept_bytes(model, count * trainers.sp_group.size, length) for count in (2 * half, half))
-    kept = max(0, more - fewer) / (half * (2 * length - 1))
+    return max(0, more - fewer) / (half * (2 * length - 1))
+
+
+def _tokens_that_fit(model: ShardedModel, kept: float) -> int:
+    trainers = model.trainers
     torch.cuda.empty_cache()
     trainers.everyone.barrier()
     free = torch.cuda.mem_get_info()[0] / ranks_per_gpu()

@@ -27,7 +27,9 @@ LOADER = "spmd_rl.rollout.backends.sglang.patches.weight_loader.handle_message"
 SPARE_POSITIONS = 8
 _SPARE_CACHE = 256
 _LONG_CONTEXT = 3072
-_BURST = 16
+BURST = 8
+# SGLang's own list has 58 sizes, which take long to capture. A larger prefill keeps the GPU busy without a graph.
+_PREFILL_GRAPHS = 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048
 PLAIN_CACHES = "llama", "mistral", "mixtral", "phi3", "glm4", "glm4_moe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"
 _WINDOWED_CACHES = "gpt_oss", "llama4"
 _AGAINST_BURSTS = re.compile("overlap|radix|page_size|speculative|attention_backend|dp_attention|hierarchical|lmcache")
@@ -72,7 +74,7 @@ def engine_arguments(
         arguments |= draft_arguments(config)
     if (steps := config.decode_steps or _default_steps(config, source)) > 1:  # a burst takes the place of the overlap
         arguments |= {"decode_steps": steps, "disable_overlap_schedule": True}  # the first is for patches/launch.py
-    if config.cascade_attention:
+    if _cascades(config, source):
         arguments |= {"cascade_attention": True, "disable_overlap_schedule": True}  # likewise
     if device.type == "cuda":
         arguments["base_gpu_id"] = device.index
@@ -87,6 +89,9 @@ def engine_arguments(
             arguments["triton_attention_num_kv_splits"] = 32
         if not any("cuda_graph" in name and "prefill" not in name for name in config.engine_kwargs):
             arguments["cuda_graph_bs_decode"] = _graph_sizes(limits.sequences)
+        is_changed = config.max_num_batched_tokens or any(re.search("prefill|graph", n) for n in config.engine_kwargs)
+        if source.config.model_type in PLAIN_CACHES and not is_changed:
+            arguments["cuda_graph_bs_prefill"] = [n for n in _PREFILL_GRAPHS if n <= arguments["max_total_tokens"]]
     return arguments | config.engine_kwargs
 
 
@@ -124,7 +129,13 @@ def _default_steps(config: RolloutConfig, source: ModelSource) -> int:
     needs_each_token = has_penalty or config.renormalize or config.enable_rollout_routing_replay
     is_plain = source.config.model_type in PLAIN_CACHES and not source.spec.has_sliding_window
     is_changed = any(map(_AGAINST_BURSTS.search, config.engine_kwargs))
-    return _BURST if is_plain and not (needs_each_token or is_changed) else 1
+    return BURST if is_plain and not (needs_each_token or is_changed) else 1
+
+
+def _cascades(config: RolloutConfig, source: ModelSource) -> bool:
+    if config.cascade_attention is not None:
+        return config.cascade_attention
+    return config.decode_steps != 1 and _default_steps(config, source) > 1
 
 
 def _check_names(source: ModelSource) -> None:

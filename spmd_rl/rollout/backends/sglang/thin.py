@@ -1,7 +1,7 @@
 """A decoder layer's four matrix products for a few tokens, each in one Triton kernel with the steps around it.
 
 With so few tokens a product only streams its weights, and each small kernel between two products leaves the memory
-idle. Each kernel also starts while the one before it ends, which needs Hopper.
+idle. Each kernel also starts while those before it run, which needs Hopper. A small one then loads all of its weights.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ MOST_TOKENS = 16
 _ROWS = 16  # of the weights, for one program
 _WARPS = 4
 _MULTIPROCESSORS = 132
+_MOST_HELD = 2048  # columns of its rows, which then take half of a program's registers
 
 
 class Normed(NamedTuple):
@@ -59,19 +60,22 @@ def _empty(inputs: Normed, width: int) -> Tensor:
 def _launch(step: str, inputs: Normed, linear: Any, out: Tensor, gap: int = 1, more: tuple[Any, ...] = ()) -> Tensor:
     outputs, size = linear.weight.shape
     parts = 0 if inputs.squares is None else len(inputs.squares)
-    depth, stages = _pipeline(outputs, size)
     rounded = triton.next_power_of_2(parts), max(8, triton.next_power_of_2(len(out)))
-    constants = step, outputs, size, out.shape[1], gap, parts, *rounded, _ROWS, _WARPS, depth, out.is_cuda
-    options = {"num_warps": _WARPS, "num_stages": stages, "launch_pdl": out.is_cuda}
-    _product[(outputs // _ROWS,)](*inputs, linear.weight, linear.bias, out, more, len(out), *constants, **options)
+    rows, depth, stages = _tiles(step, outputs, size, rounded[1])
+    constants = step, outputs, size, out.shape[1], gap, parts, *rounded, rows, _WARPS, depth, stages, out.is_cuda
+    options = {"num_warps": _WARPS, "launch_pdl": out.is_cuda}
+    _product[(outputs // rows,)](*inputs, linear.weight, linear.bias, out, more, len(out), *constants, **options)
     return out
 
 
-def _pipeline(outputs: int, size: int) -> tuple[int, int]:
-    """The columns that a warp takes at a time, and how many such loads are under way. Tuned on an H100."""
+def _tiles(step: str, outputs: int, size: int, tokens: int) -> tuple[int, int, int]:
+    """A program's rows, the columns that a warp takes at a time, and how many such loads are under way, or 0 for all."""
     depth = 64 if outputs > size else 128
-    is_alone = outputs // _ROWS <= _MULTIPROCESSORS  # then a program must keep the memory busy by itself
-    return depth, {64: 4, 128: 6}[depth] if is_alone else 3
+    if outputs // _ROWS > _MULTIPROCESSORS:
+        return _ROWS, depth, 3
+    if size <= _MOST_HELD:
+        return _ROWS, 128, 0
+    return _ROWS, depth, {64: 4, 128: 6}[depth]  # a program must keep the memory busy by itself
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -94,6 +98,7 @@ def _product(
     rows: tl.constexpr,
     warps: tl.constexpr,
     depth: tl.constexpr,
+    stages: tl.constexpr,
     overlaps: tl.constexpr,
 ) -> None:
     """Its rows of the weights are pairs that lie `gap` apart, since a gate and a rotation each combine two."""
@@ -102,13 +107,21 @@ def _product(
     row = tl.interleave(first, first + gap)
     token = tl.arange(0, most)
     is_real = (token < count)[:, None]
+    column = tl.arange(0, warps)[:, None] * depth + tl.arange(0, depth)  # too few rows to share out among warps
+    across, down = column[:, None, :], column[:, :, None]
+    weight += row[None, :, None] * size + across
+    if overlaps:
+        gdc_launch_dependents()
+    held = ()
+    for start in tl.static_range(0, 0 if stages else size, warps * depth):
+        held += (tl.load(weight + start, across < size - start, 0),)  # type: ignore[assignment]
     if overlaps:
         gdc_wait()
-        gdc_launch_dependents()
     if squares is not None:  # asked for now, so that they arrive during the product
         part = tl.arange(0, most_parts)
         terms = tl.load(squares + part * count + token[:, None], is_real & (part < parts), 1e-30)
-    sums = _multiply(inputs, weight, row, token, count, size, warps, depth)
+    inputs += token[None, None, :] * size + down
+    sums = _multiply(inputs, token[None, None, :] < count, down, weight, across, held, size, stages)
     if squares is not None:
         sums *= tl.rsqrt(tl.sum(terms, 1))[:, None]
     if bias is not None:
@@ -127,23 +140,24 @@ def _product(
 @triton.jit
 def _multiply(
     inputs: tl.tensor,
+    is_real: tl.tensor,
+    down: tl.tensor,
     weight: tl.tensor,
-    row: tl.tensor,
-    token: tl.tensor,
-    count: tl.tensor,
+    across: tl.tensor,
+    held: tl.tensor,
     size: tl.constexpr,
-    warps: tl.constexpr,
-    depth: tl.constexpr,
+    stages: tl.constexpr,
 ) -> tl.tensor:
-    """Returns (tokens, rows). Each warp sums its own columns, since there are too few rows to share out."""
-    column = tl.arange(0, warps)[:, None] * depth + tl.arange(0, depth)
-    across, down = column[:, None, :], column[:, :, None]
-    weight += row[None, :, None] * size + across
-    inputs += token[None, None, :] * size + down
-    sums = tl.zeros([warps, row.shape[0], token.shape[0]], tl.float32)
-    for start in range(0, size, warps * depth):
-        values = tl.load(inputs + start, (token[None, None, :] < count) & (down < size - start), 0)
-        sums = tl.dot(tl.load(weight + start, across < size - start, 0), values, sums)
+    """Returns (tokens, rows). Each warp sums its own columns: `down` of the inputs, `across` of the weights."""
+    stride: tl.constexpr = weight.shape[0] * weight.shape[2]
+    sums = tl.zeros([weight.shape[0], weight.shape[1], inputs.shape[2]], tl.float32)
+    if stages:
+        for start in tl.range(0, size, stride, num_stages=stages):
+            values = tl.load(inputs + start, is_real & (down < size - start), 0)
+            sums = tl.dot(tl.load(weight + start, across < size - start, 0), values, sums)
+    else:
+        for tile in tl.static_range(len(held)):
+            sums = tl.dot(held[tile], tl.load(inputs + tile * stride, is_real & (down < size - tile * stride), 0), sums)
     return tl.trans(tl.sum(sums, 0))
 
 

@@ -16,7 +16,7 @@ from sglang.srt.models.utils import apply_qk_norm
 from spmd_rl.console import say
 from spmd_rl.rollout.backends.sglang import thin
 
-_MODELS = "Qwen2ForCausalLM", "Qwen3ForCausalLM", "LlamaForCausalLM"
+MODELS = "Qwen2ForCausalLM", "Qwen3ForCausalLM", "LlamaForCausalLM"
 _ROTARIES = "RotaryEmbedding", "Llama3RotaryEmbedding", "YaRNScalingRotaryEmbedding"
 _UNKNOWN_SETTINGS = "speculative_algorithm", "enable_deterministic_inference", "enable_torch_compile", "cpu_offload_gb"
 
@@ -40,7 +40,7 @@ def install() -> None:
 
 def _obstacle(runner: Any) -> str | None:
     arguments = runner.server_args
-    if type(runner.model).__name__ not in _MODELS:
+    if type(runner.model).__name__ not in MODELS:
         return "ours are for Qwen2, Qwen3 and Llama"
     if arguments.tp_size * arguments.pp_size > 1:
         return "the engine has several shards"

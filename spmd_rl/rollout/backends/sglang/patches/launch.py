@@ -11,6 +11,7 @@ from spmd_rl.rollout.backends.sglang.patches import (
     earliest_end,
     early_start,
     few_tokens,
+    parallel_builds,
     route_capture,
     shared_prefixes,
 )
@@ -40,6 +41,7 @@ class PatchedEngine(FusedEngine):
 def _run_scheduler(gate: Connection, decode_steps: int, cascade_attention: bool, *args: Any, **kwargs: Any) -> None:
     earliest_end.install()
     few_tokens.install()
+    parallel_builds.install()
     route_capture.install()
     if decode_steps > 1:
         bursts.install(decode_steps)

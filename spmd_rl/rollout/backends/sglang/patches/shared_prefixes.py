@@ -31,13 +31,13 @@ def install(burst: int) -> None:
     def init_attention_backends(runner: Any) -> None:
         start(runner)
         if obstacle := _obstacle(runner):
-            say(f"rollout.cascade_attention: SGLang's own attention decodes, since {obstacle}")
+            say(f"SGLang's own attention decodes, since {obstacle}")
             return
         [layer, *_], table = _layers(runner), runner.req_to_token_pool.req_to_token
         most = max(len(table), runner.max_decode_logits_rows())
         attention = CascadeAttention(layer.tp_q_head_num, layer.tp_k_head_num, most, table.device)
         runner.attn_backend.forward_decode = partial(_attend, attention, runner)
-        runner.has_cascade_attention = True  # for bursts.py
+        runner.has_cascade_attention = True  # for burst_steps.py
 
         def prepare_for_decode(batch: Any) -> None:
             prepare(batch)
