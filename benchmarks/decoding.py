@@ -83,7 +83,8 @@ def _step_times(events: list[dict[str, Any]]) -> dict[str, float]:
     kernels = sorted((e["ts"] + e["dur"], e["ts"], e["name"]) for e in events if e.get("cat") == "kernel")
     draws = [place for place, (_, _, name) in enumerate(kernels) if name.startswith("_draw")]
     times: Counter[str] = Counter()
-    for (before, _, _), (end, start, name) in pairwise(kernels[draws[-3 * _PROFILED - 1] : draws[-2 * _PROFILED - 1] + 1]):
+    first, last = draws[-3 * _PROFILED - 1], draws[-2 * _PROFILED - 1]
+    for (before, _, _), (end, start, name) in pairwise(kernels[first : last + 1]):
         times[next(kind for kind, pattern in _KINDS.items() if re.search(pattern, name))] += end - max(start, before)
         times["idle"] += max(0, start - before)
     return {kind: round(micros / 1000 / _PROFILED, 2) for kind, micros in times.most_common()}

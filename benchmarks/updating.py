@@ -95,7 +95,9 @@ def main() -> None:
     case = CASES[options.case]
     if not (options.folder / case.shape / "config.json").exists():
         write_model(options.folder, case.shape)
-    launch("train", [*settings_of(case, options.folder), *settings], job=partial(_measure, options.case, options.profile))
+    launch(
+        "train", [*settings_of(case, options.folder), *settings], job=partial(_measure, options.case, options.profile)
+    )
 
 
 if __name__ == "__main__":

@@ -52,12 +52,10 @@ def random_batch(seed, count, longest):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_plan_has_each_token_of_each_request_once_and_fits_its_room(seed):
     rng = random.Random(seed)
-    planner, count = Planner(rng.choice([4, 10, 64]), 2, rng.choice([2, 132])), rng.choice([1, 5, 60])
+    planner, count = Planner(rng.choice([4, 10, 64]), rng.choice([2, 132])), rng.choice([1, 5, 60])
     nodes, slots = random_batch(seed, count, rng.choice([100, 1500]))
     plan = planner.plan(nodes, list(map(len, slots)))
     assert all(len(used) <= len(room) for used, room in zip(plan, planner.empty_plan(count), strict=True))
-    is_wide = plan.pieces[:, 1] > planner.few_rows
-    assert is_wide[: plan.kinds[1]].all() and plan.kinds.tolist() == [0, is_wide.sum(), len(plan.pieces)]
     read = {}
     for first, members, row, start, end in plan.pieces.tolist():
         assert 1 <= members <= planner.rows_per_piece
@@ -71,7 +69,7 @@ def test_a_plan_has_each_token_of_each_request_once_and_fits_its_room(seed):
 def test_a_system_prompt_and_each_groups_prompt_are_read_once():
     system = Node(Node(None, []), [0] * 4000)
     groups = [Node(system, [0] * 500) for _ in range(2)]
-    pieces = Planner(10, 2, 132).plan(groups * 5, [4600] * 10).pieces
+    pieces = Planner(10, 132).plan(groups * 5, [4600] * 10).pieces
     assert (pieces[:, 4] - pieces[:, 3]).sum() == 4000 + 2 * 500 + 10 * 100
 
 
@@ -135,7 +133,7 @@ def compile_for_hopper(ranks):
 @pytest.mark.sglang
 def test_the_kernels_compile_for_hopper_and_two_programs_fit_a_multiprocessor():
     sizes = on_ranks(1, compile_for_hopper, is_cold=True)[0]
-    assert len(sizes) == 5 and max(sizes) <= 113 << 10
+    assert len(sizes) == 4 and max(sizes) <= 113 << 10
 
 
 @pytest.mark.usefixtures("patched_sglang")

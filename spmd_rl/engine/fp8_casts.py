@@ -9,8 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 DTYPE = torch.float8_e4m3fn
-_ROW_TILES = {"plain": (8192, 8), "gate": (4096, 16), "gate_gradients": (4096, 16)}  # values, and warps
-_SQUARE_TILE = 128, 128, 8  # rows, columns, and warps
+# What a program takes at a time. Tuned on an H200.
+_VALUES = {"plain": 4096, "gate": 2048, "gate_gradients": 2048}
+_ROWS, _COLUMNS = 256, 128  # when it transposes
+_WARPS = 8
 
 
 def by_rows(step: str, sources: list[Tensor], factors: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -40,19 +42,19 @@ def _room_for_transposed(rows: Tensor, factors: Tensor, width: int) -> Tensor:
 @torch.library.custom_op("spmd_rl::fp8_by_rows", mutates_args=())
 def _by_rows(step: str, sources: list[Tensor], factors: list[Tensor]) -> tuple[Tensor, Tensor]:
     out, scales = _room_for_rows(step, sources, factors)
-    (count, size), (values, warps) = sources[0].shape, _ROW_TILES[step]
-    columns = min(values, triton.next_power_of_2(size))
-    rows = values // columns
+    count, size = sources[0].shape
+    columns = min(_VALUES[step], triton.next_power_of_2(size))
+    rows = _VALUES[step] // columns
     kernel = _cast_rows[(triton.cdiv(count, rows),)]
-    kernel(tuple(sources), tuple(factors), out, scales, count, step, size, rows, columns, num_warps=warps)
+    kernel(tuple(sources), tuple(factors), out, scales, count, step, size, rows, columns, num_warps=_WARPS)
     return out, scales
 
 
 @torch.library.custom_op("spmd_rl::fp8_transposed", mutates_args=())
 def _transposed(rows: Tensor, factors: Tensor, width: int) -> Tensor:
-    out, (count, size), (*tile, warps) = _room_for_transposed(rows, factors, width), rows.shape, _SQUARE_TILE
-    kernel = _cast_transposed[triton.cdiv(size, tile[1]), triton.cdiv(width, tile[0])]
-    kernel(rows, factors, out, count, width, size, *tile, num_warps=warps)
+    out, (count, size) = _room_for_transposed(rows, factors, width), rows.shape
+    kernel = _cast_transposed[triton.cdiv(size, _COLUMNS), triton.cdiv(width, _ROWS)]
+    kernel(rows, factors, out, count, width, size, _ROWS, _COLUMNS, num_warps=_WARPS)
     return out
 
 
@@ -77,7 +79,7 @@ def _cast_rows(
     column = tl.arange(0, columns)[None, :]
     peaks = tl.full([rows, columns], 1e-15, tl.float32)
     for start in range(0, size, columns):
-        first, second = _results(sources, factors, row, row * size + start + column, column < size - start, step)
+        first, second = _results(sources, factors, row, row * size + start + column, column < size - start, step, True)
         peaks = tl.maximum(peaks, tl.maximum(tl.abs(first), tl.abs(second)))
     exponent = tl.max(peaks, 1, keep_dims=True).to(tl.int32, bitcast=True) & 0x7F800000
     scale = exponent.to(tl.float32, bitcast=True) / 128  # a peak becomes 128 to 256, and FP8 ends at 448
@@ -85,7 +87,7 @@ def _cast_rows(
     tl.store(scales + row, scale)
     for start in range(0, size, columns):
         places, is_real = row * size + start + column, column < size - start
-        first, second = _results(sources, factors, row, places, is_real, step)
+        first, second = _results(sources, factors, row, places, is_real, step, False)
         tl.store(out + places, first * inverse, is_real)
         if step == "gate_gradients":
             tl.store(out + count.to(tl.int64) * size + places, second * inverse, is_real)
@@ -93,15 +95,24 @@ def _cast_rows(
 
 @triton.jit
 def _results(
-    sources: tl.tensor, factors: tl.tensor, row: tl.tensor, places: tl.tensor, is_real: tl.tensor, step: tl.constexpr
+    sources: tl.tensor,
+    factors: tl.tensor,
+    row: tl.tensor,
+    places: tl.tensor,
+    is_real: tl.tensor,
+    step: tl.constexpr,
+    is_rough: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A step with one result gives it twice."""
+    """A step with one result gives it twice. Rough ones cost less, and the true ones are at most a tenth larger."""
     first = tl.load(sources[0] + places, is_real, 0).to(tl.float32)
     second = first
     if step != "plain":
         factor = tl.load(factors[0] + row)
         gate, up = first * factor, tl.load(sources[1] + places, is_real, 0).to(tl.float32) * factor
-        sigmoid = tl.sigmoid(gate)
+        if is_rough:
+            gate, sigmoid = tl.maximum(gate, -0.28), 1.0  # the least of silu
+        else:
+            sigmoid = tl.sigmoid(gate)
         if step == "gate":
             first = gate * sigmoid * up
             second = first

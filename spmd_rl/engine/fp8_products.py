@@ -91,9 +91,9 @@ def _by_weight(pulls: _Rows, rows: _Rows, weight: Tensor) -> Tensor:
     half = (shifts / 2).ceil()
     width = (sizes.shape[0] // ALIGNMENT + 1) * ALIGNMENT  # never filling by 0 keeps one compiled graph for all sizes
     factors = transposed(pulls.values, half.exp2(), width), transposed(rows.values, (shifts - half).exp2(), width)
-    return _product(*factors, sizes.max(), weight.dtype)
+    return _product(*factors, sizes.max(), weight.dtype, is_long=True)
 
 
-def _product(first: Tensor, second: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """`scale * first @ second.T`."""
-    return torch._scaled_mm(first, second.T, scale.new_ones(()), scale, out_dtype=dtype)
+def _product(first: Tensor, second: Tensor, scale: Tensor, dtype: torch.dtype, is_long: bool = False) -> Tensor:
+    """`scale * first @ second.T`. The faster way to sum has too few bits for a long sum."""
+    return torch._scaled_mm(first, second.T, scale.new_ones(()), scale, out_dtype=dtype, use_fast_accum=not is_long)

@@ -74,8 +74,8 @@ class Ranks:
         return values
 
     def exchange(self, outgoing: Sequence[T]) -> list[T]:
-        """All-to-all: `outgoing[r]` goes to rank r."""
-        parts = [pickle.dumps(value) for value in outgoing]
+        """All-to-all: `outgoing[r]` goes to rank r. This rank's own is not copied."""
+        parts = [pickle.dumps(None if rank == self.rank else value) for rank, value in enumerate(outgoing)]
         sent_sizes = torch.tensor([len(part) for part in parts])
         sizes = torch.empty_like(sent_sizes)
         with self.status.waiting():
@@ -83,7 +83,9 @@ class Ranks:
             sent = torch.frombuffer(bytearray(b"".join(parts)), dtype=torch.uint8)
             received = torch.empty(int(sizes.sum()), dtype=torch.uint8)
             dist.all_to_all_single(received, sent, sizes.tolist(), sent_sizes.tolist(), group=self.control)
-        return [pickle.loads(part.numpy().data) for part in received.split(sizes.tolist())]
+        arrived = [pickle.loads(part.numpy().data) for part in received.split(sizes.tolist())]
+        arrived[self.rank] = outgoing[self.rank]
+        return arrived
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Runs `function` on rank 0, while the others wait for its result."""

@@ -47,7 +47,7 @@ def engine_arguments(
     if from_disk:
         _check_names(source)
     context = limits.tokens_per_sequence + SPARE_POSITIONS + draft_positions(config)
-    arguments = {
+    arguments: dict[str, Any] = {
         "model_path": str(source.folder),
         "trust_remote_code": source.trust_remote_code,
         "json_model_override_args": json.dumps(_config_changes(source, limits.tokens_per_sequence)),

@@ -14,39 +14,27 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from spmd_rl.rollout.backends.sglang.cascade_plan import Plan, Planner
 
 QUERIES = 64  # of one program: the heads of a KV head, for each request of its piece
-_FEW_QUERIES = 16  # the least that a product takes
-_MULTIPROCESSORS = 132
+_TOKENS = 32  # that a program reads at a time
+_WANTED_PROGRAMS = 132
 _SMALL_BATCH = 64
 
 
-class _Pass(NamedTuple):
-    """One launch of `_attend`."""
-
-    kinds: tuple[int, int]  # its pieces lie between these two of the plan's `kinds`
-    queries: int
-    tokens: int  # that a program reads at a time
-    warps: int
-    stages: int  # of its reads
-    programs: int  # for each multiprocessor
-
-
 class _Tiles(NamedTuple):
-    passes: tuple[_Pass, ...]
+    stages: int  # of the reads of a program that attends
     heads: int  # of a program that merges
     parts: int
 
 
-# A small batch has many parts in each row, and a large one too many heads for a program each. Tuned on an H200.
-_SMALL_TILES = _Tiles((_Pass((0, 2), QUERIES, 32, 4, 7, 2),), 1, 32)
-_LARGE_TILES = _Tiles((_Pass((0, 1), QUERIES, 32, 4, 5, 2), _Pass((1, 2), _FEW_QUERIES, 32, 2, 5, 8)), 4, 4)
+# A small batch has many parts in each row, and a large one too many heads for a program each. Tuned on an H100.
+_SMALL_TILES = _Tiles(7, 1, 32)
+_LARGE_TILES = _Tiles(5, 4, 4)
 
 
 class CascadeAttention:
     """Holds the current plan at a fixed place on the device, where CUDA graphs find it."""
 
     def __init__(self, heads: int, kv_heads: int, most_requests: int, device: torch.device) -> None:
-        group = heads // kv_heads
-        self._planner = Planner(QUERIES // group, _FEW_QUERIES // group, triton.cdiv(_MULTIPROCESSORS, kv_heads))
+        self._planner = Planner(QUERIES // (heads // kv_heads), triton.cdiv(_WANTED_PROGRAMS, kv_heads))
         self._plan = Plan(*(torch.from_numpy(each).to(device) for each in self._planner.empty_plan(most_requests)))
 
     def plan(self, nodes: list[Any], lengths: list[int]) -> None:
@@ -64,13 +52,10 @@ class CascadeAttention:
         pieces, parts = self._planner.room(batch)
         partial = tuple(queries.new_empty(parts, heads, *shape, dtype=torch.float32) for shape in ([size], []))
         sources = queries, queries.stride(0), *cache, table, table.stride(0), *requests
-        plan = self._plan.kinds, self._plan.pieces, self._plan.rows
         tiles = _SMALL_TILES if batch <= _SMALL_BATCH else _LARGE_TILES
-        for each in tiles.passes:
-            attend = _attend[kv_heads, min(pieces, triton.cdiv(each.programs * _MULTIPROCESSORS, kv_heads))]
-            constants = *each.kinds, scale, heads, kv_heads, size, each.queries, each.tokens, overlaps
-            options = {"num_warps": each.warps, "num_stages": each.stages, "launch_pdl": overlaps}
-            attend(*sources, *plan, *partial, *constants, **options)
+        constants = scale, heads, kv_heads, size, QUERIES, _TOKENS, overlaps
+        options = {"num_stages": tiles.stages, "launch_pdl": overlaps}
+        _attend[kv_heads, pieces](*sources, self._plan.pieces, self._plan.rows, *partial, *constants, **options)
         out = queries.new_empty(batch, heads * size)
         sizes = heads, size, tiles.heads, tiles.parts
         merge = _merge[batch, triton.cdiv(heads, tiles.heads)]
@@ -88,13 +73,10 @@ def _attend(
     table_stride: tl.tensor,
     table_rows: tl.tensor,
     lengths: tl.tensor,
-    kinds: tl.tensor,
     pieces: tl.tensor,
     rows: tl.tensor,
     means: tl.tensor,
     log_sums: tl.tensor,
-    first_kind: tl.constexpr,
-    end_kind: tl.constexpr,
     scale: tl.constexpr,
     heads: tl.constexpr,
     kv_heads: tl.constexpr,
@@ -104,44 +86,27 @@ def _attend(
     overlaps: tl.constexpr,
 ) -> None:
     """Stores each query's weighted mean of the values, and the base-2 logarithm of its weights' sum."""
-    if overlaps:
-        gdc_launch_dependents()
+    piece = pieces + tl.program_id(1) * 5
+    first, count, row = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
+    start, end = tl.load(piece + 3), tl.load(piece + 4)
+    if count == 0:
+        return
+    slots = table + tl.load(table_rows + row).to(tl.int64) * table_stride
+    end = tl.minimum(end, tl.load(lengths + row).to(tl.int32))
     group: tl.constexpr = heads // kv_heads
     lane, column = tl.arange(0, width), tl.arange(0, size)
-    head, own = tl.program_id(0) * group + lane % group, tl.program_id(0) * size + column
-    for number in range(tl.load(kinds + first_kind) + tl.program_id(1), tl.load(kinds + end_kind), tl.num_programs(1)):
-        piece = pieces + number * 5
-        part, is_real, row = tl.load(piece) + lane // group, lane < tl.load(piece + 1) * group, tl.load(piece + 2)
-        start, end = tl.load(piece + 3), tl.minimum(tl.load(piece + 4), tl.load(lengths + row).to(tl.int32))
-        slots = table + tl.load(table_rows + row).to(tl.int64) * table_stride
-        places = tl.load(rows + part, is_real, 0) * query_stride + head * size
-        if overlaps:
-            gdc_wait()
-        query = tl.load(queries + places[:, None] + column, is_real[:, None], 0)
-        mean, log_sum = _attend_to(query, keys + own, values + own, slots, start, end, scale, kv_heads * size, block)
-        tl.store(means + (part * heads + head)[:, None] * size + column, mean, is_real[:, None])
-        tl.store(log_sums + part * heads + head, log_sum, is_real)
+    part, head, is_real = first + lane // group, tl.program_id(0) * group + lane % group, lane < count * group
+    queries += tl.load(rows + part, is_real, 0) * query_stride + head * size
     if overlaps:
-        gdc_wait()  # also without a piece: the next kernel takes this one's end for that of all before it
-
-
-@triton.jit
-def _attend_to(
-    query: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    slots: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    scale: tl.constexpr,
-    slot_stride: tl.constexpr,
-    block: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    peak, total = tl.full([query.shape[0]], -1e30, tl.float32), tl.zeros([query.shape[0]], tl.float32)
-    sums = tl.zeros(query.shape, tl.float32)
+        gdc_wait()
+        gdc_launch_dependents()
+    query = tl.load(queries[:, None] + column, is_real[:, None], 0)
+    peak, total = tl.full([width], -1e30, tl.float32), tl.zeros([width], tl.float32)
+    sums = tl.zeros([width, size], tl.float32)
     for offset in range(start, end, block):
         token = offset + tl.arange(0, block)
-        places = tl.load(slots + token, token < end, 0).to(tl.int64)[:, None] * slot_stride
+        slot = tl.load(slots + token, token < end, 0).to(tl.int64)
+        places = (slot[:, None] * kv_heads + tl.program_id(0)) * size + column
         key, value = tl.load(keys + places, token[:, None] < end, 0), tl.load(values + places, token[:, None] < end, 0)
         scores = tl.where(token < end, tl.dot(query, tl.trans(key)) * (scale * 1.44269504089), float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
@@ -149,7 +114,8 @@ def _attend_to(
         sums = tl.dot(weights.to(value.dtype), value, sums * decay[:, None])
         peak, total = higher, total * decay + tl.sum(weights, 1)
     total = tl.maximum(total, 1)  # it is less only in a piece that its request has not yet reached
-    return sums * (1 / total)[:, None], peak + tl.log2(total)
+    tl.store(means + (part * heads + head)[:, None] * size + column, sums / total[:, None], is_real[:, None])
+    tl.store(log_sums + part * heads + head, peak + tl.log2(total), is_real)
 
 
 @triton.jit
@@ -168,8 +134,8 @@ def _merge(
     row, head = tl.program_id(0), tl.program_id(1) * head_tile + tl.arange(0, head_tile)
     start, end, column = tl.load(bounds + row), tl.load(bounds + row + 1), tl.arange(0, size)
     if overlaps:
-        gdc_launch_dependents()
         gdc_wait()
+        gdc_launch_dependents()
     peak, total = tl.full([head_tile], -1e30, tl.float32), tl.zeros([head_tile], tl.float32)
     sums = tl.zeros([head_tile, size], tl.float32)
     for offset in range(start, end, part_tile):

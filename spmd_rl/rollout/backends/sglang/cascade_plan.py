@@ -11,14 +11,12 @@ import numpy as np
 
 _SHORTEST_PIECE = 64  # in tokens, but for the last of a span
 _LONGEST_PIECE = 1024
-_MOST_WAVES = 16  # of the wanted pieces, where those would be too long
 
 
 class Plan(NamedTuple):
     """A part is what one piece adds to one request's result. Rows are the requests' places in the batch."""
 
     pieces: Any  # (piece, 5): its first part, its number of parts, the row of the first, and its range of tokens
-    kinds: Any  # where the pieces of many rows begin, where those of few do, and their end
     rows: Any  # by part
     parts: Any  # sorted by row
     bounds: Any  # of each row's stretch of `parts`
@@ -32,18 +30,16 @@ class Span(NamedTuple):
 
 class Planner(NamedTuple):
     rows_per_piece: int
-    few_rows: int  # at most so many fit a narrower and faster kernel
     wanted_pieces: int  # as many as keep the GPU busy
 
     def empty_plan(self, batch: int) -> Plan:
         """Has room for the plan of any batch of at most that size."""
         pieces, parts = self.room(batch)
-        return Plan(*(np.zeros(shape, np.int32) for shape in ((pieces, 5), 3, parts, parts, batch + 1)))
+        return Plan(*(np.zeros(shape, np.int32) for shape in ((pieces, 5), parts, parts, batch + 1)))
 
     def room(self, batch: int) -> tuple[int, int]:
         """The most pieces and parts. A CUDA graph needs these before it sees a batch."""
-        cuts = self.wanted_pieces * _MOST_WAVES
-        return 2 * batch + cuts, 8 * batch + cuts + self.wanted_pieces * self.rows_per_piece
+        return 2 * batch + self.wanted_pieces, 8 * batch + self.wanted_pieces * self.rows_per_piece
 
     def plan(self, nodes: list[Any], lengths: list[int]) -> Plan:
         """`nodes` has the node of SGLang's radix tree at which each request's prefix ends, or None."""
@@ -64,16 +60,14 @@ class Planner(NamedTuple):
         tile, place = _repeat(-(-(ends - starts) // size))
         first = starts[tile] + place * size
         last = np.minimum(first + size, ends[tile])
-        has_few = counts[tile] <= self.few_rows
-        order = np.lexsort([first - last, has_few])  # the longest first, or the GPU would wait for one at the end
-        tile, first, last = tile[order], first[order], last[order]
+        longest_first = np.argsort(first - last, kind="stable")  # or the GPU would wait for one at the end
+        tile, first, last = tile[longest_first], first[longest_first], last[longest_first]
 
         piece, member = _repeat(counts[tile])
         rows = np.array([row for _, _, rows in tiles for row in rows])[_starts(counts)[tile[piece]] + member]
         first_parts = _starts(counts[tile])
         pieces = np.stack([first_parts, counts[tile], rows[first_parts], first, last], 1)
-        kinds = np.array([0, len(pieces) - has_few.sum(), len(pieces)])
-        return Plan(pieces, kinds, rows, np.argsort(rows, kind="stable"), np.append(0, np.bincount(rows).cumsum()))
+        return Plan(pieces, rows, np.argsort(rows, kind="stable"), np.append(0, np.bincount(rows).cumsum()))
 
 
 def _spans(nodes: list[Any], lengths: list[int], shortest: int) -> list[Span]:

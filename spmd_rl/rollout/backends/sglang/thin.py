@@ -13,6 +13,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MOST_TOKENS = 16
+_FEWEST_TOKENS = 8  # that a product takes
 _ROWS = 16  # of the weights, for one program
 _WARPS = 4
 _MULTIPROCESSORS = 132
@@ -60,22 +61,22 @@ def _empty(inputs: Normed, width: int) -> Tensor:
 def _launch(step: str, inputs: Normed, linear: Any, out: Tensor, gap: int = 1, more: tuple[Any, ...] = ()) -> Tensor:
     outputs, size = linear.weight.shape
     parts = 0 if inputs.squares is None else len(inputs.squares)
-    rounded = triton.next_power_of_2(parts), max(8, triton.next_power_of_2(len(out)))
-    rows, depth, stages = _tiles(step, outputs, size, rounded[1])
-    constants = step, outputs, size, out.shape[1], gap, parts, *rounded, rows, _WARPS, depth, stages, out.is_cuda
-    options = {"num_warps": _WARPS, "launch_pdl": out.is_cuda}
-    _product[(outputs // rows,)](*inputs, linear.weight, linear.bias, out, more, len(out), *constants, **options)
+    rounded = triton.next_power_of_2(parts), max(_FEWEST_TOKENS, triton.next_power_of_2(len(out)))
+    depth, stages = _pipeline(outputs, size, len(out))
+    constants = step, outputs, size, out.shape[1], gap, parts, *rounded, _ROWS, _WARPS, depth, stages, out.is_cuda
+    options = {"num_warps": _WARPS, "num_stages": max(1, stages), "launch_pdl": out.is_cuda}
+    _product[(outputs // _ROWS,)](*inputs, linear.weight, linear.bias, out, more, len(out), *constants, **options)
     return out
 
 
-def _tiles(step: str, outputs: int, size: int, tokens: int) -> tuple[int, int, int]:
-    """A program's rows, the columns that a warp takes at a time, and how many such loads are under way, or 0 for all."""
+def _pipeline(outputs: int, size: int, tokens: int) -> tuple[int, int]:
+    """The columns that a warp takes at a time, and how many such loads are under way: 0 is all. Tuned on Hopper."""
     depth = 64 if outputs > size else 128
     if outputs // _ROWS > _MULTIPROCESSORS:
-        return _ROWS, depth, 3
-    if size <= _MOST_HELD:
-        return _ROWS, 128, 0
-    return _ROWS, depth, {64: 4, 128: 6}[depth]  # a program must keep the memory busy by itself
+        return depth, 3
+    if size <= _MOST_HELD and tokens <= _FEWEST_TOKENS:
+        return 128, 0
+    return depth, {64: 4, 128: 6}[depth]  # a program must keep the memory busy by itself
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -152,7 +153,7 @@ def _multiply(
     stride: tl.constexpr = weight.shape[0] * weight.shape[2]
     sums = tl.zeros([weight.shape[0], weight.shape[1], inputs.shape[2]], tl.float32)
     if stages:
-        for start in tl.range(0, size, stride, num_stages=stages):
+        for start in range(0, size, stride):
             values = tl.load(inputs + start, is_real & (down < size - start), 0)
             sums = tl.dot(tl.load(weight + start, across < size - start, 0), values, sums)
     else:

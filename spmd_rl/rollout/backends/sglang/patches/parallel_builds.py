@@ -49,7 +49,7 @@ def _first_calls(runner: Any) -> dict[str, Callable[[], Any]]:
 def _build(calls: dict[str, Callable[[], Any]]) -> None:
     """A call that fails is left to SGLang, which makes it again if it needs it, and then reports the cause."""
     began = time.perf_counter()
-    pool = ThreadPoolExecutor(len(calls), initializer=torch.cuda.set_device, initargs=[torch.cuda.current_device()])
+    pool = ThreadPoolExecutor(len(calls), initializer=partial(torch.cuda.set_device, torch.cuda.current_device()))
     with _jit_compile_context(), pool:  # each build enters that too, and would unset its variable under the others
         builds = {pool.submit(torch.no_grad()(call)): name for name, call in calls.items()}
         if slow := sorted(map(builds.__getitem__, wait(builds, _CACHED_SECONDS).not_done)):
