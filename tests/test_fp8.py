@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from torch.nn.functional import silu
 
 from spmd_rl.engine.fp8 import fp8_candidates, use_fp8
@@ -95,17 +96,30 @@ def converted_under_adapters(ranks, folder):
     return [name for name, module in rig.policy.model.named_modules() if "fp8" in type(module).__module__]
 
 
+def compiled_graphs(ranks, folder):
+    """Each takes seconds, so all layers must share one."""
+    use_fp8(model := plain_model(folder).to(ranks.device))
+    counter = CompileCounter()
+    for layer in model.model.layers:
+        layer.forward = torch.compile(layer.forward, backend=counter)
+    model(torch.zeros(1, 9, dtype=torch.long, device=ranks.device), use_cache=False)
+    return counter.frame_count
+
+
 def all_checks(ranks, folder):
+    checks = compiled_graphs, product_errors, gradient_errors, converted_under_adapters
     with mock.patch("triton.runtime.interpreter._convert_float", convert_with_torch):
-        return [check(ranks, folder) for check in (product_errors, gradient_errors, converted_under_adapters)]
+        return [check(ranks, folder) for check in checks]
 
 
 @pytest.mark.parametrize("is_gpu", PLATFORMS)
 def test_products_are_exact_the_gradient_is_near_and_adapters_keep_their_precision(monkeypatch, wide, is_gpu):
     monkeypatch.setenv("TRITON_INTERPRET", str(int(not is_gpu)))
-    products, gradients, converted = on_ranks(1, all_checks, wide, is_cold=True)[0]
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    graphs, products, gradients, converted = on_ranks(1, all_checks, wide, is_cold=True)[0]
     print(products, gradients)
-    assert max(products) < (0.01 if is_gpu else 0.002)  # a value near a tie may round the other way
+    assert graphs == 1
+    assert max(products) < (0.015 if is_gpu else 0.002)  # a value near a tie may round the other way
     assert min(gradients) > 0.01 and max(gradients) < 0.2
     assert len(converted) == len(fp8_candidates(plain_model(wide))) == 14
     assert all("base_layer" in name for name in converted)

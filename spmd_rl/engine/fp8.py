@@ -1,7 +1,6 @@
 """Chooses the layers whose matrix products are in FP8. Weights and their gradients keep their dtypes."""
 
 import re
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ def fp8_candidates(model: Any) -> list[nn.Module]:
 
 
 def use_fp8(model: Any) -> None:
-    from spmd_rl.engine.fp8_products import Linear, gated_mlp  # only torch's builds for GPUs come with Triton
+    from spmd_rl.engine.fp8_products import GatedMLP, Linear  # only torch's builds for GPUs come with Triton
 
     for module in fp8_candidates(model):
         module.__class__ = Linear  # in place, since FSDP knows the module
@@ -41,4 +40,4 @@ def use_fp8(model: Any) -> None:
         if type(mlp).__name__ in _GATED_MLPS and type(mlp.act_fn).__name__ in ("SiLU", "SiLUActivation"):
             parts = mlp.gate_proj, mlp.up_proj, mlp.down_proj
             if all(type(part) is Linear and part.bias is None for part in parts):
-                mlp.forward = partial(gated_mlp, mlp)
+                mlp.__class__ = GatedMLP

@@ -24,10 +24,12 @@ class Linear(nn.Linear):
         return outputs if self.bias is None else outputs + self.bias
 
 
-def gated_mlp(mlp: Any, inputs: Tensor) -> Tensor:
-    """Casts while it gates, which spares a pass over the widest activations, and half of their memory."""
-    weights = mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight
-    return _GatedMLP.apply(inputs.flatten(0, -2), *weights).unflatten(0, inputs.shape[:-1])
+class GatedMLP(nn.Module):
+    """Casts while it gates, which spares a pass over the widest activations."""
+
+    def forward(self: Any, inputs: Tensor) -> Tensor:
+        weights = self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight
+        return _GatedMLP.apply(inputs.flatten(0, -2), *weights).unflatten(0, inputs.shape[:-1])
 
 
 class _Linear(torch.autograd.Function):
