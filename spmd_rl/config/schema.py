@@ -192,6 +192,7 @@ class RolloutConfig:
     dtype: str = key(
         "auto", "The engine's precision; `auto` is bfloat16 on a GPU and float32 on a CPU.", choices=DTYPES
     )
+    quantization: str | None = key(None, "SGLang: sample [in FP8](scaling.md#fp8).", choices=("fp8",))
     max_model_len: int | None = key(None, "Most tokens in prompt plus response; at most the model's.", least=2)
     max_num_seqs: int | None = option(
         None, "Most sequences that an engine decodes at once: 1024 (SGLang), 32 (hf).", least=1

@@ -16,7 +16,7 @@ _SYMBOLS = ["<unk>", "</s>", *string.digits, *string.ascii_letters]
 _HEAD_SIZE = 128
 _REWARD = "def compute_score(solution_str, **others):\n    return sum(map(ord, solution_str)) % 7 / 6\n"
 _KEPT_ROLLOUT_KEYS = (
-    *("dtype", "gpu_memory_utilization", "enforce_eager", "free_cache_engine"),
+    *("dtype", "quantization", "gpu_memory_utilization", "enforce_eager", "free_cache_engine"),
     *("ranks", "tensor_model_parallel_size", "enable_rollout_routing_replay"),
 )
 _KEPT_ACTOR_KEYS = "fsdp_config", "ulysses_sequence_parallel_size", "expert_parallel_size", "use_torch_compile", "fp8"

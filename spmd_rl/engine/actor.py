@@ -42,6 +42,7 @@ class Actor(Learner):
         self._distillation = distillation
         self._renormalises = rollout.renormalize
         self._max_gap = rollout.max_logprob_gap
+        self._has_fp8 = config.fp8 or rollout.quantization
         self._max_staleness = rollout.max_staleness
 
     def policy_step(self, micro_batches: list[MicroBatch], lr: float, version: int, is_first: bool) -> dict[str, float]:
@@ -173,8 +174,8 @@ class Actor(Learner):
             "differently, or samples with other settings (see rollout.engine_kwargs). "
             f"rollout.max_logprob_gap ({self._max_gap}) sets this limit"
         )
-        if self.config.fp8:
-            message += ". With actor.fp8 a healthy gap is several times as large: raise the limit, or turn that off"
+        if self._has_fp8:
+            message += ". With FP8 a healthy gap is several times as large: raise the limit, or turn that off"
         if _STALE_GAP in metrics:
             message += (
                 f". Tokens of earlier weights differ by {metrics[_STALE_GAP]:.3g}, and count with "

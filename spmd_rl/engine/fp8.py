@@ -3,22 +3,14 @@
 import re
 from typing import Any
 
-import torch
 from torch import nn
 
-from spmd_rl.errors import UsageError
 from spmd_rl.models.spec import ModelSpec
 
 ALIGNMENT = 16  # of a product's sizes, for the kernels
 _NARROWEST = 128  # below it the casts cost more than they save
 _SENSITIVE = re.compile(r"lora_|router|\bgate$")  # adapters, and the choice of experts
 _GATED_MLPS = "LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP", "Qwen3VLTextMLP"
-
-
-def check_fp8_hardware(device: torch.device) -> None:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
-        raise UsageError(f"actor.fp8 needs a GPU with FP8 products (Ada, Hopper or newer), and this is {name}")
 
 
 def fp8_candidates(model: Any) -> list[nn.Module]:

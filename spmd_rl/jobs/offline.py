@@ -26,7 +26,7 @@ from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology
 from spmd_rl.rollout.agent.setup import EpisodeSetup
-from spmd_rl.rollout.backends.choice import check_model, choose_engine, tp_size
+from spmd_rl.rollout.backends.choice import check_model, check_quantization, choose_engine, tp_size
 from spmd_rl.rollout.episode import EpisodeFunction
 from spmd_rl.rollout.settings import sampling_settings
 from spmd_rl.rollout.weight_sync import WeightSync
@@ -82,6 +82,7 @@ class OfflineJob:
             self._settings = sampling_settings(config.rollout, data, source, config.trainer.seed, log_probs)
             self._engine_name = choose_engine(config.rollout, ranks.device)
             check_model(self._engine_name, source, is_trained=False)
+            check_quantization(self._engine_name, config.rollout, source, is_trained=False)
             dims = ParallelDims(ranks.size, tp_size=tp_size(config.rollout, self._engine_name))
             dims.check_models(source.spec)
             self.episodes = EpisodeSetup(config.rollout, source, data.apply_chat_template_kwargs, ranks)

@@ -20,7 +20,14 @@ from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.reward.rewards import Rewards
 from spmd_rl.rollout.agent.setup import EpisodeSetup
-from spmd_rl.rollout.backends.choice import check_model, check_replay, check_speculation, choose_engine, tp_size
+from spmd_rl.rollout.backends.choice import (
+    check_model,
+    check_quantization,
+    check_replay,
+    check_speculation,
+    choose_engine,
+    tp_size,
+)
 from spmd_rl.rollout.collector import Collector
 from spmd_rl.rollout.episode import EpisodeFunction
 from spmd_rl.rollout.settings import sampling_settings, validation_settings
@@ -53,6 +60,7 @@ class Trainer(TrainingJob):
         super().__init__(config, ranks, dims, dry_run)
         self.policy = self.sources.policy
         check_model(self.engine_name, self.policy, is_trained=True)
+        check_quantization(self.engine_name, rollout, self.policy, is_trained=True)
         check_speculation(self.engine_name, rollout)
         check_replay(self.engine_name, rollout, self.policy)
         self.mini_batch_size = config.actor.ppo_mini_batch_size or config.data.train_batch_size

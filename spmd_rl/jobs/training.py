@@ -14,13 +14,13 @@ from spmd_rl.data.load import open_tasks, open_training_tasks, total_steps
 from spmd_rl.data.rows import TaskReader, Tokeniser
 from spmd_rl.data.tasks import TableSource
 from spmd_rl.engine.compiling import reporting_compilation
-from spmd_rl.engine.fp8 import check_fp8_hardware
 from spmd_rl.engine.memory.budget import measure_activations, token_budget
 from spmd_rl.engine.rules import check_installed
 from spmd_rl.jobs.images import settle_images
 from spmd_rl.jobs.parts import build_updater, open_models
 from spmd_rl.models.instantiate import checkpoint_shapes
 from spmd_rl.models.vision import FAMILIES
+from spmd_rl.parallel.devices import check_fp8_hardware
 from spmd_rl.parallel.dims import ParallelDims
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.parallel.topology import Topology
@@ -52,7 +52,7 @@ class TrainingJob(ABC):
         self.folder = RunFolder.of(config.trainer)
         check_installed({"actor": config.actor.optim, "critic": config.critic.optim})
         if config.actor.fp8 and not dry_run:
-            check_fp8_hardware(ranks.device)
+            check_fp8_hardware(ranks.device, "actor.fp8")
         self.sources = open_models(config)
         self._can_see = self.sources.policy.config.model_type in FAMILIES
         if config.model.lora_rank and not self._can_see:

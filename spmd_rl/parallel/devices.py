@@ -1,4 +1,4 @@
-"""Finds GPUs that a job would leave idle, since torch falls back on the CPU with at most a warning."""
+"""Checks the GPUs: that they have what a job needs, and that none stays idle as torch falls back on the CPU."""
 
 import os
 import subprocess
@@ -6,10 +6,17 @@ from pathlib import Path
 
 import torch
 
+from spmd_rl.errors import UsageError
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.runtime.environment import node_name
 
 _ASK_FOR_CPU = "To run on the CPU, set CUDA_VISIBLE_DEVICES= (empty) on every node"
+
+
+def check_fp8_hardware(device: torch.device, key: str) -> None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
+        raise UsageError(f"{key} needs a GPU with FP8 products (Ada, Hopper or newer), and this is {name}")
 
 
 def gpu_problem(ranks: Ranks) -> str | None:

@@ -20,4 +20,5 @@ SGLANG_ON_GPU = ["rollout.name=sglang", *filter(None, [os.environ.get("SPMD_RL_T
 # On a CPU, SGLang cannot import its Qwen3.5, or the processor of any Qwen-VL, without these.
 HYBRID_KERNELS = {"PYTHONPATH": f"{ROOT}/tests/sglang_hybrid_kernels:{ROOT}", "SGLANG_MAMBA_CONV_DTYPE": "float32"}
 DRAFT_KERNELS = {"PYTHONPATH": f"{ROOT}/tests/sglang_draft_kernels:{ROOT}"}
+FP8_KERNELS = {"PYTHONPATH": f"{ROOT}/tests/sglang_fp8_kernels:{ROOT}"}
 TWO_SHARDS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}  # on a CPU, SGLang wants a core named for each

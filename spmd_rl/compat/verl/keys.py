@@ -131,7 +131,7 @@ ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     ("critic.model.override_config", (), "the critic's config is that of its folder"),
     ("model.tokenizer_path *model.hf_config_path data.tokenizer", (), "these files come from the model's folder"),
     ("model.external_lib critic.model.external_lib", (), "a model's own code needs model.trust_remote_code"),
-    ("*.qat.enable rollout.quantization", (False,), "nothing is quantised here"),
+    ("*.qat.enable", (False,), "training is not quantisation-aware; see actor.fp8"),
     ("*model.mtp.enable", (False,), "an MTP head is not trained; to sample with it see docs/models.md"),
     ("*.router_replay.mode", ("disabled",), "set rollout.enable_rollout_routing_replay alone"),
     ("*.optim.override_optimizer_config", (1e-8,), "only the keys under optim are passed on, and eps is 1e-8"),

@@ -10,17 +10,21 @@ from spmd_rl.console import say, warn
 from spmd_rl.errors import UsageError
 from spmd_rl.models.instantiate import compute_dtype
 from spmd_rl.models.source import ModelSource
+from spmd_rl.parallel.devices import check_fp8_hardware
 from spmd_rl.parallel.ranks import Ranks
 from spmd_rl.rollout.backends.hf.engine import HFEngine, cache_obstacle
 from spmd_rl.rollout.backends.protocol import Engine, EngineLimits
 from spmd_rl.rollout.backends.sglang.speculation import speculates, training_problems
 
 SGLANG_VERSIONS = ("0.5.17", "1.0.1")
+_CAST_AT_SYNC = "llama", "mistral", "qwen2", "qwen3"
 _INSTALL = "Install it from the project's folder with `pip install '.[sglang]'`"
 
 
 def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = False) -> str:
     """The engine's name. A dry run may be on a login node, which need not have SGLang."""
+    if config.quantization and not dry_run:
+        check_fp8_hardware(device, "rollout.quantization")
     if config.name == "hf" or (config.name == "auto" and device.type != "cuda"):
         return "hf"
     if not (problem := _sglang_problem()):
@@ -44,6 +48,20 @@ def choose_engine(config: RolloutConfig, device: torch.device, dry_run: bool = F
 def check_speculation(name: str, config: RolloutConfig) -> None:
     if name == "sglang" and (problem := next(training_problems(config, _sglang_version()), None)):
         raise UsageError(problem)
+
+
+def check_quantization(name: str, config: RolloutConfig, model: ModelSource, is_trained: bool) -> None:
+    """A trained model's weights must be cast at each sync, which is narrower than what SGLang casts at its start."""
+    if not config.quantization:
+        return
+    needs = {"SGLang as the engine": config.name != "hf" and (name == "sglang" or not torch.cuda.is_available())}
+    needs["a rollout.dtype of half precision"] = config.dtype != "float32"
+    if is_trained:
+        needs[f"SGLang {SGLANG_VERSIONS[0]}"] = _sglang_version() == SGLANG_VERSIONS[0]
+        needs["rollout.tensor_model_parallel_size=1"] = config.tensor_model_parallel_size == 1
+        needs[f"a model of the types {', '.join(_CAST_AT_SYNC)}"] = model.config.model_type in _CAST_AT_SYNC
+    if unmet := [need for need, is_met in needs.items() if not is_met]:
+        raise UsageError(f"rollout.quantization needs {' and '.join(unmet)}")
 
 
 def check_replay(name: str, config: RolloutConfig, model: ModelSource) -> None:

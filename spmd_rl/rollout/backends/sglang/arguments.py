@@ -64,6 +64,8 @@ def engine_arguments(
         "disable_cuda_graph": config.enforce_eager,
         "sleep_on_idle": True,  # or it spins a core while the trainer works
     }
+    if config.quantization:
+        arguments["quantization"] = config.quantization
     if config.max_num_batched_tokens:
         arguments |= dict.fromkeys(("chunked_prefill_size", "max_prefill_tokens"), config.max_num_batched_tokens)
     if source.sees and source.vision.family.attends_both_ways:  # a chunk could end inside an image

@@ -1,4 +1,4 @@
-"""Restores weights that a model keeps outside its parameters, where no sync reaches. For 0.5.17 and 1.0.1."""
+"""Restores weights that SGLang makes for itself, and that no sync reaches. For 0.5.17 and 1.0.1."""
 
 from typing import Any
 
@@ -10,3 +10,6 @@ def restore_derived_weights(model: Any) -> None:
             copy.copy_(module.weight)
         if getattr(module, "has_weight", True) is False:  # sleep discards the ones of Llama 4's QK norm
             module.weight.fill_(1)
+        if getattr(module, "k_scale_float", None) is not None:  # an FP8 engine has these for its KV cache
+            module.k_scale.fill_(module.k_scale_float)
+            module.v_scale.fill_(module.v_scale_float)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from spmd_rl.parallel.buckets import Bucket, flatten, unflatten
 from spmd_rl.rollout.backends.sglang.patches.derived_weights import restore_derived_weights
+from spmd_rl.rollout.backends.sglang.patches.fp8_weights import cast_on_load
 from spmd_rl.rollout.backends.sglang.patches.image_cache import forget_image_features
 
 _problems: list[str] = []
@@ -43,6 +44,7 @@ def handle_message(model: Any, messages: list[Message]) -> None:
     if request["action"] == "begin":
         _problems.clear()
         forget_image_features()
+        cast_on_load(model)
         for parameter in _text_parameters(model, request["towers"]).values():
             parameter.fill_(torch.nan)
     elif request["action"] == "load":
