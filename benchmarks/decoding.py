@@ -1,6 +1,6 @@
-"""Rollouts on the engine alone, at the 1.5B shape. That takes seconds, where a case of benchmarks.gpu takes minutes.
+"""Rollouts on the engine alone. That takes seconds, where a case of benchmarks.gpu takes minutes.
 
-    python -m benchmarks.decoding CASE ... [--profile] [-- CONFIG.yaml key=value ...]
+    python -m benchmarks.decoding CASE ... [--profile] [--shape 7b] [-- CONFIG.yaml key=value ...]
 
 short, context, tail, reason  as in benchmarks.gpu
 few                           8 responses of 1,000 tokens, so its seconds are milliseconds a step
@@ -23,7 +23,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import CASES, SAMPLES, WORKLOADS, Workload, write_model
+from benchmarks.workloads import CASES, SAMPLES, SHAPES, WORKLOADS, Workload, write_model
 from spmd_rl.runtime.environment import prepare_environment
 
 ROLLOUTS = WORKLOADS | {"few": CASES["few"].workload, "crowd": Workload(128, 128, 64, 0, 64)}
@@ -120,14 +120,15 @@ def run(model: Path, cases: list[str], profiles: bool, settings: list[str]) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+", choices=ROLLOUTS)
+    parser.add_argument("--shape", choices=SHAPES, default="1.5b")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
     own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
     options, settings = parser.parse_args(own), sys.argv[len(own) + 2 :]
     prepare_environment()  # before torch is imported
-    if not (options.folder / "1.5b/config.json").exists():
-        write_model(options.folder, "1.5b")
-    run(options.folder / "1.5b", options.cases, options.profile, settings)
+    if not (options.folder / options.shape / "config.json").exists():
+        write_model(options.folder, options.shape)
+    run(options.folder / options.shape, options.cases, options.profile, settings)
 
 
 if __name__ == "__main__":

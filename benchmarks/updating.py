@@ -21,11 +21,11 @@ from spmd_rl.jobs.launch import launch
 from spmd_rl.runtime.environment import prepare_environment
 
 
-def _groups(case: Case, step: int) -> list[Any]:
+def _groups(case: Case) -> list[Any]:
     from spmd_rl.types import Group, Score, Sequence, Task, Trajectory
 
-    rng, vocabulary = random.Random(step), range(SHAPES[case.shape]["vocab_size"])
-    lengths = iter(case.workload.lengths(step))
+    rng, vocabulary = random.Random(0), range(SHAPES[case.shape]["vocab_size"])
+    lengths = iter(case.workload.lengths(1))  # step 0 is the short warm-up
 
     def trajectory(prompt: list[int]) -> Trajectory:
         ids = prompt + rng.choices(vocabulary, k=next(lengths))
@@ -36,8 +36,8 @@ def _groups(case: Case, step: int) -> list[Any]:
     return [Group(draw, Task([]), ids, [trajectory(ids) for _ in range(SAMPLES)]) for draw, ids in prompts]
 
 
-def start(case: Case, config: Any, ranks: Any) -> Callable[[int], float]:
-    """Loads the trainer. The result takes the update of a step, counted from 0, and returns its seconds."""
+def _load(case: Case, config: Any, ranks: Any) -> Callable[[], float]:
+    """Loads the trainer. The result takes an update, and returns its seconds."""
     from spmd_rl.algorithms.estimator import AdvantageEstimator
     from spmd_rl.balance.distribute import Balancer
     from spmd_rl.balance.workload import Workload
@@ -55,8 +55,8 @@ def start(case: Case, config: Any, ranks: Any) -> Callable[[int], float]:
     budget = token_budget(config.actor, activations, sources.max_length, ranks)
     balancer = Balancer(ranks, topology.dims, Workload.of_model(sources.policy.spec), lambda: budget)
 
-    def update(step: int) -> float:
-        groups = estimator.per_trajectory(_groups(case, step))
+    def update() -> float:
+        groups = estimator.per_trajectory(_groups(case))
         mini_batches = balancer.distribute(to_batch(groups, list(range(len(groups))), len(groups), False))
         began = time.perf_counter()
         updater.update(mini_batches, 1)
@@ -68,20 +68,15 @@ def start(case: Case, config: Any, ranks: Any) -> Callable[[int], float]:
 def _measure(name: str, profiles: bool, config: Any, ranks: Any, loop: Any) -> None:
     import torch
 
-    update = start(CASES[name], config, ranks)
-    update(0)  # compiles
-    print(f"{name}: {update(1):.2f} s", flush=True)
+    update = _load(CASES[name], config, ranks)
+    update()  # compiles
+    print(f"{name}: {update():.2f} s", flush=True)
     if profiles:
         with torch.profiler.profile() as profile:
-            update(1)
+            update()
         with tempfile.NamedTemporaryFile(suffix=".json.gz") as trace:
             profile.export_chrome_trace(trace.name)
             print({kind: round(seconds, 2) for kind, seconds in kernel_seconds(Path(trace.name)).items()})
-
-
-def settings_of(case: Case, folder: Path) -> list[str]:
-    own = [f"model.path={folder / case.shape}", "data.train_files=unused", "rollout.max_logprob_gap=100"]
-    return [*own, *case.workload.settings(), *case.settings]
 
 
 def main() -> None:
@@ -95,9 +90,9 @@ def main() -> None:
     case = CASES[options.case]
     if not (options.folder / case.shape / "config.json").exists():
         write_model(options.folder, case.shape)
-    launch(
-        "train", [*settings_of(case, options.folder), *settings], job=partial(_measure, options.case, options.profile)
-    )
+    own = [f"model.path={options.folder / case.shape}", "data.train_files=unused", "rollout.max_logprob_gap=100"]
+    own += [*case.workload.settings(), *case.settings]
+    launch("train", [*own, *settings], job=partial(_measure, options.case, options.profile))
 
 
 if __name__ == "__main__":

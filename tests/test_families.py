@@ -208,8 +208,8 @@ def sglang_arguments(folder, from_disk, device=CPU):
 @pytest.mark.parametrize(
     ("name", "major", "settings", "steps"),
     [
-        ("qwen3", 9, {}, 16),
-        ("qwen3-moe", 9, {"top_p": 0.9}, 16),
+        ("qwen3", 9, {}, 8),
+        ("qwen3-moe", 9, {"top_p": 0.9}, 8),
         ("qwen3", 8, {}, None),  # where SGLang picks FlashInfer
         ("qwen3", 9, {"engine_kwargs": {"decode_attention_backend": "flashinfer"}}, None),
         ("qwen3-moe", 9, {"engine_kwargs": {"enable_dp_attention": True}}, None),
@@ -227,6 +227,10 @@ def test_bursts_replace_sglangs_overlap_only_where_they_work(tmp_path, monkeypat
     monkeypatch.setattr("importlib.metadata.version", lambda _: "0.5.17")
     found = engine_arguments(RolloutConfig(**settings), source, CPU, torch.float32, EngineLimits(1, 8), 0, False)
     assert (found.get("decode_steps"), "disable_overlap_schedule" in found) == (steps, bool(steps))
+    assert found.get("cascade_attention", False) == bool(steps)
+    asked = RolloutConfig(**settings, cascade_attention=not steps)
+    found = engine_arguments(asked, source, CPU, torch.float32, EngineLimits(1, 8), 0, False)
+    assert found.get("cascade_attention", False) == (not steps)
 
 
 def test_a_broken_cudnn_package_costs_only_speed(tmp_path, monkeypatch, capfd):
