@@ -275,6 +275,19 @@ def test_tokens_come_in_bursts_where_those_are_asked_for(harness):
     assert len(counts) > 2 and {count % 5 for count in counts} == {1}
 
 
+def test_a_crowd_that_overflows_the_cache_loses_no_token(harness):
+    """On a CPU, SGLang must take some requests out and begin them again, also while a burst is unread."""
+    prompts = [[5 + n, *PROMPT * 16] for n in range(32)]
+    stops = [frozenset(range(5, 8) if n % 8 == 0 else ()) for n in range(32)]
+    requests = [
+        Request(ids, 60, SamplingParams(stop_token_ids=own), 0) for ids, own in zip(prompts, stops, strict=True)
+    ]
+    for prompt, own, completion in zip(prompts, stops, harness.many(requests), strict=True):
+        *before, last = completion.tokens.token_ids
+        assert own.isdisjoint(before) and (last in own or len(before) == 59)
+        harness.assert_sampled_from(0, completion, prompt=prompt)
+
+
 def test_a_sequence_may_fill_the_whole_limit(harness):
     together = harness.many([Request([7] * (LIMIT - 3), 3, GREEDY, 0), Request(PROMPT, 12, GREEDY, 0)])
     assert [len(completion.tokens.token_ids) for completion in together] == [3, 12]

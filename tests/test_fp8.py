@@ -13,6 +13,7 @@ from spmd_rl.errors import UsageError
 from tests.support.engines import PLATFORMS
 from tests.support.gradients import Rig, make_groups, plain_gradient, relative_error
 from tests.support.jobs import on_ranks, small_run
+from tests.support.listed_experts import ListedConfig, ListedForCausalLM
 from tests.support.models import GPU_SHAPE, make_model, plain_model
 
 
@@ -123,6 +124,11 @@ def test_products_are_exact_the_gradient_is_near_and_adapters_keep_their_precisi
     assert min(gradients) > 0.01 and max(gradients) < 0.2
     assert len(converted) == len(fp8_candidates(plain_model(wide))) == 14
     assert all("base_layer" in name for name in converted)
+
+
+def test_listed_experts_keep_their_precision():
+    model = ListedForCausalLM(ListedConfig(**GPU_SHAPE, num_hidden_layers=1, vocab_size=8, only_infers=False))
+    assert fp8_candidates(model) == list(model.model.layers[0].self_attn.children())
 
 
 def test_it_is_refused_without_the_hardware_or_a_layer_that_suits_it(wide, model, digits, here, tmp_path):

@@ -104,6 +104,8 @@ def test_verls_defaults_hold_only_on_its_lines():
         ("A.rollout.n=3 'trainer.experiment_name=n${actor_rollout_ref.rollout.n}'", "trainer.experiment_name", "n3"),
         ("'trainer.experiment_name=n${actor_rollout_ref.rollout.n}'", "trainer.experiment_name", "n1"),
         ("A.rollout.n=3 'trainer.experiment_name=${A.rollout.n}'", "trainer.experiment_name", "3"),
+        ("A.rollout.quantization=fp8", "rollout.quantization", "fp8"),
+        ("A.rollout.quantization=False", "rollout.quantization", None),
         ("data.seed=5", "trainer.seed", 5),
         ("reward_model.model.path=rm", "reward.reward_model.model_path", None),
         ("reward_model.enable=True reward_model.model.path=rm", "reward.reward_model.model_path", "rm"),

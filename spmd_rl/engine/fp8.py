@@ -9,7 +9,7 @@ from spmd_rl.models.spec import ModelSpec
 
 ALIGNMENT = 16  # of a product's sizes, for the kernels
 _NARROWEST = 128  # below it the casts cost more than they save
-_SENSITIVE = re.compile(r"lora_|router|\bgate$")  # adapters, and the choice of experts
+_KEPT = re.compile(r"lora_|router|\bgate$|\bexperts\.")  # adapters, routers, and experts, which may get no token
 _GATED_MLPS = "LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP", "Qwen3VLTextMLP"
 
 
@@ -18,7 +18,7 @@ def fp8_candidates(model: Any) -> list[nn.Module]:
         module
         for layer in ModelSpec.of(model.config).layers(model)
         for name, module in layer.named_modules()
-        if type(module) is nn.Linear and not _SENSITIVE.search(name)
+        if type(module) is nn.Linear and not _KEPT.search(name)
         if all(size % ALIGNMENT == 0 and size >= _NARROWEST for size in module.weight.shape)
     ]
 

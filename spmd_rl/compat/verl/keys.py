@@ -111,6 +111,7 @@ VALUES: dict[str, dict[Any, Any]] = {
     "rollout.multi_turn.format": {"qwen": "hermes", "qwen25": "hermes"},
     "trainer.logger": {"tracking": "wandb"},
     "trainer.resume_from_path": {False: None, "False": None},
+    "rollout.quantization": {False: None, "False": None},
     "rollout.load_format": dict.fromkeys(_FORMATS),
     "algorithm.adv_estimator": {"grpo_vectorized": "grpo", "rloo_vectorized": "rloo"},
     "algorithm.filter_groups.metric": dict.fromkeys(("reward", "seq_reward", "seq_final_reward"), "score"),
