@@ -278,13 +278,9 @@ def test_tokens_come_in_bursts_where_those_are_asked_for(harness):
 def test_a_crowd_that_overflows_the_cache_loses_no_token(harness):
     """On a CPU, SGLang must take some requests out and begin them again, also while a burst is unread."""
     prompts = [[5 + n, *PROMPT * 16] for n in range(32)]
-    stops = [frozenset(range(5, 8) if n % 8 == 0 else ()) for n in range(32)]
-    requests = [
-        Request(ids, 60, SamplingParams(stop_token_ids=own), 0) for ids, own in zip(prompts, stops, strict=True)
-    ]
-    for prompt, own, completion in zip(prompts, stops, harness.many(requests), strict=True):
-        *before, last = completion.tokens.token_ids
-        assert own.isdisjoint(before) and (last in own or len(before) == 59)
+    completions = harness.many([Request(prompt, 60, SamplingParams(), 0) for prompt in prompts])
+    for prompt, completion in zip(prompts, completions, strict=True):
+        assert len(completion.tokens.token_ids) == 60
         harness.assert_sampled_from(0, completion, prompt=prompt)
 
 

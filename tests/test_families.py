@@ -236,7 +236,8 @@ def test_bursts_replace_sglangs_overlap_only_where_they_work(tmp_path, monkeypat
 def test_a_broken_cudnn_package_costs_only_speed(tmp_path, monkeypatch, capfd):
     (tmp_path / "cudnn.py").write_text("raise OSError('no libcudnn')")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     assert not has_cudnn.__wrapped__(torch.device("cuda", 0))
     assert "no libcudnn" in capfd.readouterr().err
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spmd_rl.console import say_here
+from spmd_rl.parallel.devices import is_hopper
 
 _FEWEST_SEGMENTS = 64
 _FEWEST_TOKENS = 4096
@@ -35,7 +36,7 @@ class _Shape(NamedTuple):
 @cache
 def has_cudnn(device: torch.device) -> bool:
     """Its Python package comes with SGLang. The first long row may come hours into a run, and must not end it."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9 or not find_spec("cudnn"):
+    if not is_hopper(device) or not find_spec("cudnn"):
         return False
     try:
         for names in (_FORWARD, _BACKWARD):

@@ -13,6 +13,12 @@ from spmd_rl.runtime.environment import node_name
 _ASK_FOR_CPU = "To run on the CPU, set CUDA_VISIBLE_DEVICES= (empty) on every node"
 
 
+def is_hopper(device: torch.device | str) -> bool:
+    """Our kernels, and the choices that we make for SGLang, are for that generation."""
+    is_gpu = torch.device(device).type == "cuda" and torch.cuda.is_available()
+    return is_gpu and torch.cuda.get_device_capability()[0] == 9
+
+
 def check_fp8_hardware(device: torch.device, key: str) -> None:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"

@@ -17,6 +17,7 @@ from spmd_rl.config.schema import RolloutConfig
 from spmd_rl.errors import UsageError
 from spmd_rl.models.fetch import stored_names
 from spmd_rl.models.source import ModelSource
+from spmd_rl.parallel.devices import is_hopper
 from spmd_rl.parallel.rendezvous import ranks_per_gpu
 from spmd_rl.rollout.backends.protocol import EngineLimits
 from spmd_rl.rollout.backends.sglang.patches import seeing
@@ -27,7 +28,7 @@ LOADER = "spmd_rl.rollout.backends.sglang.patches.weight_loader.handle_message"
 SPARE_POSITIONS = 8
 _SPARE_CACHE = 256
 _LONG_CONTEXT = 3072
-BURST = 8
+_BURST = 8
 # SGLang's own list has 58 sizes, which take long to capture. A larger prefill keeps the GPU busy without a graph.
 _PREFILL_GRAPHS = 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048
 PLAIN_CACHES = "llama", "mistral", "mixtral", "phi3", "glm4", "glm4_moe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"
@@ -124,14 +125,13 @@ def engine_environment(rendezvous: dict[str, str]) -> Iterator[None]:
 
 def _default_steps(config: RolloutConfig, source: ModelSource) -> int:
     """A burst only where patches/bursts.py is sure to take it. On other GPUs, SGLang picks other attention kernels."""
-    is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-    if not is_hopper or metadata.version("sglang") != "0.5.17":
+    if not is_hopper("cuda") or metadata.version("sglang") != "0.5.17":
         return 1
     has_penalty = config.presence_penalty or config.frequency_penalty or config.repetition_penalty != 1
     needs_each_token = has_penalty or config.renormalize or config.enable_rollout_routing_replay
     is_plain = source.config.model_type in PLAIN_CACHES and not source.spec.has_sliding_window
     is_changed = any(map(_AGAINST_BURSTS.search, config.engine_kwargs))
-    return BURST if is_plain and not (needs_each_token or is_changed) else 1
+    return _BURST if is_plain and not (needs_each_token or is_changed) else 1
 
 
 def _cascades(config: RolloutConfig, source: ModelSource) -> bool:

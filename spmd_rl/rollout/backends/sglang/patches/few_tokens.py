@@ -14,6 +14,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.models.utils import apply_qk_norm
 
 from spmd_rl.console import say
+from spmd_rl.parallel.devices import is_hopper
 from spmd_rl.rollout.backends.sglang import thin
 
 MODELS = "Qwen2ForCausalLM", "Qwen3ForCausalLM", "LlamaForCausalLM"
@@ -51,8 +52,8 @@ def _obstacle(runner: Any) -> str | None:
     backend = arguments.decode_attention_backend or arguments.attention_backend
     if backend not in ("fa3", "triton", "torch_native"):
         return f"its attention is {backend}"
-    is_hopper = runner.device == "cuda" and torch.cuda.get_device_capability()[0] == 9
-    if runner.device == "cuda" and (arguments.disable_cuda_graph or runner.dtype != torch.bfloat16 or not is_hopper):
+    suits = is_hopper(runner.device) and runner.dtype == torch.bfloat16 and not arguments.disable_cuda_graph
+    if runner.device == "cuda" and not suits:
         return "ours need Hopper, CUDA graphs and bfloat16"
     return None if _has_usual_shape(runner.model.model) else "this model has unusual sizes or rotary positions"
 

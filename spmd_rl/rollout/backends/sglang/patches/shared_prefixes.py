@@ -15,6 +15,7 @@ from sglang.srt.mem_cache.radix_cache import RadixCache
 from sglang.srt.model_executor.model_runner import ModelRunner
 
 from spmd_rl.console import say
+from spmd_rl.parallel.devices import is_hopper
 from spmd_rl.rollout.backends.sglang.arguments import PLAIN_CACHES
 from spmd_rl.rollout.backends.sglang.cascade import QUERIES, CascadeAttention
 
@@ -52,8 +53,7 @@ def install(burst: int) -> None:
 
 def _obstacle(runner: Any) -> str | None:
     arguments, pool = runner.server_args, runner.token_to_kv_pool
-    is_hopper = runner.device == "cuda" and torch.cuda.get_device_capability()[0] == 9
-    if not ((is_hopper and runner.dtype.itemsize == 2) or triton.knobs.runtime.interpret):
+    if not ((is_hopper(runner.device) and runner.dtype.itemsize == 2) or triton.knobs.runtime.interpret):
         return "ours needs Hopper and half precision"
     if name := next((name for name in _UNKNOWN_SETTINGS if getattr(arguments, name)), None):
         return f"{name} is set"
