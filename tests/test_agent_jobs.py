@@ -38,6 +38,7 @@ def rows_without_prompts(folder, waits=(0,) * 10):
 )
 def test_a_step_on_trees_equals_plain_transformers_on_their_sequences(chatty, tmp_path, engine, ranks):
     own = ["trainer.total_training_steps=1", f"trainer.rollout_data_dir={tmp_path}/all", *REWRITING, *engine]
+    own += ["data.max_prompt_length=8"]
     run("train", *small_run(chatty, rows_without_prompts(tmp_path), tmp_path), *own, ranks=ranks)
     samples, [metrics], rows = read_jsonl(tmp_path / "all/1.jsonl"), read_jsonl(tmp_path / "metrics.jsonl"), []
     for sample in samples:
@@ -58,7 +59,7 @@ def test_a_step_on_trees_equals_plain_transformers_on_their_sequences(chatty, tm
     assert metrics["rollout/logprob_gap"] < 1e-4 and metrics["chat/calls"] == 5
     assert metrics["response_length/mean"] == pytest.approx(sum(sum(row[2]) for row in rows) / len(samples))
     assert metrics["perf/computed_tokens"] < 0.7 * sum(len(row[1]) for row in rows)
-    assert max(len(row[1]) for row in rows) > 16 + 20  # rollout.max_model_len bounds a call, not the other two keys
+    assert max(len(row[1]) for row in rows) > 8 + 20  # rollout.max_model_len bounds a call, not the other two keys
 
 
 def test_agents_wait_through_updates_and_begin_again_after_a_stop(chatty, here, tmp_path):

@@ -19,6 +19,7 @@ from tests.support.jobs import on_ranks, read_jsonl, run, small_run, write_jsonl
 from tests.support.models import GPU_SHAPE, INTERPRETED_SHAPE, make_model, plain_log_probs, plain_model
 
 BURST = 70
+INTERPRETED = {"env": {"TRITON_INTERPRET": "1"}, "is_cold": False}  # only the scheduler needs it, and that starts anew
 
 
 @pytest.fixture
@@ -148,7 +149,7 @@ def test_sglang_with_it_gives_transformers_log_probs(tmp_path, name, steps, is_g
     own += [f"data.max_response_length={100 if is_gpu else 8}", f"rollout.n={7 if is_gpu else 2}"]
     own += ["rollout.cascade_attention=true", f"rollout.decode_steps={steps}"]
     env = {"TRITON_INTERPRET": str(int(not is_gpu))}
-    job = run("generate", *own, *(SGLANG_ON_GPU if is_gpu else SGLANG_ON_CPU), env=env)
+    job = run("generate", *own, *(SGLANG_ON_GPU if is_gpu else SGLANG_ON_CPU), env=env, is_cold=False)
     assert "SGLang's own attention" not in job.stderr
     reference = plain_model(model)
     for row in read_jsonl(tmp_path / "out.jsonl"):
@@ -165,7 +166,7 @@ def test_it_follows_syncs_and_partial_rollouts(tmp_path):
     rows = write_jsonl(tmp_path / "in.jsonl", [{"question": digit * 70, "answer": digit} for digit in "1234"])
     own = ["data.max_prompt_length=80", "data.train_batch_size=1", "rollout.n=2", "trainer.total_training_steps=3"]
     own += ["rollout.cascade_attention=true", "rollout.decode_steps=3", "rollout.max_staleness=1"]
-    job = run("train", *small_run(model, rows, tmp_path), *SGLANG_ON_CPU, *own, env={"TRITON_INTERPRET": "1"})
+    job = run("train", *small_run(model, rows, tmp_path), *SGLANG_ON_CPU, *own, **INTERPRETED)
     assert "SGLang's own attention" not in job.stderr
     gaps = [
         row["rollout/logprob_gap"] for row in read_jsonl(tmp_path / "metrics.jsonl") if "rollout/logprob_gap" in row
@@ -193,5 +194,5 @@ def test_elsewhere_sglangs_attention_stays_and_a_line_says_so(tmp_path, digits, 
     model = make_model(tmp_path / "start", "qwen3", **INTERPRETED_SHAPE | {"head_dim": head_size})
     own = [f"model.path={model}", f"data.path={digits}", f"data.output_path={tmp_path}/out.jsonl"]
     own += ["data.max_response_length=2", "rollout.cascade_attention=true", *settings]
-    job = run("generate", *SGLANG_ON_CPU, *own, env={"TRITON_INTERPRET": "1"})
+    job = run("generate", *SGLANG_ON_CPU, *own, **INTERPRETED)
     assert job.stderr.count(f"SGLang's own attention decodes, since {reason}") == 1

@@ -87,7 +87,7 @@ def test_sglang_with_them_gives_transformers_log_probs(tmp_path, digits, name, i
     ]
     own += [f"data.max_response_length={24 if is_gpu else 3}", "data.output_fields=[token_ids,log_probs]"]
     env = {"TRITON_INTERPRET": str(int(not is_gpu))}
-    job = run("generate", *own, *(SGLANG_ON_GPU if is_gpu else SGLANG_ON_CPU), env=env)
+    job = run("generate", *own, *(SGLANG_ON_GPU if is_gpu else SGLANG_ON_CPU), env=env, is_cold=False)
     assert "SGLang's own kernels" not in job.stderr
     reference = plain_model(model)
     for row in read_jsonl(tmp_path / "out.jsonl"):

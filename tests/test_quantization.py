@@ -62,7 +62,7 @@ def test_each_sync_casts_the_weights_anew_and_is_audited(tmp_path, monkeypatch, 
         monkeypatch.setenv(variable, value)
     shape = GPU_SHAPE | {"head_dim": 128, "initializer_range": 0.04}
     folders = [make_model(tmp_path / str(seed), name, seed, **shape) for seed in range(2)]
-    gaps = on_ranks(1, gaps_after_syncs, folders, SGLANG_ON_GPU if is_gpu else SGLANG_ON_CPU, is_cold=True)[0]
+    gaps = on_ranks(1, gaps_after_syncs, folders, SGLANG_ON_GPU if is_gpu else SGLANG_ON_CPU)[0]
     print(gaps)
     for from_rounded, from_plain in (gaps[:2], gaps[2:]):
         assert from_rounded < min(from_plain, 0.1 if is_gpu else 1e-4)  # a GPU rounds the activations too

@@ -283,7 +283,7 @@ def test_eval_samples_from_the_weights_on_disk_on_two_shards(platform, digits, t
     settings = [f"model.path={platform.model}", f"data.path={digits}", f"data.output_path={output}"]
     sampling = ["rollout.n=3", "data.max_response_length=8", "data.output_fields=[token_ids,log_probs]"]
     own = ["model.override_config.rms_norm_eps=0.5", "rollout.tensor_model_parallel_size=2"]
-    job = run("eval", *settings, *sampling, *own, *platform.settings, ranks=2, env=TWO_SHARDS)
+    job = run("eval", *settings, *sampling, *own, *platform.settings, ranks=2, env=TWO_SHARDS, is_cold=False)
     assert json.loads(job.stdout)["rows/default"] == 12
     reference = plain_model(platform.model)
     for module in reference.modules():
