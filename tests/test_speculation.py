@@ -52,8 +52,7 @@ def test_log_probs_stay_the_policys_the_draft_outlasts_syncs_and_nothing_follows
     own += [f"{KEY}num_steps=3", f"{KEY}eagle_topk=1", f"{KEY}num_draft_tokens=4", f"rollout.stop_token_ids={STOPS}"]
     own += ["data.max_response_length=5", "rollout.n=16", "rollout.temperature=0.7", "trainer.total_training_steps=3"]
     own += [f"trainer.rollout_data_dir={tmp_path / 'all'}"]
-    env = {} if is_gpu else DRAFT_KERNELS
-    run("train", *small_run(model, digits, tmp_path / "run"), *settings, *own, env=env, is_cold=False)
+    run("train", *small_run(model, digits, tmp_path / "run"), *settings, *own, env={} if is_gpu else DRAFT_KERNELS)
     rows = read_jsonl(tmp_path / "run/metrics.jsonl")
     print([(row["rollout/logprob_gap"], row["rollout/draft_acceptance"]) for row in rows])
     assert max(row["rollout/logprob_gap"] for row in rows) < (0.05 if is_gpu else 1e-4)
