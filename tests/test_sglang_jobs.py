@@ -119,7 +119,7 @@ def test_two_ranks_train_are_preempted_and_resume_on_one(platform, digits, tmp_p
     job.wait(None, seconds=40)
     platform.assert_all_is_released(job, processes)
     stopped = steps_logged(tmp_path)[-1]
-    assert f"stopped after step {stopped}, which is saved" in job.stderr
+    assert f"stopped after step {stopped}, which is saved" in job.stderr, job.stderr[-6000:]
 
     run(*command, f"trainer.total_training_steps={stopped + 2}")
     assert steps_logged(tmp_path) == list(range(stopped + 3))
