@@ -254,7 +254,7 @@ def test_the_first_of_several_ends_holds(harness):
     prompts = ([*PROMPT, token] for token in range(5, 25))
     prompt, free = max(((each, sure_greedy(harness, each)) for each in prompts), key=lambda pair: len(set(pair[1])))
     assert len(set(free)) > 6
-    for end in {n % 5: n for n in range(len(free) - 3, 0, -1) if free[n] not in free[:n]}.values():  # each place once
+    for end in (n for n in range(1, len(free) - 2) if free[n] not in free[:n]):
         later = harness.source.decode(free[end + 1 : end + 3])
         stop = (later,) * (later not in harness.source.decode(free[: end + 1]))
         sampling = replace(GREEDY, stop_token_ids=frozenset([EOS, free[end]]), stop=stop)
