@@ -14,7 +14,6 @@ import asyncio
 import gzip
 import json
 import re
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -23,6 +22,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from benchmarks.command_line import parse
 from benchmarks.workloads import CASES, SAMPLES, SHAPES, WORKLOADS, Workload, write_model
 from spmd_rl.runtime.environment import prepare_environment
 
@@ -123,8 +123,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="1.5b")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
-    own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
-    options, settings = parser.parse_args(own), sys.argv[len(own) + 2 :]
+    options, settings = parse(parser)
     prepare_environment()  # before torch is imported
     if not (options.folder / options.shape / "config.json").exists():
         write_model(options.folder, options.shape)

@@ -26,6 +26,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from benchmarks.command_line import parse
 from benchmarks.report import draw_plot, print_report
 from benchmarks.workloads import CASES, WORKLOADS, write_model
 
@@ -37,8 +38,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
     parser.add_argument("--sides", nargs="+", choices=("ours", "peer"), default=("ours", "peer"))
     parser.add_argument("--child", help=argparse.SUPPRESS)
-    own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
-    options, settings = parser.parse_args(own), sys.argv[len(own) + 2 :]
+    options, settings = parse(parser)
     if options.child == "model":
         write_model(options.folder, CASES[options.cases[0]].shape)
     elif options.child:

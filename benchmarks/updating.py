@@ -7,7 +7,6 @@ The cases are those of benchmarks.gpu. --profile adds the seconds of each kind o
 
 import argparse
 import random
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.command_line import parse
 from benchmarks.kernels import kernel_seconds
 from benchmarks.workloads import CASES, SAMPLES, SHAPES, Case, write_model
 from spmd_rl.jobs.launch import launch
@@ -84,8 +84,7 @@ def main() -> None:
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
-    own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
-    options, settings = parser.parse_args(own), sys.argv[len(own) + 2 :]
+    options, settings = parse(parser)
     prepare_environment()  # before torch is imported
     case = CASES[options.case]
     if not (options.folder / case.shape / "config.json").exists():
