@@ -1,9 +1,12 @@
 """A case through the real `train` or `generate`. Only the episode differs: it forces each response's length."""
 
 import json
+import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,7 +20,7 @@ prepare_environment()  # before torch is imported
 from benchmarks import reward  # noqa: E402
 from benchmarks.kernels import kernel_seconds  # noqa: E402
 from benchmarks.measuring import card_gib, card_peak_gib, medians, record  # noqa: E402
-from benchmarks.workloads import CASES  # noqa: E402
+from benchmarks.workloads import CASES, WORKLOADS  # noqa: E402
 
 _STALL = "timing_s/save_checkpoint"
 FIGURES = {
@@ -82,7 +85,8 @@ def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any, loop: A
         card["weight_sync"].append(card_gib()[0])
 
     watching = mock.patch.multiple(WeightSync, sync=after_update, _load=load_and_look)
-    with card_peak_gib() as peak, watching, mock.patch.object(RunState, "export"):  # nobody wants the model
+    warming = _attending_both_ways(lambda: workload == WORKLOADS["reason"] and len(synced) == 1)
+    with card_peak_gib() as peak, watching, warming, mock.patch.object(RunState, "export"):  # nobody wants the model
         train(config, ranks, loop, episode)
         rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
         figures = medians(list(map(_step_figures, rows[:steps]))) | {"peak_gib": peak(), "first_step_s": synced[1]}
@@ -92,6 +96,14 @@ def _train(name: str, steps: int, folder: Path, config: Any, ranks: Any, loop: A
         figures["save_stalls_s"] = [row[_STALL] for row in rows if _STALL in row]
         figures["kernels_s"] = kernel_seconds(next((folder / "run/traces").iterdir()))
     record(folder, "ours", name, figures)
+
+
+def _attending_both_ways(is_on: Callable[[], bool]) -> Any:
+    """Has micro-batches count as long and as short in turn. A warm-up's own lengths compile only one attention."""
+    from spmd_rl.engine.packing import VarlenMetadata
+
+    real, forced = VarlenMetadata._typical_length, cycle([math.inf, 0])
+    return mock.patch.object(VarlenMetadata, "_typical_length", lambda row: next(forced) if is_on() else real(row))
 
 
 def _step_figures(row: dict[str, float]) -> dict[str, float]:
