@@ -79,7 +79,7 @@ fuzz: install ## The fuzz tests of the grader and the other parsers, on 50 times
 	SPMD_RL_FUZZ_SCALE=50 $(BIN)/pytest tests/test_fuzz.py tests/test_grader.py -k 'test_fuzz or test_any_response' $(ARGS)
 
 bench: $(filter $(GPU_BIN)/%,$(PYTHON)) ## Speed and memory on a GPU
-	$(PYTHON) -m benchmarks.gpu $(or $(ARGS),short context tail partial generate)
+	$(PYTHON) -m benchmarks.gpu $(or $(ARGS),short context tail reason partial generate)
 
 bench-agent: $(filter $(GPU_BIN)/%,$(PYTHON)) ## An agent's shared history, and the cost of HTTP, on a GPU
 	$(PYTHON) -m benchmarks.agents $(ARGS)

@@ -1,4 +1,4 @@
-"""SGLang as other trainers use it: its own defaults, token ids in and out, and one request per sample."""
+"""SGLang as other trainers use it: its own kernels and scheduler, token ids in and out, and one request per sample."""
 
 import asyncio
 from collections.abc import Iterable
@@ -11,13 +11,15 @@ from sglang.srt.utils import MultiprocessingSerializer
 from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
 _TENSORS_PER_BUCKET = 64
+# Its CUDA graphs reach the largest batch, as ours do. By default they end at 256.
+_ON_GPU = {"enable_memory_saver": True, "mem_fraction_static": 0.55, "cuda_graph_max_bs_decode": 1024}
 
 
 class StockEngine:
     def __init__(self, model: Path, backends: dict[str, Any]) -> None:
         self._is_gpu = torch.cuda.is_available()
-        memory = {"enable_memory_saver": True, "mem_fraction_static": 0.55} if self._is_gpu else {"device": "cpu"}
-        self._engine = sglang.Engine(model_path=str(model), skip_tokenizer_init=True, **memory | backends)
+        device = _ON_GPU if self._is_gpu else {"device": "cpu"}
+        self._engine = sglang.Engine(model_path=str(model), skip_tokenizer_init=True, **device | backends)
         self.in_one_call([[100] * 128] * 64, [8] * 64)
 
     def in_one_call(self, prompts: list[list[int]], lengths: list[int]) -> list[dict[str, Any]]:
