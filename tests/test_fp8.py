@@ -120,7 +120,7 @@ def test_products_are_exact_the_gradient_is_near_and_adapters_keep_their_precisi
     graphs, products, gradients, converted = on_ranks(1, all_checks, wide, is_cold=True)[0]
     print(products, gradients)
     assert graphs == 1
-    assert max(products) < (0.015 if is_gpu else 0.002)  # a value near a tie may round the other way
+    assert max(products) < (0.01 if is_gpu else 0.002)  # a value near a tie may round the other way
     assert min(gradients) > 0.01 and max(gradients) < 0.2
     assert len(converted) == len(fp8_candidates(plain_model(wide))) == 14
     assert all("base_layer" in name for name in converted)
